@@ -1,0 +1,1 @@
+"""Fast batched Cholesky factorization on NVIDIA GPUs."""

@@ -1,0 +1,86 @@
+// 16x16 blocks held by one warp in tensor-core layout, and their products.
+//
+// Rows and columns are both permuted against the hardware's numbering, which no product can see. That gives a lane four
+// adjacent columns of two rows, so that it moves 16 bytes at a time.
+#pragma once
+#include "pivots.cuh"
+
+DEVICE int fragment_row(int half) { return lane_index() / 8 * 4 + 2 * half + lane_index() / 4 % 2; }
+DEVICE int fragment_column() { return lane_index() % 4 * 4; }
+
+struct Block {
+  float v[8];
+
+  // The entry at fragment_row(half), fragment_column() + c.
+  DEVICE float& at(int half, int c) { return v[c / 2 * 4 + 2 * half + c % 2]; }
+  DEVICE float at(int half, int c) const { return v[c / 2 * 4 + 2 * half + c % 2]; }
+
+  DEVICE float4 row(int half) const { return make_float4(at(half, 0), at(half, 1), at(half, 2), at(half, 3)); }
+  DEVICE void set_row(int half, const float4& four) {
+    at(half, 0) = four.x, at(half, 1) = four.y, at(half, 2) = four.z, at(half, 3) = four.w;
+  }
+};
+
+// A block as the sum of two fp16 blocks, 22 bits in all.
+struct Split {
+  uint4 high, low;
+};
+
+DEVICE void split_pair(float first, float second, u32& high, u32& low) {
+  high = pack_halves(first, second);
+  const float2 rounded = unpack_halves(high);
+  low = pack_halves(first - rounded.x, second - rounded.y);
+}
+
+// In the register order of a product's left operand.
+DEVICE Split split(const Block& block) {
+  Split parts;
+  split_pair(block.v[0], block.v[1], parts.high.x, parts.low.x);
+  split_pair(block.v[2], block.v[3], parts.high.y, parts.low.y);
+  split_pair(block.v[4], block.v[5], parts.high.z, parts.low.z);
+  split_pair(block.v[6], block.v[7], parts.high.w, parts.low.w);
+  return parts;
+}
+
+// Turns a left operand into a right one, and back.
+DEVICE uint4 other_side(const uint4& part) { return make_uint4(part.x, part.z, part.y, part.w); }
+DEVICE Split other_side(const Split& parts) { return {other_side(parts.high), other_side(parts.low)}; }
+
+// A right operand in memory.
+struct StoredSplit {
+  uint4 high[32], low[32];
+
+  DEVICE Split load() const { return {high[lane_index()], low[lane_index()]}; }
+  DEVICE void store(const Split& parts) { high[lane_index()] = parts.high, low[lane_index()] = parts.low; }
+};
+
+// sum += left times right transposed.
+DEVICE void multiply_add(Block& sum, const uint4& left, const uint4& right) {
+  mma(sum.v, left, right.x, right.y);
+  mma(sum.v + 4, left, right.z, right.w);
+}
+
+// Tensor cores truncate as they add. Small terms first and a fresh sum leave one truncation that matters.
+DEVICE Block product(const Split& left, const Split& right) {
+  Block sum = {};
+  multiply_add(sum, left.low, right.high);
+  multiply_add(sum, left.high, right.low);
+  multiply_add(sum, left.high, right.high);
+  return sum;
+}
+
+DEVICE void add(Block& sum, const Block& term) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sum.v[i] += term.v[i];
+}
+
+// `product` for the pivot chain: more instructions, but no product waits for another.
+DEVICE Block prompt_product(const Split& left, const Split& right) {
+  Block sum = {}, first = {}, second = {};
+  multiply_add(sum, left.high, right.high);
+  multiply_add(first, left.low, right.high);
+  multiply_add(second, left.high, right.low);
+  add(first, second);
+  add(sum, first);
+  return sum;
+}

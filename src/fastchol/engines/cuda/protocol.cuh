@@ -1,0 +1,96 @@
+// What the blocks of a dataflow launch share: tickets, progress counters and the list of matrices to redo.
+//
+// Tickets name tiles in dependency order, so the oldest unfinished tile can always run, however few blocks are resident.
+// Each row of tiles has one counter: how many of its steps are in the side copy. All control words are zero between
+// calls; the last block to leave clears them.
+#pragma once
+#include "pivots.cuh"
+
+#ifndef POLL_LIMIT
+#define POLL_LIMIT (1 << 24)  // several seconds; an honest wait is under a millisecond
+#endif
+
+struct Control {
+  u32 tickets, departed, redo_count, padding[29];
+  u32 words[1];  // a redo mark for every matrix, then the progress counters
+};
+
+struct Arguments {
+  const float* input;
+  float* output;
+  char* side;
+  u32* redo_list;
+  Control* control;
+  const u32* order;  // one matrix's tiles in ticket order, as row << 16 | column
+  u64* stamps;       // debug builds only
+  u64 batch, n;
+  u64 group;         // how many matrices take turns in the ticket order
+
+  DEVICE int tiles() const { return (u32(n) + 127) / 128; }
+  DEVICE u32* progress(int member, int row) const { return control->words + batch + u64(member) * tiles() + row; }
+};
+
+struct Task {
+  int matrix;  // in the batch; negative when the tickets have run out
+  int member;  // among the matrices of this launch
+  int row, column;
+  u32 ticket;
+
+  DEVICE bool diagonal() const { return row == column; }
+};
+
+// A whole warp draws one ticket.
+DEVICE Task draw_task(const Arguments& args, u32 members) {
+  u32 ticket = 0;
+  if (lane_index() == 0) ticket = atomicAdd(&args.control->tickets, 1u);
+  ticket = __shfl_sync(ALL_LANES, ticket, 0);
+  const u32 per_matrix = args.tiles() * (args.tiles() + 1) / 2, group = args.group;
+  if (ticket >= members * per_matrix) return {-1, -1, 0, 0, ticket};
+  const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
+  const u32 turns = members - first < group ? members - first : group;
+  const u32 tile = within < turns ? 0 : __ldg(args.order + within / turns), member = first + within % turns;
+  return {int(REDO ? args.redo_list[member] : member), int(member), int(tile >> 16), int(tile & 0xffff), ticket};
+}
+
+// A warp's view of the two progress counters that its task reads behind.
+struct Watch {
+  const u32* counter;
+  u32 seen;
+  bool expired = false;
+
+  DEVICE void follow(const u32* first, const u32* second) { counter = lane_index() % 2 ? first : second, seen = 0; }
+
+  // Whether both counters reached `steps`. After one wait has run out, the block never waits again.
+  DEVICE bool await(u32 steps) {
+    if (seen >= steps) return true;
+    u32 polls = 0;
+    do {
+      const u32 mine = load_acquire(counter), other = __shfl_xor_sync(ALL_LANES, mine, 1);
+      seen = __shfl_sync(ALL_LANES, mine < other ? mine : other, 0);
+      if (++polls == POLL_LIMIT) expired = true;
+    } while (seen < steps && !expired);
+    __syncwarp();
+    fence_async_proxy();
+    return seen >= steps;
+  }
+};
+
+// One thread lists a matrix for the launch in full precision that follows.
+DEVICE void request_redo(const Arguments& args, int matrix) {
+  if (atomicExch(args.control->words + matrix, 1u) == 0) args.redo_list[atomicAdd(&args.control->redo_count, 1u)] = matrix;
+}
+
+// One warp of each block calls this once the block has stopped using tickets and counters.
+DEVICE void depart(const Arguments& args, u32 members) {
+  u32 before = 0;
+  __threadfence();
+  if (lane_index() == 0) before = atomicAdd(&args.control->departed, 1u);
+  if (__shfl_sync(ALL_LANES, before, 0) + 1 < gridDim.x) return;
+  __threadfence();
+  for (u32 i = lane_index(); i < members * args.tiles(); i += 32) args.progress(0, 0)[i] = 0;
+  args.control->tickets = args.control->departed = 0;
+  if constexpr (REDO) {
+    for (u32 i = lane_index(); i < members; i += 32) args.control->words[args.redo_list[i]] = 0;
+    args.control->redo_count = 0;
+  }
+}

@@ -1,0 +1,107 @@
+// The ring of shared-memory stages between a block's loader warp and its eight worker warps, and the tile product that
+// reads from it.
+#pragma once
+#include "side.cuh"
+
+constexpr int WORKERS = 8;
+
+// DEPTH steps of two rows of tiles, or one step of a diagonal tile.
+union Stage {
+  struct {
+    Slab left[DEPTH * PARTS], right[DEPTH * PARTS];
+  } slabs;
+  StoredSplit blocks[TILE_STEPS + 1];
+};
+
+struct Ring {
+  Stage stages[STAGES];
+  PhaseBarrier filled[STAGES], emptied[STAGES];
+};
+
+// Every warp that uses the ring counts stages for itself.
+struct Cursor {
+  Ring& ring;
+  u32 count = 0;
+
+  DEVICE u32 index() const { return count % STAGES; }
+  DEVICE u32 lap() const { return count / STAGES % 2; }
+
+  DEVICE Stage& next_empty() {
+    ring.emptied[index()].wait(lap() ^ 1);
+    return ring.stages[index()];
+  }
+
+  DEVICE const Stage& next_filled() {
+    ring.filled[index()].wait(lap());
+    const Stage& stage = ring.stages[index()];
+    ++count;
+    return stage;
+  }
+
+  // Hands back the stage taken last, or `older` stages before it.
+  DEVICE void release(int older = 0) {
+    __syncwarp();
+    if (lane_index() == 0) ring.emptied[(count - 1 - older) % STAGES].arrive();
+  }
+};
+
+DEVICE void pin(Block (&blocks)[TILE_STEPS]) {
+#pragma unroll
+  for (int q = 0; q < TILE_STEPS; ++q)
+#pragma unroll
+    for (int i = 0; i < 8; ++i) pin(blocks[q].v[i]);
+}
+
+// Adds `steps` steps of left times right transposed to the workers' strips. On the diagonal, left is right.
+DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, bool diagonal, int warp) {
+  if (steps == 0) return;
+  const auto left_of = [&](const Stage& stage) { return diagonal ? stage.slabs.right : stage.slabs.left; };
+#if WARPGROUPS && FAST
+  pin(blocks);
+  for (int step = 0; step < steps; step += DEPTH) {
+    const Stage& stage = cursor.next_filled();
+    warpgroup_begin();
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) warpgroup_mma<true>(blocks[0].v, left_of(stage)[k].strips[warp & 4], stage.slabs.right + k);
+    warpgroup_commit();
+    warpgroup_wait<1>();
+    if (step > 0) cursor.release(1);
+  }
+  warpgroup_wait<0>();
+  pin(blocks);
+  cursor.release();
+#elif WARPGROUPS
+  static_assert(DEPTH == 1, "a longer sum would let the tensor cores' truncation build up");
+  Block terms[TILE_STEPS] = {};
+  for (int step = 0; step < steps; ++step) {
+    const Stage& stage = cursor.next_filled();
+    const Slab *left = left_of(stage), *right = stage.slabs.right;
+    pin(terms);
+    warpgroup_begin();
+    warpgroup_mma<false>(terms[0].v, left[1].strips[warp & 4], right);
+    warpgroup_mma<true>(terms[0].v, left[0].strips[warp & 4], right + 1);
+    warpgroup_mma<true>(terms[0].v, left[0].strips[warp & 4], right);
+    warpgroup_commit();
+    warpgroup_wait<0>();
+    pin(terms);
+    cursor.release();
+#pragma unroll
+    for (int q = 0; q < TILE_STEPS; ++q) add(blocks[q], terms[q]);
+  }
+#else
+  for (int step = 0; step < steps; step += DEPTH) {
+    const Stage& stage = cursor.next_filled();
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) {
+      const Slab *left = left_of(stage) + k * PARTS, *right = stage.slabs.right + k * PARTS;
+      const Split mine = other_side(Split{left[0].load(warp), FAST ? uint4{} : left[PARTS - 1].load(warp)});
+#pragma unroll
+      for (int q = 0; q < TILE_STEPS; ++q) {
+        if constexpr (FAST) multiply_add(blocks[q], mine.high, right[0].load(q));
+        else add(blocks[q], product(mine, Split{right[0].load(q), right[PARTS - 1].load(q)}));
+      }
+    }
+    cursor.release();
+  }
+#endif
+}

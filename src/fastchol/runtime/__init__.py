@@ -1,0 +1,1 @@
+"""Compiles kernels and runs plans. Knows nothing about Cholesky."""

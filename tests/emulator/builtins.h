@@ -1,0 +1,46 @@
+// The CUDA types and built-in functions that the kernels use.
+#pragma once
+#include <cmath>
+
+#include "machine.h"
+
+#define __global__
+#define __launch_bounds__(...)
+
+struct float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+
+template <class T>
+T* aligned(T* pointer, size_t bytes = sizeof(T)) {
+  machine::require(reinterpret_cast<uintptr_t>(pointer) % bytes == 0, "misaligned address");
+  return pointer;
+}
+
+template <class T> T __ldg(const T* from) { return *aligned(from); }
+template <class T> T __ldcs(const T* from) { return *aligned(from); }
+template <class T> void __stcs(T* to, T value) { *aligned(to) = value; }
+inline unsigned atomicAdd(unsigned* word, unsigned by) { return (*word += by) - by; }
+inline unsigned atomicExch(unsigned* word, unsigned value) { return std::swap(*word, value), value; }
+inline void __threadfence() {}
+inline void __syncwarp() { machine::exchange(0); }
+inline void __syncthreads() { machine::meet(0, 32 * machine::block->warps.size(), true); }
+
+template <class T>
+T __shfl_sync(unsigned, T value, int from, int width = 32) {
+  return machine::exchange(value)(threadIdx.x % 32 / width * width + from % width);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int mask) { return machine::exchange(value)(threadIdx.x % 32 ^ mask); }
+
+inline bool __any_sync(unsigned, bool value) {
+  const auto votes = machine::exchange(value);
+  for (int lane = 0; lane < 32; ++lane)
+    if (votes(lane)) return true;
+  return false;
+}

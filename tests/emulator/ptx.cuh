@@ -1,0 +1,124 @@
+// Stands in for the engine's ptx.cuh, after the PTX manual's layouts. Asynchronous work happens as late as it may.
+#pragma once
+#include "builtins.h"
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+#define DEVICE inline
+
+template <class Layout>
+Layout& shared_memory() { return *reinterpret_cast<Layout*>(machine::block->shared.data()); }
+
+inline u64 nanoseconds() {
+  static u64 ticks;
+  return ++ticks;
+}
+
+template <bool DENORMALS>
+float inverse_root(float x) { return 1 / std::sqrt(double(!DENORMALS && std::fabs(x) < 0x1p-126f ? 0 : x)); }
+
+struct Halves { _Float16 first, second; };
+inline u32 pack_halves(float first, float second) { return __builtin_bit_cast(u32, Halves{_Float16(first), _Float16(second)}); }
+
+inline float2 unpack_halves(u32 pair) {
+  const Halves halves = __builtin_bit_cast(Halves, pair);
+  return {float(halves.first), float(halves.second)};
+}
+
+inline double dot(u32 a, u32 b) {
+  const float2 x = unpack_halves(a), y = unpack_halves(b);
+  return double(x.x) * y.x + double(x.y) * y.y;
+}
+
+// Tensor cores round toward zero.
+inline float truncated(double sum) { return __builtin_bit_cast(double, __builtin_bit_cast(u64, sum) & ~0x1fffffffull); }
+
+inline void mma(float* d, const uint4& a, u32 b0, u32 b1) {
+  struct Operands { u32 a[4], b[2]; };
+  const auto of = machine::exchange(Operands{{a.x, a.y, a.z, a.w}, {b0, b1}});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i) {
+    double sum = d[i];
+    for (int k = 0; k < 4; ++k) {
+      const Operands row = of(4 * g + k), column = of(4 * (2 * t + i % 2) + k);
+      sum += dot(row.a[i / 2], column.b[0]) + dot(row.a[2 + i / 2], column.b[1]);
+    }
+    d[i] = truncated(sum);
+  }
+}
+
+inline uint4 load_matrices(const void* row) {
+  const auto rows = machine::exchange(static_cast<const u32*>(aligned(row, 16)));
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  return {rows(g)[t], rows(8 + g)[t], rows(16 + g)[t], rows(24 + g)[t]};
+}
+
+inline void warpgroup_begin() {}
+inline void pin(float&) {}
+inline void warpgroup_commit() { machine::fiber->groups.push_back(std::move(machine::fiber->open_group)); }
+
+template <int PENDING>
+void warpgroup_wait() {
+  for (auto& groups = machine::fiber->groups; groups.size() > PENDING; groups.pop_front())
+    for (auto& work : groups.front()) work();
+}
+
+template <bool ADD>
+void warpgroup_mma(float* d, const void* left, const void* right) {
+  machine::fiber->open_group.push_back([=] {
+    const auto pair = [](const void* operand, int row, int k) {
+      return static_cast<const u32*>(operand)[row / 8 * 64 + k / 4 * 32 + row % 8 * 4 + k % 4];
+    };
+    for (int i = 0; i < 64; ++i) {
+      const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
+      double sum = ADD ? d[i] : 0;
+      for (int k = 0; k < 8; ++k) sum += dot(pair(left, row, k), pair(right, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k));
+      d[i] = truncated(sum);
+    }
+  });
+}
+
+inline void barrier_sync(int name, int threads) { machine::meet(name, threads, true); }
+inline void barrier_arrive(int name, int threads) { machine::meet(name, threads, false); }
+
+struct alignas(8) PhaseBarrier {
+  unsigned phase;
+  unsigned char arrivals, pending, copies;
+
+  void init(int count) { phase = copies = 0, arrivals = pending = count; }
+  void settle() {
+    if (pending == 0 && copies == 0) ++phase, pending = arrivals;
+  }
+  void arrive() { machine::require(pending > 0, "too many arrivals in one phase"), --pending, settle(); }
+  bool passed(u32 parity) { return phase % 2 != parity; }
+  void wait(u32 parity) {
+    while (!passed(parity)) machine::sleep_while(phase, phase);
+  }
+};
+
+inline u32 load_acquire(const u32* flag) { return *flag; }
+inline void raise_release(u32* flag, u32 value) { machine::yield(), *flag = std::max(*flag, value); }
+
+template <int BYTES>
+void copy_async(void* to, const void* from) {
+  aligned(to, BYTES), aligned(from, BYTES);
+  machine::fiber->open_group.push_back([=] { memcpy(to, from, BYTES); });
+}
+
+inline void wait_for_copies() { warpgroup_commit(), warpgroup_wait<0>(); }
+inline void fence_async_proxy() {}
+
+inline void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& landed) {
+  if (threadIdx.x % 32) return;
+  aligned(to, 16), aligned(from, 16);
+  ++landed.copies;
+  memset(to, 0xff, bytes);
+  machine::copies_in_flight.push_back([=, &landed] { memcpy(to, from, bytes), --landed.copies, landed.settle(); });
+}
+
+inline void bulk_commit(u32, PhaseBarrier& landed) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) landed.arrive();
+}
+
+inline void prefetch_to_l2(const void* from, u32 bytes) { aligned(from, 16), machine::require(bytes % 16 == 0, "odd size"); }
