@@ -1,0 +1,126 @@
+"""The record, and the chart and table made from it."""
+
+import hashlib
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+import chart
+import record
+
+# Reports the settings that it was started under as its route.
+ENTRY = """
+import os, torch
+def custom_kernel(data):
+    return torch.linalg.cholesky(data)
+def route_name(batch, n):
+    return " ".join(os.environ.get(f"FASTCHOL_{name}", "-") for name in ("PRECISION", "PORTABLE", "CACHE_DIR"))
+"""
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "record.json"
+
+
+@pytest.fixture
+def arguments(tmp_path, output):
+    (tmp_path / "entry.py").write_text(ENTRY)
+    return ["--submission", str(tmp_path / "entry.py"), "--output", str(output), "--shapes", "2x8"]
+
+
+def test_sections_run_under_their_own_settings_and_share_torchs_times(arguments, output, monkeypatch):
+    monkeypatch.setenv("FASTCHOL_PRECISION", "from-the-shell")
+    monkeypatch.setenv("FASTCHOL_CACHE_DIR", "warm")
+    assert record.main([*arguments, "--quick", "--skip", "gpu_tests", "audit", "validate"]) == 0
+    written = record.load_record(output)
+    assert written["submission_sha256"] == hashlib.sha256(ENTRY.encode()).hexdigest()
+    assert "audit" not in written
+    assert written["cold_start"]["wall_seconds"] > 0
+    assert not written["cold_start"]["tests"][0]["route"].endswith(("warm", " -"))
+    rows = [written[name]["benchmarks"][0] for name in ("score", "score_full_precision", "score_portable")]
+    assert [row["route"].split()[:2] for row in rows] == [["-", "-"], ["full", "-"], ["-", "1"]]
+    assert len({row["torch_us"] for row in rows}) == 1
+
+
+def test_an_interrupted_run_keeps_its_sections_for_the_same_submission_only(arguments, output, tmp_path, monkeypatch):
+    def interrupt(recorder):
+        raise KeyboardInterrupt
+
+    sections = {"first": lambda _: {"passed": True}, "second": interrupt, "third": lambda _: {"passed": False}}
+    monkeypatch.setattr(record, "SECTIONS", sections)
+    with pytest.raises(KeyboardInterrupt):
+        record.main(arguments)
+    assert record.main([*arguments, "--only", "third"]) == 1
+    assert record.load_record(output).keys() & sections == {"first", "third"}
+    (tmp_path / "entry.py").write_text(ENTRY + "# changed\n")
+    record.main([*arguments, "--only", "third"])
+    assert record.load_record(output).keys() & sections == {"third"}
+
+
+def test_a_crashed_section_is_recorded_as_failed(arguments, output, tmp_path):
+    (tmp_path / "entry.py").write_text("import os\nos._exit(9)\n")
+    assert record.main([*arguments, "--only", "audit"]) == 1
+    assert "exit code 9" in record.load_record(output)["audit"]["error"]
+
+
+def test_a_partial_run_cannot_replace_the_committed_record(arguments, output, monkeypatch, capsys):
+    monkeypatch.setattr(record, "DEFAULT_RECORD", output.resolve())
+    assert record.main(arguments) == 2
+    assert "--output" in capsys.readouterr().err
+    assert not output.exists()
+
+
+@pytest.mark.parametrize(
+    ("bodies", "expected"),
+    [
+        (["", "<skipped/>"], {"passed": True, "passes": 1, "skips": 1, "failures": []}),
+        (["<skipped/>"], {"passed": False, "passes": 0, "skips": 1, "failures": []}),
+        (["", "<failure/>", "<error/>"], {"passed": False, "passes": 1, "skips": 0, "failures": ["m::t1", "m::t2"]}),
+    ],
+)
+def test_gpu_tests_pass_only_if_some_ran_and_none_failed(tmp_path, bodies, expected):
+    cases = "".join(f'<testcase classname="m" name="t{i}">{body}</testcase>' for i, body in enumerate(bodies))
+    (tmp_path / "junit.xml").write_text(f"<testsuites><testsuite>{cases}</testsuite></testsuites>")
+    assert record.read_junit(tmp_path / "junit.xml") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [("{", "cannot read"), ("[]", "not a record"), ('{"format_version": 99}', "format version 99")],
+)
+def test_the_loader_refuses_what_it_cannot_read(output, text, complaint):
+    output.write_text(text)
+    with pytest.raises(record.RecordError, match=complaint):
+        record.load_record(output)
+
+
+@pytest.mark.parametrize(
+    ("batch", "n", "us", "bound"),
+    [(640, 512, 336, "bytes"), (1, 32768, 15493, "flops"), (1, 4096, 98, "pivot chain")],
+)
+def test_the_floor_is_the_largest_of_three_limits(batch, n, us, bound):
+    assert chart.floor(batch, n) == (pytest.approx(us, abs=0.5), bound)
+
+
+def test_the_chart_and_the_table_follow_the_record(output, tmp_path, capsys):
+    rows = [
+        {"batch": 4096, "n": 32, "route": "registers", "us": 16.0, "torch_us": 128.0},
+        {"batch": 1, "n": 4096, "route": "dataflow", "us": 900.0, "torch_us": 1800.0},
+    ]
+    score = {"passed": True, "benchmarks": rows, "geomean_us": 120.0, "geomean_torch_us": 480.0}
+    output.write_text(json.dumps({"format_version": record.FORMAT_VERSION, "card": "Some card", "score": score}))
+    pictures = [tmp_path / "first.svg", tmp_path / "second.svg"]
+    for picture in pictures:
+        assert chart.main(["--record", str(output), "--output", str(picture)]) == 0
+
+    table = capsys.readouterr().out
+    assert "| 1×4096 | dataflow | 900 | 1,800 | 2.0× | 98.3 | 9.2 | pivot chain |" in table
+    assert "| geometric mean |  | 120 | 480 | 4.0× |" in table
+    labels = "".join(ElementTree.parse(pictures[0]).getroot().itertext())
+    assert all(text in labels for text in ("Some card", "4096×32", "8.0×"))
+    assert pictures[0].read_bytes() == pictures[1].read_bytes()
+
+    assert chart.main(["--record", str(output), "--output", str(pictures[0]), "--section", "score_portable"]) == 1
+    assert "no complete, passing section 'score_portable'" in capsys.readouterr().err
