@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from fastchol.runtime.compiler import cached_build
-from fastchol.runtime.plan import Address, Buffer
+from fastchol.runtime.plan import Address, Buffer, HostCall
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++20", "-O2", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fno-gnu-unique"]
@@ -20,7 +20,10 @@ GUARD = 4096
 
 @functools.cache
 def build(kernel):
-    files = {**kernel.sources, **{p.name: p.read_text() for p in sorted(HERE.iterdir()) if p.suffix in (".h", ".cuh", ".cpp")}}
+    files = {
+        **kernel.sources,
+        **{p.name: p.read_text() for p in sorted(HERE.iterdir()) if p.suffix in (".h", ".cuh", ".cpp")},
+    }
     flags = [*FLAGS, f'-DKERNEL_FILE="{kernel.file}"', f"-DKERNEL_ENTRY={kernel.entry}"]
     flags += [f"-D{name}={value}" for name, value in kernel.defines]
     with tempfile.TemporaryDirectory() as folder:
@@ -40,15 +43,21 @@ def build(kernel):
 
 def emulate(plan, data, resident=3, seed=0, keep=None):
     """The plan's output. Output and workspace start as NaN; writes past them and dirty control words are errors."""
-    sizes = {Buffer.OUTPUT: 4 * data.numel(), Buffer.WORKSPACE: plan.workspace_bytes, Buffer.CONTROL: 4 * plan.control_words}
+    sizes = {
+        Buffer.OUTPUT: 4 * data.numel(),
+        Buffer.WORKSPACE: plan.workspace_bytes,
+        Buffer.CONTROL: 4 * plan.control_words,
+    }
     fenced = {buffer: torch.full((size + 2 * GUARD,), 255, dtype=torch.uint8) for buffer, size in sizes.items()}
     memory = {buffer: whole[GUARD:-GUARD] for buffer, whole in fenced.items()}
     memory[Buffer.CONTROL].zero_()
     memory[Buffer.INPUT] = data.contiguous()
-    memory[Buffer.TABLE] = torch.tensor(plan.table, dtype=torch.int32)
     before = memory[Buffer.INPUT].clone()
     for launch in plan.launches:
         words = [memory[a.buffer].data_ptr() + a.offset if isinstance(a, Address) else a for a in launch.arguments]
+        if isinstance(launch, HostCall):
+            launch.run(0, *words)
+            continue
         packed = (ctypes.c_uint64 * len(words))(*words)
         fault = build(launch.kernel)(packed, launch.blocks, launch.threads, launch.shared_bytes, resident, seed)
         assert fault is None, fault

@@ -8,6 +8,8 @@
 #define __launch_bounds__(...)
 
 struct float2 { float x, y; };
+struct alignas(8) uint2 { unsigned x, y; };
+inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
@@ -23,7 +25,6 @@ T* aligned(T* pointer, size_t bytes = sizeof(T)) {
 
 template <class T> T __ldg(const T* from) { return *aligned(from); }
 template <class T> T __ldcs(const T* from) { return *aligned(from); }
-template <class T> void __stcs(T* to, T value) { *aligned(to) = value; }
 inline unsigned atomicAdd(unsigned* word, unsigned by) { return (*word += by) - by; }
 inline unsigned atomicExch(unsigned* word, unsigned value) { return std::swap(*word, value), value; }
 inline void __threadfence() {}

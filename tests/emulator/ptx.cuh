@@ -9,6 +9,8 @@ using u64 = unsigned long long;
 template <class Layout>
 Layout& shared_memory() { return *reinterpret_cast<Layout*>(machine::block->shared.data()); }
 
+inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - &shared_memory<char>(); }
+
 inline u64 nanoseconds() {
   static u64 ticks;
   return ++ticks;
@@ -53,6 +55,10 @@ inline uint4 load_matrices(const void* row) {
   return {rows(g)[t], rows(8 + g)[t], rows(16 + g)[t], rows(24 + g)[t]};
 }
 
+inline void store_once_if(bool wanted, float* to, const float4& four) {
+  if (wanted) *aligned(reinterpret_cast<float4*>(to)) = four;
+}
+
 inline void warpgroup_begin() {}
 inline void pin(float&) {}
 inline void warpgroup_commit() { machine::fiber->groups.push_back(std::move(machine::fiber->open_group)); }
@@ -64,15 +70,15 @@ void warpgroup_wait() {
 }
 
 template <bool ADD>
-void warpgroup_mma(float* d, const void* left, const void* right) {
+void warpgroup_mma(float* d, u32 left, u32 right) {
   machine::fiber->open_group.push_back([=] {
-    const auto pair = [](const void* operand, int row, int k) {
-      return static_cast<const u32*>(operand)[row / 8 * 64 + k / 4 * 32 + row % 8 * 4 + k % 4];
+    const auto pair = [](u32 operand, int row, int k) {
+      return (&shared_memory<u32>())[4 * operand + row / 8 * 64 + k / 4 * 32 + row % 8 * 4 + k % 4];
     };
     for (int i = 0; i < 64; ++i) {
       const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
       double sum = ADD ? d[i] : 0;
-      for (int k = 0; k < 8; ++k) sum += dot(pair(left, row, k), pair(right, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k));
+      for (int k = 0; k < 8; ++k) sum -= dot(pair(left, row, k), pair(right, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k));
       d[i] = truncated(sum);
     }
   });
@@ -106,7 +112,8 @@ void copy_async(void* to, const void* from) {
 }
 
 inline void wait_for_copies() { warpgroup_commit(), warpgroup_wait<0>(); }
-inline void fence_async_proxy() {}
+inline void fence_async_global() {}
+inline void fence_async_shared() {}
 
 inline void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& landed) {
   if (threadIdx.x % 32) return;

@@ -4,11 +4,10 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-from fastchol.runtime.plan import Kernel
 
 
 class BuildError(RuntimeError):
@@ -19,7 +18,7 @@ def cache_directory() -> Path:
     """`FASTCHOL_CACHE_DIR`, or `fastchol` in the user's cache folder."""
     if chosen := os.environ.get("FASTCHOL_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fastchol"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastchol"
 
 
 def cached_build(recipe: object, build: Callable[[], bytes]) -> bytes:
@@ -53,35 +52,40 @@ def _load_nvrtc() -> tuple[Any, tuple[int, int]]:
     return nvrtc, (major, minor)
 
 
-def _options(kernel: Kernel, architecture: str) -> list[str]:
-    return [f"--gpu-architecture={architecture}", "--std=c++17", *(f"-D{k}={v}" for k, v in kernel.defines)]
+@dataclass(frozen=True)
+class CudaKernel:
+    """One specialisation of a CUDA source file."""
 
+    entry: str
+    file: str
+    defines: tuple[tuple[str, int], ...]
+    sources: Mapping[str, str] = field(compare=False, repr=False)  # the file and all that it includes
 
-def compile_with_log(kernel: Kernel, architecture: str, *extra_options: str) -> tuple[bytes, str]:
-    """The cubin and the compiler's messages, without the cache."""
-    nvrtc, _ = _load_nvrtc()
-    names = [name.encode() for name in kernel.sources]
-    texts = [text.encode() for text in kernel.sources.values()]
-    options = [option.encode() for option in (*_options(kernel, architecture), *extra_options)]
-    source = kernel.sources[kernel.file].encode()
-    status, program = nvrtc.nvrtcCreateProgram(source, kernel.entry.encode(), len(names), texts, names)
-    if status:
-        raise BuildError(f"NVRTC refused {kernel.file}: {status.name}")
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        raw_log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
-        nvrtc.nvrtcGetProgramLog(program, raw_log)
-        log = raw_log.decode(errors="replace").rstrip("\0")
+    def build(self, architecture: str) -> bytes:
+        """The cubin, from the cache if it is there."""
+        recipe = (_load_nvrtc()[1], self, architecture, sorted(self.sources.items()))
+        return cached_build(recipe, lambda: self.compile_with_log(architecture)[0])
+
+    def compile_with_log(self, architecture: str, *extra_options: str) -> tuple[bytes, str]:
+        """The cubin and the compiler's messages, without the cache."""
+        nvrtc, _ = _load_nvrtc()
+        names = [name.encode() for name in self.sources]
+        texts = [text.encode() for text in self.sources.values()]
+        defines = (f"-D{name}={value}" for name, value in self.defines)
+        options = [o.encode() for o in (f"--gpu-architecture={architecture}", "--std=c++17", *defines, *extra_options)]
+        source = self.sources[self.file].encode()
+        status, program = nvrtc.nvrtcCreateProgram(source, self.entry.encode(), len(names), texts, names)
         if status:
-            raise BuildError(f"{kernel.file} {dict(kernel.defines)} for {architecture}: {status.name}\n{log}")
-        cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
-        return cubin, log
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-
-
-def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
-    """The kernel's cubin, from the cache if it is there."""
-    recipe = (_load_nvrtc()[1], kernel.file, _options(kernel, architecture), sorted(kernel.sources.items()))
-    return cached_build(recipe, lambda: compile_with_log(kernel, architecture)[0])
+            raise BuildError(f"NVRTC refused {self.file}: {status.name}")
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            raw_log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, raw_log)
+            log = raw_log.decode(errors="replace").rstrip("\0")
+            if status:
+                raise BuildError(f"{self.file} {dict(self.defines)} for {architecture}: {status.name}\n{log}")
+            cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+            nvrtc.nvrtcGetCUBIN(program, cubin)
+            return cubin, log
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)

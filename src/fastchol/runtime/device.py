@@ -8,15 +8,10 @@ from typing import Any
 
 import torch
 
-from fastchol.runtime.compiler import BuildError, compile_kernel
+from fastchol.runtime.compiler import BuildError
+from fastchol.runtime.graphs import GraphCache
+from fastchol.runtime.launch import driver_result
 from fastchol.runtime.plan import Card, Kernel
-
-
-def driver_result(result: tuple[Any, ...]) -> Any:
-    """The value that a driver call returned after its status, if any. Raises on a bad status."""
-    if result[0]:
-        raise RuntimeError(f"CUDA driver error: {result[0].name}")
-    return result[1] if len(result) > 1 else None
 
 
 class Device:
@@ -46,6 +41,7 @@ class Device:
         )
         self._functions: dict[Kernel, Any] = {}
         self._controls: dict[int, torch.Tensor] = {}
+        self.graphs = GraphCache(driver)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -61,7 +57,7 @@ class Device:
         with self.lock, self.current():
             if kernel not in self._functions:
                 driver = self.driver
-                module = driver_result(driver.cuModuleLoadData(compile_kernel(kernel, self.card.architecture)))
+                module = driver_result(driver.cuModuleLoadData(kernel.build(self.card.architecture)))
                 function = driver_result(driver.cuModuleGetFunction(module, kernel.entry.encode()))
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver_result(driver.cuFuncSetAttribute(function, limit, shared_bytes))
@@ -76,8 +72,9 @@ class Device:
         return held
 
     def release(self) -> None:
-        """Drops the device memory kept between calls."""
-        with self.lock:
+        """Drops the graphs and the device memory kept between calls."""
+        with self.lock, self.current():
+            self.graphs.clear()
             self._controls.clear()
 
 

@@ -1,62 +1,71 @@
-"""Runs a plan. All that can be prepared is, so that a call is an allocation or two and the launches."""
-
-import ctypes
+"""Runs a plan. All that can be prepared is, so that a call is an allocation or two and one driver call."""
 
 import torch
 
-from fastchol.runtime.device import Device, driver_result
-from fastchol.runtime.plan import Address, Launch, Plan
-
-
-class BoundLaunch:
-    """A launch with its kernel loaded and its argument words in place."""
-
-    def __init__(self, device: Device, launch: Launch) -> None:
-        count = len(launch.arguments)
-        self.words = (ctypes.c_uint64 * count)(*(0 if isinstance(a, Address) else a for a in launch.arguments))
-        self.addresses = [(i, a.buffer.value, a.offset) for i, a in enumerate(launch.arguments) if isinstance(a, Address)]
-        # A kernel that takes the words as one struct reads only the first of these pointers.
-        self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.words) + 8 * i for i in range(count)))
-        self.parameters = ctypes.addressof(self._pointers)
-        function = device.function(launch.kernel, launch.shared_bytes)
-        self.shape = (function, launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
+from fastchol.runtime.device import Device
+from fastchol.runtime.launch import BoundStep, driver_result
+from fastchol.runtime.plan import HostCall, Launch, Plan
 
 
 class Executor:
-    """A plan bound to one GPU."""
+    """A plan bound to one GPU.
+
+    `handle` is where the work is queued, 0 being CUDA's default. `captured` says that the caller is recording it into
+    a graph of their own, which may then run at any time.
+    """
 
     def __init__(self, device: Device, plan: Plan) -> None:
         self.device = device
         self.plan = plan
-        self._launches = [BoundLaunch(device, launch) for launch in plan.launches]
-        self._table = torch.tensor(plan.table, dtype=torch.int32, device=device.place) if plan.table else None
+        self._steps = tuple(
+            BoundStep(step, device.function(step.kernel, step.shared_bytes) if isinstance(step, Launch) else None)
+            for step in plan.launches
+        )
+        self._graphed = len(plan.launches) > 1 and all(isinstance(step, Launch) for step in plan.launches)
         self._context = int(device.context)
 
-    def __call__(self, data: torch.Tensor, handle: int = 0) -> torch.Tensor:
-        """The plan's result for contiguous `data`, in a new tensor. `handle` is where to launch; 0 is CUDA's default."""
+    def __call__(self, data: torch.Tensor, handle: int = 0, captured: bool = False) -> torch.Tensor:
+        """The plan's result for contiguous `data`, in a new tensor."""
         output = torch.empty_like(data)
         size = self.plan.workspace_bytes
-        workspace = torch.empty(size, dtype=torch.uint8, device=self.device.place) if size else None
-        self.run(data, output, workspace, handle)
+        self.run(data, output, data.new_empty(size, dtype=torch.uint8) if size else None, handle, captured)
         return output
 
-    def run(self, data: torch.Tensor, output: torch.Tensor, workspace: torch.Tensor | None, handle: int = 0) -> None:
+    def run(
+        self,
+        data: torch.Tensor,
+        output: torch.Tensor,
+        workspace: torch.Tensor | None,
+        handle: int = 0,
+        captured: bool = False,
+    ) -> None:
         """Launches the plan on memory that the caller provides."""
-        device = self.device
-        if int(device.driver.cuCtxGetCurrent()[1]) != self._context:
+        device, words = self.device, self.plan.control_words
+        driver = device.driver
+        if int(driver.cuCtxGetCurrent()[1]) != self._context:
             with device.current():
-                return self.run(data, output, workspace, handle)
-        words = self.plan.control_words
+                self.run(data, output, workspace, handle, captured)
+            return
         with device.lock:
+            control = None
+            if words:
+                control = data.new_zeros(words, dtype=torch.int32) if captured else device.control(handle, words)
             buffers = (
                 data.data_ptr(),
                 output.data_ptr(),
                 0 if workspace is None else workspace.data_ptr(),
-                device.control(handle, words).data_ptr() if words else 0,
-                0 if self._table is None else self._table.data_ptr(),
+                0 if control is None else control.data_ptr(),
             )
-            for launch in self._launches:
-                for index, buffer, offset in launch.addresses:
-                    launch.words[index] = buffers[buffer] + offset
-                driver_result(device.driver.cuLaunchKernel(*launch.shape, handle, launch.parameters, 0))
-        return None
+            if self._graphed and not captured and (graph := device.graphs.find(self._steps, buffers)) is not None:
+                driver_result(driver.cuGraphLaunch(graph, handle))
+                return
+            try:
+                for bound in self._steps:
+                    bound.point_at(buffers)
+                    if isinstance(bound.step, HostCall):
+                        bound.step.run(handle, *bound.words)
+                    else:
+                        driver_result(driver.cuLaunchKernel(*bound.shape, handle, bound.parameters, 0))
+            except BaseException:
+                device.release()  # a plan cut short leaves its control words dirty
+                raise

@@ -1,8 +1,9 @@
 """What an engine hands to the runtime: plain data that needs no GPU to build or inspect."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum
+from typing import Protocol
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,15 @@ class Card:
         return f"sm_{major}{minor}" + ("a" if self.capability in ((9, 0), (10, 0)) else "")
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """One specialisation of a CUDA source file."""
+class Kernel(Protocol):
+    """Anything hashable that compiles to a cubin."""
 
-    entry: str
-    file: str
-    defines: tuple[tuple[str, int], ...]
-    sources: Mapping[str, str] = field(compare=False, repr=False)  # the file and all that it includes
+    @property
+    def entry(self) -> str:
+        """The function's name in the cubin."""
+
+    def build(self, architecture: str) -> bytes:
+        """The cubin, from the on-disk cache if it is there. Needs no GPU; raises `BuildError`."""
 
 
 class Buffer(Enum):
@@ -37,7 +39,6 @@ class Buffer(Enum):
     OUTPUT = 1
     WORKSPACE = 2  # allocated for each call, with any contents
     CONTROL = 3  # zero before a call, and the plan leaves it so
-    TABLE = 4  # the plan's read-only words
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,16 @@ class Launch:
     threads: int
     shared_bytes: int
     arguments: tuple[int | Address, ...]
+    # In a graph, may start under the launch before it. The kernel then waits for that one itself (`griddepcontrol`).
+    early: bool = False
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """A step that a library launches: `run(handle, *arguments)`. A plan with one runs without a graph."""
+
+    run: Callable[..., None]
+    arguments: tuple[int | Address, ...]
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,6 @@ class Plan:
     """Launches that run one after the other."""
 
     name: str
-    launches: tuple[Launch, ...]
+    launches: tuple[Launch | HostCall, ...]
     workspace_bytes: int = 0
     control_words: int = 0
-    table: tuple[int, ...] = field(default=(), repr=False)

@@ -23,6 +23,5 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   Strip strip;
   shared.scratch.pivots[warp].prepare();
   strip.load(blocks, args.input + offset, args.output + offset, args.n, 0, 0, warp, shared.column_scales);
-  factor_tile<true>(blocks, strip, shared.scratch, warp, STRIPS, [](int, const Split&) {});
-  strip.store(warp, shared.scratch.pivots[warp].lower());
+  factor_tile<true>(blocks, strip, shared.scratch, warp, STRIPS, [](int, const Split&) {}, [](const Block&) {});
 }

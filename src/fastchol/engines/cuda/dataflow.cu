@@ -5,8 +5,8 @@
 // they wait only on the ring and on each other. The herald warp turns the workers' finished steps into progress, so that
 // no worker stands at a fence, and zeroes the tile's mirror image. The loader may run one task ahead of the others.
 //
-// Compile-time parameters: FAST (one fp16 product, guarded), REDO (only the matrices that the guard listed), WARPGROUPS
-// (wgmma), STAGES and DEPTH (the ring), ALIGNED (rows start on 16 bytes), STAMPS (record a timeline).
+// Compile-time parameters: FAST (one fp16 product, guarded), REDO (only the matrices that the guard listed), PANELS
+// (some columns, with products in between), WARPGROUPS (wgmma), STAGES and DEPTH (the ring), ALIGNED (rows start on 16 bytes), STAMPS (record a timeline).
 #include "diagonal.cuh"
 #include "protocol.cuh"
 #include "ring.cuh"
@@ -62,7 +62,7 @@ DEVICE void fill_stage(Cursor& cursor, Watch& watch, u32 steps, const void* firs
   } else {
 #pragma unroll 1
     for (u32 i = lane_index(); i < sizeof(Stage) / 4; i += 32) reinterpret_cast<u32*>(&stage)[i] = ~0u;
-    fence_async_proxy();
+    fence_async_shared();
     warp_arrive(filled);
   }
   ++cursor.count;
@@ -70,8 +70,9 @@ DEVICE void fill_stage(Cursor& cursor, Watch& watch, u32 steps, const void* firs
 
 DEVICE void prefetch_input(const Arguments& args, const Task& task) {
   const int n = args.n, top = TILE * task.row, left = TILE * task.column;
+  const float* source = PANELS && args.first > 0 ? args.output : args.input;
   for (int row = top + lane_index(); row < top + TILE && row < n; row += 32)
-    prefetch_to_l2(args.input + (u64(task.matrix) * n + row) * n + left, task.diagonal() ? (row - left) / 4 * 16 + 16 : 4 * TILE);
+    prefetch_to_l2(source + (u64(task.matrix) * n + row) * n + left, task.diagonal() ? (row - left) / 4 * 16 + 16 : 4 * TILE);
 }
 
 DEVICE void run_loader(const Arguments& args, Shared& shared, u32 members) {
@@ -94,7 +95,7 @@ DEVICE void run_loader(const Arguments& args, Shared& shared, u32 members) {
     u32* pivot_row = args.progress(task.member, task.column);
     watch.follow(args.progress(task.member, task.row), pivot_row);
 #pragma unroll 1
-    for (int step = 0; step < steps; step += DEPTH)
+    for (int step = TILE_STEPS * args.first; step < steps; step += DEPTH)
       fill_stage(cursor, watch, step + DEPTH, left.slabs(step), task.diagonal() ? 0 : BYTES, right.slabs(step), BYTES);
     if (task.diagonal()) {
       // A ticket drawn now would lie idle through the whole factorization, while another block might be free.
@@ -158,20 +159,20 @@ DEVICE void finish_diagonal(const Arguments& args, Shared& shared, Mailbox& mail
     return;
   }
   if (lane_index() > warp && lane_index() < TILE_STEPS) mailbox.step_done[lane_index()].arrive();
-  factor_tile<!FAST>(blocks, strip, shared.scratch, warp, warps, [&](int p, const Split& right) {
-    if (wanted) side.diagonal_step(p)[block_below(p, warp)].store(right);
-    warp_arrive(mailbox.step_done[p]);
-  });
-  stamp(args, task, STEP + warp);
-
   PivotBlock& pivots = shared.scratch.pivots[warp];
-  const Block lower = pivots.lower();
-  if (wanted) {
-    side.diagonal_step(warp)[INVERSE].store(pivots.inverse());
-    if (!FAST) side.diagonal_step(warp)[PIVOT_BLOCK].store(other_side(split(lower)));
-  }
-  warp_arrive(mailbox.step_done[warp]);
-  strip.store(warp, lower);
+  StoredSplit* step = side.diagonal_step(0);
+  const auto solved = [&](int p, const Split& right) {
+    if (wanted) step[block_below(p, warp)].store(right);
+    warp_arrive(mailbox.step_done[p]);
+    step += blocks_in_step(p);
+  };
+  const auto factored = [&](const Block& lower) {
+    stamp(args, task, STEP + warp);
+    if (wanted) step[INVERSE].store(pivots.inverse());
+    if (wanted && !FAST) step[PIVOT_BLOCK].store(opposite(split(lower)));
+    warp_arrive(mailbox.step_done[warp]);
+  };
+  factor_tile<!FAST>(blocks, strip, shared.scratch, warp, warps, solved, factored);
   if constexpr (FAST) {
     // Anything that is not finite in a row reaches that row's pivot, and fails this comparison.
     const float root = pivots.diagonal(lane_index() % 16);
@@ -180,24 +181,39 @@ DEVICE void finish_diagonal(const Arguments& args, Shared& shared, Mailbox& mail
   }
 }
 
+// Writes a solved block in plain rows too, for the product that updates later panels.
+DEVICE void export_operand(const Arguments& args, const Task& task, int warp, int p, const Split& parts) {
+  const u64 side = TILE * args.tiles(), pitch = 2 * side, plane = side * pitch;
+  char* row = args.operands + task.member * PARTS * plane + (TILE * task.row + 16 * warp + fragment_row(0)) * pitch +
+              2 * (TILE * task.column + 16 * p + fragment_column());
+#pragma unroll
+  for (int part = 0; part < PARTS; ++part) {
+    const uint4& halves = part ? parts.low : parts.high;
+    *reinterpret_cast<uint2*>(row + part * plane) = make_uint2(halves.x, halves.z);
+    *reinterpret_cast<uint2*>(row + part * plane + 2 * pitch) = make_uint2(halves.y, halves.w);
+  }
+}
+
 DEVICE void finish_below(const Arguments& args, Cursor& cursor, Mailbox& mailbox, const Task& task,
                          Block (&blocks)[TILE_STEPS], const Strip& strip, int warp) {
   Slab* slabs = SideRow(args.side, task.member, args.tiles(), task.row).slabs(TILE_STEPS * task.column);
-#pragma unroll
+#pragma unroll 1
   for (int p = 0; p < TILE_STEPS; ++p) {
-    const Split parts = split(blocks[p]);
+    const Split side = right_hand_side(blocks[0]);
     const StoredSplit* step = cursor.next_filled().blocks;
-    const Block x = solve<!FAST>(blocks[p], parts, step[INVERSE].load(), [&] { return step[PIVOT_BLOCK].load(); });
+    const Block x = solve<!FAST>(blocks[0], side, step[INVERSE].load(), [&] { return step[PIVOT_BLOCK].load(); });
     const Split left = split(x);
     slabs[p * PARTS].store(warp, other_side(left.high));
     if (!FAST) slabs[p * PARTS + 1].store(warp, other_side(left.low));
     warp_arrive(mailbox.step_done[p]);
     stamp(args, task, STEP + p, warp == 0);
-#pragma unroll
-    for (int q = p + 1; q < TILE_STEPS; ++q) {
-      if constexpr (FAST) multiply_add(blocks[q], left.high, step[block_below(p, q)].high[lane_index()]);
-      else add(blocks[q], product(left, step[block_below(p, q)].load()));
-    }
+    if (PANELS && task.row >= args.end) export_operand(args, task, warp, p, left);
+    advance(blocks, TILE_STEPS - 1 - p, [&](Block block, int q) {
+      const StoredSplit& below = step[block_below(0, q)];
+      if constexpr (FAST) multiply_add(block, left.high, below.high[lane_index()]);
+      else block = sum_of(block, product(left, below.load()));
+      return block;
+    });
     cursor.release();
     strip.store(p, x);
   }
@@ -217,10 +233,10 @@ DEVICE void run_worker(const Arguments& args, Shared& shared, int warp) {
     Block blocks[TILE_STEPS];
     Strip strip;
     strip.load(blocks, args.input + offset, args.output + offset, args.n, TILE * task.row, TILE * task.column, warp,
-               mailbox.column_scales);
+               mailbox.column_scales, PANELS && args.first > 0);
     if (task.diagonal()) shared.scratch.pivots[warp].prepare();
     stamp(args, task, LOADED, warp == 0);
-    accumulate(blocks, cursor, TILE_STEPS * task.column, task.diagonal(), warp);
+    accumulate(blocks, cursor, TILE_STEPS * (task.column - int(args.first)), task.diagonal(), warp);
     stamp(args, task, ACCUMULATED, warp == 0);
     if (task.diagonal()) finish_diagonal(args, shared, mailbox, task, blocks, strip, warp);
     else finish_below(args, cursor, mailbox, task, blocks, strip, warp);
@@ -237,7 +253,7 @@ extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 2), 1) cholesky_dat
   if (warp == 0 && lane < STAGES) shared.ring.filled[lane].init(1), shared.ring.emptied[lane].init(WORKERS);
   if (warp == 1 && lane < 2) shared.mailbox(lane).posted.init(1), shared.mailbox(lane).vacated.init(WORKERS + 1);
   if (warp == 2 && lane < 2 * TILE_STEPS) shared.mailbox(lane).step_done[lane / 2].init(WORKERS);
-  fence_async_proxy();
+  fence_async_shared();
   __syncthreads();
   if (warp < WORKERS) run_worker(args, shared, warp);
   else if (warp == WORKERS) run_loader(args, shared, members);

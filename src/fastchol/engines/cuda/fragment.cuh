@@ -46,6 +46,13 @@ DEVICE Split split(const Block& block) {
 DEVICE uint4 other_side(const uint4& part) { return make_uint4(part.x, part.z, part.y, part.w); }
 DEVICE Split other_side(const Split& parts) { return {other_side(parts.high), other_side(parts.low)}; }
 
+// The same with the sign flipped: what an update multiplies by.
+DEVICE uint4 opposite(const uint4& part) {
+  constexpr u32 SIGNS = 0x80008000;
+  return other_side(make_uint4(part.x ^ SIGNS, part.y ^ SIGNS, part.z ^ SIGNS, part.w ^ SIGNS));
+}
+DEVICE Split opposite(const Split& parts) { return {opposite(parts.high), opposite(parts.low)}; }
+
 // A right operand in memory.
 struct StoredSplit {
   uint4 high[32], low[32];
@@ -69,18 +76,23 @@ DEVICE Block product(const Split& left, const Split& right) {
   return sum;
 }
 
-DEVICE void add(Block& sum, const Block& term) {
+DEVICE Block sum_of(Block sum, const Block& term) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) sum.v[i] += term.v[i];
+  return sum;
 }
 
-// `product` for the pivot chain: more instructions, but no product waits for another.
-DEVICE Block prompt_product(const Split& left, const Split& right) {
-  Block sum = {}, first = {}, second = {};
-  multiply_add(sum, left.high, right.high);
-  multiply_add(first, left.low, right.high);
-  multiply_add(second, left.high, right.low);
-  add(first, second);
-  add(sum, first);
-  return sum;
+DEVICE Block scaled(Block block, float by) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) block.v[i] *= by;
+  return block;
+}
+
+// start + `product`, for the pivot chain: two products deep instead of three.
+DEVICE Block prompt_product(const Split& left, const Split& right, Block start = {}) {
+  Block small = {};
+  multiply_add(small, left.low, right.high);
+  multiply_add(start, left.high, right.high);
+  multiply_add(small, left.high, right.low);
+  return sum_of(start, small);
 }

@@ -24,9 +24,9 @@ DEVICE void load_four(float* to, const float* from) {
 // Each lane computes the next pivot for itself, from two entries fetched a column ahead. That leaves only multiply,
 // FMA and inverse root on the recurrence; the column's trip through shared memory runs beside it.
 template <int N, int LANES, int ROWS, int STRIDE, bool DENORMALS>
-DEVICE void eliminate(float (&a)[ROWS][N], float (&diagonal)[ROWS], float* columns) {
+DEVICE void eliminate(float (&a)[ROWS][N], float (&diagonal)[ROWS], float first_pivot, float* columns) {
   const int lane = threadIdx.x % LANES;
-  float root = inverse_root<DENORMALS>(__shfl_sync(ALL_LANES, diagonal[0], 0, LANES));
+  float root = inverse_root<DENORMALS>(first_pivot);
 #pragma unroll
   for (int j = 0; j < N; ++j) {
     const int next = j + 1 < N ? j + 1 : j;

@@ -2,99 +2,122 @@
 
 from dataclasses import dataclass
 
-from fastchol.engines.cuda.schedule import tile_order
+from fastchol.engines.base import Problem
 from fastchol.engines.cuda.sources import CUDA_SOURCES
-from fastchol.runtime.plan import Address, Buffer, Card, Kernel, Launch, Plan
+from fastchol.runtime.compiler import CudaKernel
+from fastchol.runtime.plan import Address, Buffer, Card, Launch, Plan
 
 TILE = 128
+STAMP_WORDS = 14
 _STRIP_SCRATCH_BYTES = 4096  # a PivotBlock and a panel block
 _SLAB_BYTES = 4096
 _DIAGONAL_STEPS_BYTES = 44 * 1024
 _MAILBOX_AND_BARRIER_BYTES = 1536
-_STAMP_BYTES = 14 * 8
 _MATRICES = (Address(Buffer.INPUT), Address(Buffer.OUTPUT))
 
 
-def _cuda_kernel(name: str, **defines: int) -> Kernel:
-    return Kernel(f"cholesky_{name}", f"{name}.cu", tuple((k, int(v)) for k, v in defines.items()), CUDA_SOURCES)
+def _cuda_kernel(name: str, problem: Problem, **defines: int) -> CudaKernel:
+    defines["ALIGNED"] = problem.aligned and problem.n % 4 == 0
+    return CudaKernel(f"cholesky_{name}", f"{name}.cu", tuple((k, int(v)) for k, v in defines.items()), CUDA_SOURCES)
 
 
-def registers_plan(batch: int, n: int, aligned: bool, group: int = 8, warps: int = 1) -> Plan:
-    """For n <= 32: `group` lanes a matrix."""
+def registers_plan(problem: Problem, lanes: int = 32, warps: int = 4) -> Plan:
+    """For n <= 32: up to `lanes` lanes a matrix."""
+    batch, n = problem.batch, problem.n
     size = 8 if n <= 8 else 16 if n <= 16 else 32
-    group = min(group, size)
-    matrices = warps * 32 // group
-    shared = 4 * matrices * (size * (size + 4) + group)
-    kernel = _cuda_kernel("registers", SIZE=size, GROUP=group, WARPS=warps, ALIGNED=aligned, SHARED_BYTES=shared)
+    lanes = min(lanes, size)
+    matrices = warps * 32 // lanes
+    shared = 4 * matrices * (size * (size + 4) + lanes)
+    kernel = _cuda_kernel("registers", problem, SIZE=size, GROUP=lanes, WARPS=warps, SHARED_BYTES=shared)
     return Plan("registers", (Launch(kernel, -(-batch // matrices), 32 * warps, shared, (*_MATRICES, batch, n)),))
 
 
-def block_plan(batch: int, n: int, aligned: bool, resident: int = 0) -> Plan:
+def block_plan(problem: Problem, resident: int = 0) -> Plan:
     """For n <= 128: one block a matrix, one warp for every 16 rows."""
-    strips = -(-n // 16)
+    strips = -(-problem.n // 16)
     shared = strips * (_STRIP_SCRATCH_BYTES + 64)
-    resident = resident or {1: 16, 2: 16, 3: 10, 4: 8, 5: 4, 6: 3, 7: 2, 8: 2}[strips]
-    kernel = _cuda_kernel("block", STRIPS=strips, RESIDENT=resident, ALIGNED=aligned, SHARED_BYTES=shared)
-    return Plan("block", (Launch(kernel, batch, 32 * strips, shared, (*_MATRICES, n)),))
+    resident = resident or {1: 16, 2: 10, 3: 6, 4: 5, 5: 3, 6: 2, 7: 2, 8: 2}[strips]
+    kernel = _cuda_kernel("block", problem, STRIPS=strips, RESIDENT=resident, SHARED_BYTES=shared)
+    return Plan("block", (Launch(kernel, problem.batch, 32 * strips, shared, (*_MATRICES, problem.n)),))
 
 
 @dataclass(frozen=True)
 class Dataflow:
-    """The choices within the dataflow family."""
+    """The dataflow family for one problem: any n, but meant for n > 128."""
 
+    problem: Problem
+    card: Card
     fast: bool = False  # one guarded fp16 product, then a launch that redoes the flagged matrices
-    warpgroups: bool = False  # wgmma, which only Hopper has
     group: int = 1 << 30  # matrices whose tiles take turns
-    band: int = 1
-    lookahead: bool = True
-    depth: int = 2  # steps in a stage of the fast product
+    band: int = 1  # columns of tiles that go row by row together
     stages: int = 8
     stamps: bool = False  # append a timeline to the workspace
 
+    @property
+    def tiles(self) -> int:
+        """Tiles along a side."""
+        return -(-self.problem.n // TILE)
 
-def dataflow_plan(batch: int, n: int, aligned: bool, card: Card, choice: Dataflow) -> Plan:
-    """For any n, meant for n > 128: persistent blocks that take tiles by ticket."""
-    tiles = -(-n // TILE)
-    order = tile_order(tiles, choice.band, choice.lookahead)
-    tickets = batch * len(order)
-    # Sized for full precision, which a fast plan may need for every matrix.
-    side_bytes = batch * ((len(order) - tiles) * 16 * _SLAB_BYTES + (tiles - 1) * _DIAGONAL_STEPS_BYTES)
-    stamps_at = side_bytes + 8 * batch
-    arguments = (
-        *_MATRICES,
-        Address(Buffer.WORKSPACE),
-        Address(Buffer.WORKSPACE, side_bytes),
-        Address(Buffer.CONTROL),
-        Address(Buffer.TABLE),
-        Address(Buffer.WORKSPACE, stamps_at),
-        batch,
-        n,
-        min(batch, choice.group),
-    )
+    def side_bytes(self, fast: bool) -> int:
+        """The side copy, at the start of the workspace after the redo list."""
+        below = self.tiles * (self.tiles - 1) // 2 * 8 * _SLAB_BYTES * (1 if fast else 2)
+        return self.problem.batch * (below + (self.tiles - 1) * _DIAGONAL_STEPS_BYTES)
 
-    def launch(fast: bool, redo: bool) -> Launch:
-        depth = choice.depth if fast else 1
-        stage_bytes = 2 * _SLAB_BYTES * (depth if fast else 2)
+    @property
+    def side_at(self) -> int:
+        """Where the side copy starts in the workspace."""
+        return -(-self.problem.batch // 256) * 1024
+
+    @property
+    def workspace_bytes(self) -> int:
+        """Sized for full precision, which a fast plan may need for every matrix. A timeline comes after it."""
+        return self.side_at + self.side_bytes(fast=False)
+
+    @property
+    def control_words(self) -> int:
+        """A header, a redo mark for each matrix and a counter for each row of tiles."""
+        return 32 + self.problem.batch * (self.tiles + 1)
+
+    def tickets(self, first: int, end: int) -> int:
+        """The number of tiles in columns `first` to `end`."""
+        return self.problem.batch * (end - first) * (2 * self.tiles - first - end + 1) // 2
+
+    def launch(self, panel: tuple[int, int] | None = None, operands_at: int = 0, redo: bool = False) -> Launch:
+        """Factors everything, or the columns of tiles in `panel`, whose operands then also go to `operands_at`."""
+        problem, card = self.problem, self.card
+        first, end = panel or (0, self.tiles)
+        fast = self.fast and not redo
         fixed_bytes = 8 * _STRIP_SCRATCH_BYTES + _MAILBOX_AND_BARRIER_BYTES
-        stages = min(choice.stages, (card.shared_bytes - fixed_bytes) // stage_bytes)
-        shared = stages * stage_bytes + fixed_bytes
+        stages = min(self.stages, (card.shared_bytes - fixed_bytes) // (4 * _SLAB_BYTES))
+        shared = stages * 4 * _SLAB_BYTES + fixed_bytes
         kernel = _cuda_kernel(
             "dataflow",
+            problem,
             FAST=fast,
             REDO=redo,
-            WARPGROUPS=choice.warpgroups,
+            PANELS=panel is not None,
+            WARPGROUPS=card.capability == (9, 0) and not problem.portable,
             STAGES=stages,
-            DEPTH=depth,
-            ALIGNED=aligned,
-            STAMPS=choice.stamps and not redo,
+            DEPTH=2 if fast else 1,
+            STAMPS=self.stamps and not redo,
             SHARED_BYTES=shared,
         )
-        return Launch(kernel, min(tickets, card.multiprocessors), 320, shared, arguments)
+        side, redo_list, operands, stamps = (
+            Address(Buffer.WORKSPACE, offset) for offset in (self.side_at, 0, operands_at, self.workspace_bytes)
+        )
+        places = (*_MATRICES, side, redo_list, Address(Buffer.CONTROL), operands, stamps)
+        numbers = (problem.batch, problem.n, min(problem.batch, self.group), self.band, first, end)
+        return Launch(kernel, min(self.tickets(first, end), card.multiprocessors), 320, shared, (*places, *numbers))
 
-    return Plan(
-        "dataflow/fast" if choice.fast else "dataflow/full",
-        (launch(True, False), launch(False, True)) if choice.fast else (launch(False, False),),
-        workspace_bytes=stamps_at + (tickets * _STAMP_BYTES if choice.stamps else 0),
-        control_words=32 + batch * (tiles + 1),
-        table=tuple(row << 16 | column for row, column in order),
-    )
+    def redo_launches(self) -> tuple[Launch, ...]:
+        """What must end a plan that used `launch`: in fast precision, the redo of flagged matrices."""
+        return (self.launch(redo=True),) if self.fast else ()
+
+    def plan(self) -> Plan:
+        """The whole factorization in one launch."""
+        return Plan(
+            "dataflow/fast" if self.fast else "dataflow/full",
+            (self.launch(), *self.redo_launches()),
+            self.workspace_bytes + (8 * STAMP_WORDS * self.tickets(0, self.tiles) if self.stamps else 0),
+            self.control_words,
+        )

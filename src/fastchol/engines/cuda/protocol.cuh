@@ -21,10 +21,12 @@ struct Arguments {
   char* side;
   u32* redo_list;
   Control* control;
-  const u32* order;  // one matrix's tiles in ticket order, as row << 16 | column
+  char* operands;    // panels only: rows of the factor as scaled fp16, PARTS square planes a matrix
   u64* stamps;       // debug builds only
   u64 batch, n;
   u64 group;         // how many matrices take turns in the ticket order
+  u64 band;          // how many columns of tiles go row by row together
+  u64 first, end;    // the launch's columns of tiles
 
   DEVICE int tiles() const { return (u32(n) + 127) / 128; }
   DEVICE u32* progress(int member, int row) const { return control->words + batch + u64(member) * tiles() + row; }
@@ -39,17 +41,44 @@ struct Task {
   DEVICE bool diagonal() const { return row == column; }
 };
 
+DEVICE u32 triangle(u32 side) { return side * (side + 1) / 2; }
+
+// The largest side whose triangle is at most `area`.
+DEVICE u32 triangle_side(u32 area) {
+  const float square = 2.0f * area + 0.25f;
+  const u32 side = square * inverse_root<false>(square);  // right, or one too large
+  return side - (triangle(side) > area);
+}
+
+// The tile at `position` in one matrix's ticket order. Columns are taken a band at a time, and a band row by row, so that
+// tiles which run together share their row's operands in L2.
+DEVICE void locate(const Arguments& args, u32 position, Task& task) {
+  const u32 tiles = args.tiles(), first = args.first, band = args.band;
+  const u32 after = triangle(tiles - first) - position - 1;
+  const u32 left = first + (tiles - 1 - triangle_side(after) - first) / band * band;
+  const u32 width = u32(args.end) - left < band ? u32(args.end) - left : band;
+  const u32 within = triangle(tiles - left) - after - 1;
+  if (within < triangle(width)) {
+    const u32 row = triangle_side(within);
+    task.row = left + row, task.column = left + within - triangle(row);
+  } else {
+    task.row = left + width + (within - triangle(width)) / width, task.column = left + (within - triangle(width)) % width;
+  }
+}
+
 // A whole warp draws one ticket.
 DEVICE Task draw_task(const Arguments& args, u32 members) {
   u32 ticket = 0;
   if (lane_index() == 0) ticket = atomicAdd(&args.control->tickets, 1u);
-  ticket = __shfl_sync(ALL_LANES, ticket, 0);
-  const u32 per_matrix = args.tiles() * (args.tiles() + 1) / 2, group = args.group;
-  if (ticket >= members * per_matrix) return {-1, -1, 0, 0, ticket};
+  Task task = {-1, -1, 0, 0, ticket = __shfl_sync(ALL_LANES, ticket, 0)};
+  const u32 per_matrix = triangle(args.tiles() - args.first) - triangle(args.tiles() - args.end), group = args.group;
+  if (ticket >= members * per_matrix) return task;
   const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
   const u32 turns = members - first < group ? members - first : group;
-  const u32 tile = within < turns ? 0 : __ldg(args.order + within / turns), member = first + within % turns;
-  return {int(REDO ? args.redo_list[member] : member), int(member), int(tile >> 16), int(tile & 0xffff), ticket};
+  task.member = first + within % turns;
+  task.matrix = REDO ? args.redo_list[task.member] : task.member;
+  locate(args, within / turns, task);
+  return task;
 }
 
 // A warp's view of the two progress counters that its task reads behind.
@@ -64,13 +93,14 @@ struct Watch {
   DEVICE bool await(u32 steps) {
     if (seen >= steps) return true;
     u32 polls = 0;
+#pragma unroll 1
     do {
       const u32 mine = load_acquire(counter), other = __shfl_xor_sync(ALL_LANES, mine, 1);
       seen = __shfl_sync(ALL_LANES, mine < other ? mine : other, 0);
       if (++polls == POLL_LIMIT) expired = true;
     } while (seen < steps && !expired);
     __syncwarp();
-    fence_async_proxy();
+    fence_async_global();
     return seen >= steps;
   }
 };

@@ -19,6 +19,9 @@ DEVICE u64 nanoseconds() {
   return now;
 }
 
+// Keeps the compiler from moving the value's definition or its uses across this point.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
 // ---- Arithmetic
 
 // Without DENORMALS this is one instruction, and a denormal argument counts as zero.
@@ -58,6 +61,13 @@ DEVICE uint4 load_matrices(const void* row) {
   return m;
 }
 
+// ---- Global memory that is touched once. Predicated here, since the compiler would branch.
+
+DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2,%3,%4,%5}; }"
+               ::"r"(u32(wanted)), "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
+}
+
 // ---- Warpgroup products (sm_90a only)
 
 DEVICE void warpgroup_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -66,25 +76,21 @@ DEVICE void warpgroup_commit() { asm volatile("wgmma.commit_group.sync.aligned;"
 template <int PENDING>
 DEVICE void warpgroup_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
-// Keeps the compiler from moving a use of the accumulator across the waits above.
-DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-
-// Unswizzled 8x8 core matrices, 128 bytes apart along the depth and 256 along the rows.
-DEVICE u64 operand_descriptor(const void* operand) {
-  return u64(shared_address(operand) >> 4 | 8u << 16) | u64(16) << 32;
-}
+// The operand at a shared address, counted in 16 bytes: unswizzled 8x8 core matrices, 128 bytes apart along the depth and
+// 256 along the rows.
+DEVICE u64 operand_descriptor(u32 sixteens) { return u64(sixteens + (8u << 16)) | u64(16) << 32; }
 
 #define EIGHT(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 
-// d[0..63] = (ADD ? d : 0) + left (64x16) times right (128x16) transposed, both in shared memory.
+// d[0..63] = (ADD ? d : 0) - left (64x16) times right (128x16) transposed, both in shared memory.
 template <bool ADD>
-DEVICE void warpgroup_mma(float* d, const void* left, const void* right) {
+DEVICE void warpgroup_mma(float* d, u32 left, u32 right) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
       "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,"
       "%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
-      "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, %64, %65, %66, 1, 1, 0, 0;"
+      "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, %64, %65, %66, -1, 1, 0, 0;"
       : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24), EIGHT(d, 32), EIGHT(d, 40), EIGHT(d, 48), EIGHT(d, 56)
       : "l"(operand_descriptor(left)), "l"(operand_descriptor(right)), "n"(int(ADD)));
 }
@@ -152,16 +158,24 @@ DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
 // A whole warp calls `bulk_copy` any number of times, then `bulk_commit` with the sum of the bytes. That makes one
 // arrival on `landed`, whose phase ends when the bytes are there.
 #if __CUDA_ARCH__ >= 900
-DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
+// Orders plain accesses before bulk copies and wgmma. Naming the space avoids a device-wide memory barrier.
+DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
 
 DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& landed) {
-  if (threadIdx.x % 32 == 0)
+  if (elected())
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)) : "memory");
 }
 
 DEVICE void bulk_commit(u32 bytes, PhaseBarrier& landed) {
-  if (threadIdx.x % 32 == 0)
+  if (elected())
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes) : "memory");
 }
 
@@ -170,7 +184,8 @@ DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 #else
-DEVICE void fence_async_proxy() {}
+DEVICE void fence_async_global() {}
+DEVICE void fence_async_shared() {}
 
 DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier&) {
   for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512)

@@ -56,8 +56,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) cholesky_registers(cons
 #pragma unroll
     for (int k = 0; k < (slot + 1) * GROUP; k += 4) load_four(a[slot] + k, own + row * PITCH + k);
   }
+  const float first_pivot = own[0];
   __syncwarp();
-  eliminate<SIZE, GROUP, SLOTS, PITCH, true>(a, diagonal, own);
+  eliminate<SIZE, GROUP, SLOTS, PITCH, true>(a, diagonal, first_pivot, own);
   __syncwarp();
 
 #pragma unroll

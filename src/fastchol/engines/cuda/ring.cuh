@@ -52,17 +52,22 @@ DEVICE void pin(Block (&blocks)[TILE_STEPS]) {
     for (int i = 0; i < 8; ++i) pin(blocks[q].v[i]);
 }
 
-// Adds `steps` steps of left times right transposed to the workers' strips. On the diagonal, left is right.
+// Subtracts `steps` steps of left times right transposed from the workers' strips. On the diagonal, left is right.
 DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, bool diagonal, int warp) {
   if (steps == 0) return;
-  const auto left_of = [&](const Stage& stage) { return diagonal ? stage.slabs.right : stage.slabs.left; };
+#if WARPGROUPS
+  // Operands in units of 16 bytes from the start of a stage.
+  constexpr u32 SLAB = sizeof(Slab) / 16, RIGHT = DEPTH * PARTS * SLAB;
+  const u32 left = (diagonal ? RIGHT : 0) + warp / 4 * SLAB / 2;
+#endif
 #if WARPGROUPS && FAST
   pin(blocks);
+#pragma unroll 1
   for (int step = 0; step < steps; step += DEPTH) {
-    const Stage& stage = cursor.next_filled();
+    const u32 stage = shared_address(&cursor.next_filled()) / 16;
     warpgroup_begin();
 #pragma unroll
-    for (int k = 0; k < DEPTH; ++k) warpgroup_mma<true>(blocks[0].v, left_of(stage)[k].strips[warp & 4], stage.slabs.right + k);
+    for (int k = 0; k < DEPTH; ++k) warpgroup_mma<true>(blocks[0].v, stage + left + k * SLAB, stage + RIGHT + k * SLAB);
     warpgroup_commit();
     warpgroup_wait<1>();
     if (step > 0) cursor.release(1);
@@ -73,32 +78,33 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
 #elif WARPGROUPS
   static_assert(DEPTH == 1, "a longer sum would let the tensor cores' truncation build up");
   Block terms[TILE_STEPS] = {};
+#pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    const Stage& stage = cursor.next_filled();
-    const Slab *left = left_of(stage), *right = stage.slabs.right;
+    const u32 stage = shared_address(&cursor.next_filled()) / 16;
     pin(terms);
     warpgroup_begin();
-    warpgroup_mma<false>(terms[0].v, left[1].strips[warp & 4], right);
-    warpgroup_mma<true>(terms[0].v, left[0].strips[warp & 4], right + 1);
-    warpgroup_mma<true>(terms[0].v, left[0].strips[warp & 4], right);
+    warpgroup_mma<false>(terms[0].v, stage + left + SLAB, stage + RIGHT);
+    warpgroup_mma<true>(terms[0].v, stage + left, stage + RIGHT + SLAB);
+    warpgroup_mma<true>(terms[0].v, stage + left, stage + RIGHT);
     warpgroup_commit();
     warpgroup_wait<0>();
     pin(terms);
     cursor.release();
 #pragma unroll
-    for (int q = 0; q < TILE_STEPS; ++q) add(blocks[q], terms[q]);
+    for (int q = 0; q < TILE_STEPS; ++q) blocks[q] = sum_of(blocks[q], terms[q]);
   }
 #else
+#pragma unroll 1
   for (int step = 0; step < steps; step += DEPTH) {
     const Stage& stage = cursor.next_filled();
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) {
-      const Slab *left = left_of(stage) + k * PARTS, *right = stage.slabs.right + k * PARTS;
-      const Split mine = other_side(Split{left[0].load(warp), FAST ? uint4{} : left[PARTS - 1].load(warp)});
+      const Slab *right = stage.slabs.right + k * PARTS, *left = diagonal ? right : stage.slabs.left + k * PARTS;
+      const Split mine = opposite(Split{left[0].load(warp), FAST ? uint4{} : left[PARTS - 1].load(warp)});
 #pragma unroll
       for (int q = 0; q < TILE_STEPS; ++q) {
         if constexpr (FAST) multiply_add(blocks[q], mine.high, right[0].load(q));
-        else add(blocks[q], product(mine, Split{right[0].load(q), right[PARTS - 1].load(q)}));
+        else blocks[q] = sum_of(blocks[q], product(mine, Split{right[0].load(q), right[PARTS - 1].load(q)}));
       }
     }
     cursor.release();

@@ -2,7 +2,7 @@
 // memory, so that every read is one linear copy.
 //
 // Each row of tiles is a sequence of steps, one for every 16 columns. A step left of the diagonal tile is PARTS slabs. Step p
-// of the diagonal tile is what a solve needs: the pivot block's inverse, the pivot block, and the blocks below it.
+// of the diagonal tile is what a solve needs: the pivot block's inverse, then that block and those below it, negated.
 #pragma once
 #include "fragment.cuh"
 

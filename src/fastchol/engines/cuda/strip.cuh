@@ -1,8 +1,8 @@
 // A warp's 16 rows of a tile, between global memory and registers.
 //
-// In registers a strip is scaled and negated. Row and column i are multiplied by the power of two that brings A[i][i]
-// into [2^12, 2^14): exact, and every entry of the matrix and of its factor then fits fp16. The negation turns each
-// update into an addition. Rows past the matrix's end load as zeros and are never stored.
+// In registers a strip is scaled. Row and column i are multiplied by the power of two that brings A[i][i]
+// into [2^12, 2^14): exact, and every entry of the matrix and of its factor then fits fp16. Rows past the
+// matrix's end load as zeros and are never stored.
 #pragma once
 #include "fragment.cuh"
 
@@ -29,7 +29,7 @@ DEVICE float4 load_piece(const float* from, int count) {
 
 DEVICE void store_piece(float* to, int count, const float4& four) {
   if constexpr (ALIGNED) {
-    if (count > 0) __stcs(reinterpret_cast<float4*>(to), four);
+    store_once_if(count > 0, to, four);
   } else {
     if (count > 0) to[0] = four.x;
     if (count > 1) to[1] = four.y;
@@ -44,10 +44,12 @@ struct Strip {
   float unscale[2];
   float diagonal;    // lanes 0 to 15: the scaled input diagonal of the strip's rows
 
-  // Reads strip `warp` of the tile whose corner is (top, left). All WARPS warps call this together.
+  // Reads strip `warp` of the tile whose corner is (top, left): from the input, or, if `resumed`, from the factor's place,
+  // where an update has left it scaled. All WARPS warps call this together.
   template <int WARPS>
   DEVICE void load(Block (&blocks)[WARPS], const float* input, float* factor, int n, int top, int left, int warp,
-                   float* column_scales) {
+                   float* column_scales, bool resumed = false) {
+    const float* source = resumed ? factor : input;
     const int lane = lane_index();
     const int index = (lane < 16 ? top : left) + 16 * warp + lane % 16;
     diagonal = index < n ? __ldg(input + u64(index) * (n + 1)) : 1.0f;
@@ -59,7 +61,7 @@ struct Strip {
       output[half] = factor + offset;
       room[half] = row < n ? n - column : 0;
 #pragma unroll
-      for (int q = 0; q < WARPS; ++q) blocks[q].set_row(half, load_piece(input + offset + 16 * q, lower - 16 * q));
+      for (int q = 0; q < WARPS; ++q) blocks[q].set_row(half, load_piece(source + offset + 16 * q, lower - 16 * q));
     }
     if (top == left) {
 #pragma unroll
@@ -69,7 +71,7 @@ struct Strip {
 
     const float scale = scale_for(diagonal);
     diagonal = diagonal * scale * scale;
-    if (lane >= 16) column_scales[16 * warp + lane - 16] = scale;
+    if (lane >= 16) column_scales[16 * warp + lane - 16] = resumed ? 1.0f : scale;
     barrier_sync(1, 32 * WARPS);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -80,7 +82,7 @@ struct Strip {
         float across[4];
         load_four(across, column_scales + 16 * q + fragment_column());
 #pragma unroll
-        for (int c = 0; c < 4; ++c) blocks[q].at(half, c) = blocks[q].at(half, c) * -row_scale * across[c];
+        for (int c = 0; c < 4; ++c) blocks[q].at(half, c) = blocks[q].at(half, c) * (resumed ? 1.0f : row_scale) * across[c];
       }
     }
   }

@@ -1,0 +1,51 @@
+"""The large-matrix route: the dataflow kernel factors a panel at a time, and one deep product updates the next."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fastchol.engines.cuda.plans import TILE, Dataflow
+from fastchol.runtime.plan import Address, Buffer, HostCall, Launch, Plan
+
+
+@dataclass(frozen=True)
+class Update:
+    """For each matrix, and `first <= c < end`, `c <= r < n`:
+
+        output[r, c] = input[r, c] * s[r] * s[c] - sum(P[r, k] * P[c, k] for k < first)
+
+    `s[i]` is the float whose biased exponent is `197 - (e + 1) // 2`, with `e` that of `input[i, i]` (see strip.cuh). P is
+    the scaled factor in fp16, at `operands`, shaped `(batch, parts, side, side)`. With two parts it is their sum, and
+    the product of the two low parts is left out. Only its rows from `first` on hold data. The update may write anything
+    above the diagonal in its columns, from row `first` on.
+    """
+
+    batch: int
+    n: int
+    first: int  # a multiple of 128
+    end: int  # a multiple of 128, or n
+    side: int  # n rounded up to a multiple of 128
+    parts: int
+    operands: Address
+    aligned: bool  # rows of the input start on 16 bytes
+
+
+def panels_plan(name: str, dataflow: Dataflow, width: int, update: Callable[[Update], Launch | HostCall]) -> Plan:
+    """Panels of `width` columns, a multiple of 128."""
+    problem, tiles, step = dataflow.problem, dataflow.tiles, width // TILE
+    side, parts = TILE * tiles, 1 if dataflow.fast else 2
+    # A redo starts afresh, so its larger side copy may overwrite the operands.
+    operands = Address(Buffer.WORKSPACE, dataflow.side_at + dataflow.side_bytes(dataflow.fast))
+    aligned = problem.aligned and problem.n % 4 == 0
+    launches: list[Launch | HostCall] = []
+    for first in range(0, tiles, step):
+        end = min(first + step, tiles)
+        if first:
+            columns = (TILE * first, min(TILE * end, problem.n))
+            launches.append(update(Update(problem.batch, problem.n, *columns, side, parts, operands, aligned)))
+        launches.append(dataflow.launch((first, end), operands.offset))
+    return Plan(
+        f"{name}/{'fast' if dataflow.fast else 'full'}",
+        (*launches, *dataflow.redo_launches()),
+        max(dataflow.workspace_bytes, operands.offset + problem.batch * parts * side * side * 2),
+        dataflow.control_words,
+    )

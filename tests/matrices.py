@@ -1,0 +1,29 @@
+"""Cards, inputs and an error measure that the kernel tests share."""
+
+import torch
+
+from fastchol.runtime.plan import Card
+
+A100 = Card((8, 0), 108, 166912)
+H100 = Card((9, 0), 132, 232448)
+B200 = Card((10, 0), 148, 232448)
+
+
+def dense(batch, n, seed=0, device="cpu"):
+    x = torch.randn(batch, n, n, device=device, generator=torch.Generator(device).manual_seed(seed))
+    a = x @ x.mT / max(n, 1)
+    a.diagonal(dim1=1, dim2=2).add_(0.01)
+    return a
+
+
+def rbf(batch, n, device="cpu"):
+    """Ill-conditioned: fast precision's guard always flags it."""
+    t = torch.linspace(0, 1, n, device=device)
+    a = torch.exp(-((t[:, None] - t) ** 2) / 0.02) + 1e-4 * torch.eye(n, device=device)
+    return a.repeat(batch, 1, 1)
+
+
+def residual(data, factor):
+    """The worst relative Frobenius residual in the batch, in float64; NaN if any factor has one."""
+    data, factor = data.double(), factor.double()
+    return ((factor @ factor.mT - data).norm(dim=(-2, -1)) / data.norm(dim=(-2, -1))).max().item()

@@ -1,0 +1,43 @@
+"""The panel route on the emulator, with the update's contract written out in numpy."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from emulator import emulate
+from fastchol.engines.base import Problem
+from fastchol.engines.cuda.plans import Dataflow
+from fastchol.engines.panels import panels_plan
+from fastchol.runtime.plan import Address, Buffer, HostCall
+from matrices import H100, dense, rbf, residual
+
+
+def array_at(address, dtype, *shape):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+
+
+def numpy_update(update):
+    def run(handle, source, target, operands):
+        a, out = (array_at(address, np.float32, update.batch, update.n, update.n) for address in (source, target))
+        planes = array_at(operands, np.float16, update.batch, update.parts, update.side, update.side)
+        rows, columns = slice(update.first, update.n), slice(update.first, update.end)
+        p = planes[:, :, rows, : update.first].astype(np.float64).sum(1)
+        exponent = np.diagonal(a, axis1=1, axis2=2).view(np.int32) >> 23 & 255
+        s = 2.0 ** (70 - (exponent + 1) // 2)
+        product = p @ p[:, : update.end - update.first].transpose(0, 2, 1)
+        out[:, rows, columns] = a[:, rows, columns] * s[:, rows, None] * s[:, None, columns] - product
+
+    return HostCall(run, (Address(Buffer.INPUT), Address(Buffer.OUTPUT), update.operands))
+
+
+@pytest.mark.parametrize(
+    ("make", "fast", "width", "limit"), [(dense, True, 256, 3e-4), (rbf, True, 128, 4e-7), (dense, False, 256, 4e-7)]
+)
+def test_panels_and_updates_make_the_factor(make, fast, width, limit):
+    data = make(1, 388) * 1e-12
+    plan = panels_plan("numpy", Dataflow(Problem(1, 388), H100, fast, band=2), width, numpy_update)
+    factor = emulate(plan, data)
+    assert residual(data, factor) < limit
+    assert not factor.triu(1).any()
