@@ -13,10 +13,10 @@ class Update:
 
         output[r, c] = input[r, c] * s[r] * s[c] - sum(P[r, k] * P[c, k] for k < first)
 
-    `s[i]` is the float whose biased exponent is `197 - (e + 1) // 2`, with `e` that of `input[i, i]` (see strip.cuh). P is
-    the scaled factor in fp16, at `operands`, shaped `(batch, parts, side, side)`. With two parts it is their sum, and
-    the product of the two low parts is left out. Only its rows from `first` on hold data. The update may write anything
-    above the diagonal in its columns, from row `first` on.
+    `s[i]` is the float whose biased exponent is `197 - (e + 1) // 2`, with `e` that of `input[i, i]` (see strip.cuh).
+    P is the scaled factor in fp16, at `operands`, shaped `(batch, parts, side, side)`. With two parts it is their sum,
+    and the product of the two low parts may be left out. Only its rows from `first` on hold data. The update may write
+    anything above the diagonal in its columns, from row `first` on.
     """
 
     batch: int
