@@ -7,6 +7,7 @@ make this safe; the bundler refuses a package that breaks one.
 import argparse
 import ast
 import builtins
+import runpy
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ PACKAGE = "fastchol"
 ENTRY_MODULE = "fastchol.leaderboard"
 SOURCES_MODULE = "fastchol.engines.cuda.sources"
 SOURCES_NAME = "CUDA_SOURCES"
+TABLES_MODULE = "fastchol.routes.shipped"
 
 # The leaderboard's server refuses a larger file, and one that holds this word in any letter case.
 MAX_BYTES = 1_000_000
@@ -165,9 +167,8 @@ def read_python_module(name: str, path: Path) -> Module:
     return module
 
 
-def raw_string(path: Path) -> str:
-    """A raw string literal whose value is the file's text."""
-    text = path.read_text(encoding="utf-8")
+def raw_string(path: Path, text: str) -> str:
+    """A raw string literal whose value is `text`, which came from `path`."""
     refuse_banned_word(path, enumerate(text.split("\n"), start=1))
     if not text.endswith("\n"):
         raise BundleError(f"{path}: the file must end with a newline")
@@ -180,14 +181,38 @@ def raw_string(path: Path) -> str:
 def inline_cuda_sources(name: str, path: Path) -> Module:
     """Stands in for the module that reads the CUDA files beside it."""
     files = sorted(file for file in path.parent.iterdir() if file.suffix in (".cu", ".cuh"))
-    entries = "".join(f'    "{file.name}": {raw_string(file)},\n' for file in files)
+    texts = {file: file.read_text(encoding="utf-8") for file in files}
+    entries = "".join(f'    "{file.name}": {raw_string(file, text)},\n' for file, text in texts.items())
     body = f"{SOURCES_NAME}: dict[str, str] = {{\n{entries}}}"
     return Module(name, path, "The CUDA source files, by name.", body, {SOURCES_NAME})
 
 
-def collect_modules(source_root: Path) -> list[Module]:
+def inline_route_tables(name: str, path: Path, routes: Path | None) -> Module:
+    """Stands in for the module that reads the shipped route tables, and adds the user's."""
+    read_table = runpy.run_path(str(path.with_name("table.py")))["read_table"]  # importing the package needs torch
+
+    def literal(table: Path) -> str:
+        try:
+            read_table(table)
+        except ValueError as error:
+            raise BundleError(str(error)) from error
+        return raw_string(table, table.read_text(encoding="utf-8-sig").rstrip() + "\n")
+
+    entries = "".join(f'    "{table.name}": {literal(table)},\n' for table in sorted(path.parent.glob("*.json")))
+    chosen = literal(routes) if routes else "None"
+    body = f"SHIPPED_TABLES: dict[str, str] = {{\n{entries}}}\nBUNDLED_TABLE: str | None = {chosen}"
+    summary = "The route tables: those that come with the package, and one that goes before them."
+    return Module(name, path, summary, body, {"SHIPPED_TABLES", "BUNDLED_TABLE"})
+
+
+def collect_modules(source_root: Path, routes: Path | None = None) -> list[Module]:
     """The entry module and all it imports, each after its own imports."""
     ordered: dict[str, Module] = {}
+
+    def read(name: str, path: Path) -> Module:
+        if name == TABLES_MODULE:
+            return inline_route_tables(name, path, routes)
+        return inline_cuda_sources(name, path) if name == SOURCES_MODULE else read_python_module(name, path)
 
     def visit(name: str, importers: tuple[str, ...]) -> Module:
         if name in importers:
@@ -199,7 +224,7 @@ def collect_modules(source_root: Path) -> list[Module]:
         if not path.is_file():
             reason = "is a package, and __init__.py is not bundled" if location.is_dir() else f"is not at {path}"
             raise BundleError(f"{importers[-1]} imports from {name}, which {reason}" if importers else f"no {path}")
-        module = inline_cuda_sources(name, path) if name == SOURCES_MODULE else read_python_module(name, path)
+        module = read(name, path)
         for dependency, names in module.internal.items():
             if missing := names - visit(dependency, (*importers, name)).defined:
                 raise BundleError(f"{path}: the bundled {dependency} does not define {', '.join(sorted(missing))}")
@@ -248,9 +273,9 @@ def section(module: Module) -> str:
     return f"{RULE}\n{banner}\n{RULE}\n\n{module.body}"
 
 
-def bundle(source_root: Path) -> str:
-    """The text of submission.py for the package under `source_root`."""
-    modules = collect_modules(source_root)
+def bundle(source_root: Path, routes: Path | None = None) -> str:
+    """The text of submission.py for the package under `source_root`, with the route table `routes` built in."""
+    modules = collect_modules(source_root, routes)
     check_unique_names(modules)
     imports = import_block({entry for module in modules for entry in module.external})
     text = "\n\n\n".join([f"{HEADER}\n\n{imports}".rstrip(), *map(section, modules)]) + "\n"
@@ -266,9 +291,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--check", action="store_true", help="write nothing; fail if the file is out of date")
     parser.add_argument("--source", type=Path, default=ROOT / "src", help=f"the folder that holds {PACKAGE}/")
     parser.add_argument("--output", type=Path, default=ROOT / "submission.py", help="the generated file")
+    parser.add_argument("--routes", type=Path, metavar="FILE", help="a route table that goes before the shipped ones")
     args = parser.parse_args(argv)
     try:
-        content = bundle(args.source).encode()
+        content = bundle(args.source, args.routes).encode()
         if not args.check:
             args.output.write_bytes(content)
         elif not args.output.is_file() or args.output.read_bytes() != content:

@@ -25,7 +25,7 @@ DEFAULT_RECORD = ROOT / "benchmarks" / "h100.json"
 FORMAT_VERSION = 1
 
 # Settings of the caller's shell that would change what is measured.
-IGNORED_VARIABLES = ("FASTCHOL_PRECISION", "FASTCHOL_PORTABLE", "POPCORN_SEED")
+IGNORED_VARIABLES = ("FASTCHOL_PRECISION", "FASTCHOL_PORTABLE", "FASTCHOL_ENGINE", "FASTCHOL_ROUTES", "POPCORN_SEED")
 
 Record = dict[str, Any]
 

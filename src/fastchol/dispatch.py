@@ -1,22 +1,123 @@
-"""From a problem and a card to a plan. Pure: it needs no GPU and compiles nothing."""
+"""From a problem and a card to a plan. It needs no GPU, compiles nothing and imports no compiler."""
 
-from fastchol.engines.base import Engine, Problem
+import functools
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastchol.engines.base import Engine, Options, Problem
 from fastchol.engines.cuda.engine import CudaEngine
+from fastchol.routes.shipped import BUNDLED_TABLE, SHIPPED_TABLES
+from fastchol.routes.table import Rule, parse_table, read_table
 from fastchol.runtime.plan import Card, Plan
 
 LARGEST_N = 1 << 18
 LARGEST_BATCH = (1 << 31) - 1
 
-ENGINES: dict[str, Engine] = {"cuda": CudaEngine()}
+ENGINES: dict[str, Engine] = {
+    "cuda": CudaEngine(),
+}
+
+# Who is asked, in turn, for a problem that no rule covers.
+DEFAULT_ENGINES = {"float32": ("cuda", "triton"), "float64": ("mathdx", "triton")}
+_COMPILER_MODULES = {"cuda": (), "triton": ("triton",), "mathdx": ("nvmath", "numba_cuda"), "cute": ("cutlass",)}
 
 
-def choose_plan(problem: Problem, card: Card) -> Plan:
-    """The default plan for a problem with at least one entry."""
+class NoRouteError(RuntimeError):
+    """No engine, or not the one that was forced, can solve the problem on this card."""
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The user's say in dispatch."""
+
+    rules: tuple[Rule, ...] = ()  # tried before the shipped ones
+    engine: str | None = None  # use no other
+
+    def __post_init__(self) -> None:
+        if self.engine is not None and self.engine not in ENGINES:
+            raise ValueError(f"unknown engine {self.engine!r}: expected one of {', '.join(ENGINES)}")
+
+
+@dataclass(frozen=True)
+class Route:
+    """What dispatch chose."""
+
+    engine: str
+    options: Options
+    plan: Plan
+
+
+@functools.cache
+def _routing_from(table_path: str, engine: str) -> Routing:
+    rules = read_table(Path(table_path)) if table_path else ()
+    if BUNDLED_TABLE is not None:
+        rules += parse_table(BUNDLED_TABLE, "the bundled route table")
+    return Routing(rules, engine.strip().lower() or None)
+
+
+def current_routing() -> Routing:
+    """The table named by `FASTCHOL_ROUTES`, which is read once, and the engine named by `FASTCHOL_ENGINE`."""
+    return _routing_from(os.environ.get("FASTCHOL_ROUTES", ""), os.environ.get("FASTCHOL_ENGINE", ""))
+
+
+@functools.cache
+def shipped_rules() -> tuple[Rule, ...]:
+    """The rules of every table that comes with the package."""
+    return tuple(rule for name, text in SHIPPED_TABLES.items() for rule in parse_table(text, name))
+
+
+def is_installed(engine: str) -> bool:
+    """Whether the engine's optional packages can be found. None of them is imported."""
+    return all(importlib.util.find_spec(module) is not None for module in _COMPILER_MODULES[engine])
+
+
+def _rules_for(problem: Problem, card: Card, routing: Routing) -> Iterator[Rule]:
+    major, minor = (10, 0) if problem.portable and card.capability == (9, 0) else card.capability
+    facts = (f"sm_{major}{minor}", problem.dtype, problem.precision, problem.batch, problem.n)
+    yield from (rule for rule in routing.rules if rule.covers(*facts))
+    # A shipped rule only gains speed, so it must not make an optional package necessary.
+    yield from (rule for rule in shipped_rules() if rule.covers(*facts) and is_installed(rule.engine))
+    yield from map(Rule, (routing.engine,) if routing.engine else DEFAULT_ENGINES.get(problem.dtype, ()))
+
+
+def find_route(problem: Problem, card: Card, routing: Routing | None = None) -> Route | None:
+    """The first of the user's rules, the shipped rules and the defaults that its engine can serve, if there is one."""
+    routing = routing or current_routing()
+    if not (0 < problem.n <= LARGEST_N and 0 < problem.batch <= LARGEST_BATCH):
+        return None
+    for rule in _rules_for(problem, card, routing):
+        engine = ENGINES.get(rule.engine)
+        if engine is None or routing.engine not in (None, rule.engine):
+            continue
+        if not (candidates := engine.candidates(problem, card)):
+            continue
+        if not rule.options:
+            return Route(rule.engine, candidates[0], engine.plan(problem, card, candidates[0]))
+        try:
+            return Route(rule.engine, rule.options, engine.plan(problem, card, rule.options))
+        except ValueError as error:
+            if rule in routing.rules:
+                warnings.warn(f"passing over the rule for {rule.engine} {dict(rule.options)}: {error}", stacklevel=2)
+    return None
+
+
+def can_serve(problem: Problem, card: Card, routing: Routing | None = None) -> bool:
+    """Whether `choose_plan` has an answer. Building it may still need an extra: see `is_installed`."""
+    return find_route(problem, card, routing) is not None
+
+
+def choose_plan(problem: Problem, card: Card, routing: Routing | None = None) -> Plan:
+    """The plan for a problem with at least one entry."""
     if problem.n > LARGEST_N or problem.batch > LARGEST_BATCH:
         raise ValueError(
             f"expected n <= {LARGEST_N} and batch <= {LARGEST_BATCH}, got n = {problem.n} and batch = {problem.batch}"
         )
-    for engine in ENGINES.values():
-        if candidates := engine.candidates(problem, card):
-            return engine.plan(problem, card, candidates[0])
-    raise RuntimeError(f"no engine factors {problem.dtype} matrices of n = {problem.n} on {card.architecture}")
+    routing = routing or current_routing()
+    if route := find_route(problem, card, routing):
+        return route.plan
+    subject = f"the {routing.engine} engine does not factor" if routing.engine else "no engine factors"
+    raise NoRouteError(f"{subject} {problem.batch} {problem.dtype} matrices of n = {problem.n} on {card.architecture}")

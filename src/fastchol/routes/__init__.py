@@ -1,0 +1,1 @@
+"""Route tables: which engine serves which problems."""
