@@ -1,7 +1,8 @@
 """The large-matrix route: the dataflow kernel factors a panel at a time, and one deep product updates the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from fastchol.engines.cuda.plans import TILE, Dataflow
 from fastchol.runtime.plan import Address, Buffer, HostCall, Launch, Plan
@@ -29,16 +30,18 @@ class Update:
     aligned: bool  # rows of the input start on 16 bytes
 
 
-def panels_plan(name: str, dataflow: Dataflow, width: int, update: Callable[[Update], Launch | HostCall]) -> Plan:
-    """Panels of `width` columns, a multiple of 128."""
-    problem, tiles, step = dataflow.problem, dataflow.tiles, width // TILE
+def panels_plan(
+    name: str, dataflow: Dataflow, width: int | Sequence[int], update: Callable[[Update], Launch | HostCall]
+) -> Plan:
+    """Panels of `width` columns, or of each width in turn: multiples of 128. The last panel ends with the matrix."""
+    problem, tiles = dataflow.problem, dataflow.tiles
+    starts = range(0, problem.n, width) if isinstance(width, int) else accumulate(width[:-1], initial=0)
     side, parts = TILE * tiles, 1 if dataflow.fast else 2
     # A redo starts afresh, so its larger side copy may overwrite the operands.
     operands = Address(Buffer.WORKSPACE, dataflow.side_at + dataflow.side_bytes(dataflow.fast))
     aligned = problem.aligned and problem.n % 4 == 0
     launches: list[Launch | HostCall] = []
-    for first in range(0, tiles, step):
-        end = min(first + step, tiles)
+    for first, end in pairwise((*(start // TILE for start in starts), tiles)):
         if first:
             columns = (TILE * first, min(TILE * end, problem.n))
             launches.append(update(Update(problem.batch, problem.n, *columns, side, parts, operands, aligned)))
