@@ -1,0 +1,87 @@
+"""Factors a plain tensor, below autograd and every transform: on our engines where they serve it, else with torch."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from fastchol.api.info import info_executor
+from fastchol.core import describe_problem, executor_for, factorize
+from fastchol.dispatch import choose_plan, find_route, is_installed
+from fastchol.runtime.device import open_device
+
+
+def reason_for_torch(A: Tensor, precision: str) -> str | None:
+    """Why torch factors these matrices, or None if our engines do."""
+    if not A.is_cuda:
+        return f"the tensor is on {A.device.type}"
+    if A.dtype == torch.float32:
+        return None
+    if A.dtype != torch.float64:
+        return f"no engine factors {A.dtype}"
+    if A.numel() and _serves_float64(math.prod(A.shape[:-2]), A.shape[-1], precision, A.get_device()):
+        return None
+    return f"no installed engine serves torch.float64 at n = {A.shape[-1]}"
+
+
+@functools.lru_cache(maxsize=512)
+def _serves_float64(batch: int, n: int, precision: str, index: int) -> bool:
+    problem = describe_problem(batch, n, torch.float64, precision, aligned=True)
+    route = find_route(problem, open_device(index).card)
+    return route is not None and is_installed(route.engine)
+
+
+def plan_name(A: Tensor, precision: str) -> str:
+    """What our engines run for a CUDA tensor with at least one entry."""
+    aligned = not A.is_contiguous() or A.data_ptr() % 16 == 0
+    problem = describe_problem(math.prod(A.shape[:-2]), A.shape[-1], A.dtype, precision, aligned)
+    return choose_plan(problem, open_device(A.get_device()).card).name
+
+
+def factor_and_info(A: Tensor, upper: bool, precision: str, stateless: bool = False) -> tuple[Tensor, Tensor]:
+    """The factors of square matrices, and `info`. A `stateless` call keeps no device memory once it has returned."""
+    if reason_for_torch(A, precision):
+        factor, info = torch.linalg.cholesky_ex(A, upper=upper)
+        return factor, info
+    if upper:
+        factor, info = _lower_on_engines(A.mT, precision, stateless)
+        return factor.mT, info
+    return _lower_on_engines(A, precision, stateless)
+
+
+def _lower_on_engines(A: Tensor, precision: str, stateless: bool) -> tuple[Tensor, Tensor]:
+    shape = A.shape
+    if not A.numel():
+        return A.new_empty(shape), A.new_zeros(shape[:-2], dtype=torch.int32)
+    n, index = shape[-1], A.get_device()
+    handle = torch._C._cuda_getCurrentRawStream(index)
+    captured = stateless or (handle != 0 and _is_capturing(index))  # the default stream cannot be captured
+    if len(shape) == 3:
+        factor = factorize(A, precision, handle, captured)
+    else:
+        factor = factorize(A.reshape(-1, n, n), precision, handle, captured).view(shape)
+    info = A.new_empty(shape[:-2], dtype=torch.int32)
+    info_executor(info.numel(), n, A.dtype, index).run(factor, info, None, handle, captured)
+    return factor, info
+
+
+def _is_capturing(index: int) -> bool:
+    with torch.cuda.device(index):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def release() -> None:
+    """Drops the plans, CUDA graphs and device memory that fastchol keeps between calls.
+
+    Results, work still in flight and graphs that the caller has captured stay valid. The memory goes back to torch's
+    allocator, and later calls rebuild what they need.
+    """
+    executor_for.cache_clear()
+    info_executor.cache_clear()
+    _serves_float64.cache_clear()
+    if open_device.cache_info().currsize:
+        for index in range(torch.cuda.device_count()):
+            # Opening a GPU that has no context would create one.
+            if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+                open_device(index).release()

@@ -1,0 +1,51 @@
+"""One of the two CPU processes of the `DTensor` test: `python api_rank.py STORE_FILE RANK`."""
+
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.debug import CommDebugMode
+
+import fastchol
+from api_inputs import assert_near, definite
+
+
+def check_without_communication(mesh, placement, upper):
+    A = definite(5, 2, 4)  # uneven along the first dimension
+    A[4, 0, 2, 2] = -1
+    weights = definite(5, 2, 4, seed=1)
+    sharded, local_weights = (distribute_tensor(each, mesh, [placement]) for each in (A, weights))
+    with CommDebugMode() as communication:
+        L, info = fastchol.cholesky_ex(sharded.requires_grad_(), upper=upper)
+        L.backward(local_weights)
+    assert communication.get_total_counts() == 0
+    assert L.placements == info.placements == sharded.grad.placements == (placement,)
+    expected = torch.linalg.cholesky_ex(A.requires_grad_(), upper=upper).L
+    expected.backward(weights)
+    assert info.full_tensor().tolist() == [[0, 0]] * 4 + [[3, 0]]
+    assert_near(L.full_tensor()[:4], expected[:4])
+    assert_near(sharded.grad.full_tensor()[:4], A.grad[:4])
+
+
+def main(store, rank):
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=int(rank))
+    mesh = init_device_mesh("cpu", (2,))
+    A = definite(4, 6)
+    expected = torch.linalg.cholesky(A)
+    sharded = distribute_tensor(A, mesh, [Shard(0)])
+    compiled = torch.compile(fastchol.cholesky, fullgraph=True, backend="aot_eager")
+    assert_near(compiled(sharded).full_tensor(), expected)
+    assert fastchol.explain(sharded) == fastchol.explain(A)
+    for placement in (Shard(0), Shard(1), Replicate()):
+        for upper in (False, True):
+            check_without_communication(mesh, placement, upper)
+    gathered = fastchol.cholesky(distribute_tensor(A, mesh, [Shard(2)]))
+    assert gathered.placements == (Replicate(),)
+    assert_near(gathered.to_local(), expected)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,213 @@
+"""The public functions against torch's meaning, and the faults that users have met in other GPU routines."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fastchol
+from api_inputs import DEVICES, ROUTES, assert_near, definite
+
+ROOT = Path(__file__).parent.parent
+
+
+def opinfo(name):
+    pytest.importorskip("expecttest")
+    with torch.backends.__allow_nonbracketed_mutation():  # on exit, undoes the lock that this import puts on settings
+        from torch.testing._internal.opinfo.definitions.linalg import op_db
+    return next(op for op in op_db if op.name == name)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+class TestReportedFaults:
+    def test_nan_on_the_last_diagonal_entry(self, route):
+        device, dtype, n, precision = route
+        A = definite(3, n, device=device, dtype=dtype)
+        expected = torch.linalg.cholesky(A)
+        A[1, -1, -1] = torch.nan
+        L, info = fastchol.cholesky_ex(A, precision=precision)
+        assert info.tolist() == [0, n, 0]
+        assert_near(L[::2], expected[::2], precision)
+
+    def test_all_ones(self, route):
+        device, dtype, n, precision = route
+        assert fastchol.cholesky_ex(torch.ones(n, n, device=device, dtype=dtype), precision=precision).info.item() == 2
+
+    @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, -1e3])
+    def test_a_bad_entry_fails_at_its_row(self, route, value):
+        device, dtype, n, precision = route
+        places = [(0, 0), (1, 0), (17, 17), (17, 3), (n // 2, n // 2 - 1), (n - 1, 0), (n - 1, n - 2)]
+        if value == torch.inf:  # LAPACK takes an infinite pivot for a positive one
+            places = [(row, column) for row, column in places if row != column]
+        A = definite(len(places) + 1, n, device=device, dtype=dtype)
+        for matrix, (row, column) in enumerate(places):
+            A[matrix, row, column] = value
+        L, info = fastchol.cholesky_ex(A, precision=precision)
+        assert info.tolist() == [row + 1 for row, _ in places] + [0]
+        assert L[-1].isfinite().all()
+
+    @pytest.mark.parametrize("upper", [False, True])
+    def test_only_the_named_triangle_is_read(self, route, upper):
+        device, dtype, n, precision = route
+        A = definite(3, n, device=device, dtype=dtype)
+        named = torch.ones_like(A, dtype=torch.bool).triu() if upper else torch.ones_like(A, dtype=torch.bool).tril()
+        factor = fastchol.cholesky(A.where(named, torch.nan), upper=upper, precision=precision)
+        assert_near(factor, torch.linalg.cholesky(A, upper=upper), precision)
+        assert not factor[~named].any()
+
+    def test_gradient_of_the_log_determinant_is_the_inverse(self, route):
+        device, dtype, n, precision = route
+        A = definite(2, n, device=device, dtype=dtype).requires_grad_()
+        (2 * fastchol.cholesky(A, precision=precision).diagonal(dim1=1, dim2=2).log().sum()).backward()
+        assert_near(A.grad, torch.linalg.inv(A.detach().double()).to(dtype), precision)
+
+    @pytest.mark.parametrize("requires_grad", [False, True])
+    def test_empty_shapes(self, route, requires_grad):
+        device, dtype, n, precision = route
+        for shape in [(0, 0), (0, n, n), (3, 0, 0), (2, 0, n, n)]:
+            A = torch.empty(shape, device=device, dtype=dtype, requires_grad=requires_grad)
+            L, info = fastchol.cholesky_ex(A, check_errors=True, precision=precision)
+            assert (L.shape, L.dtype, L.device) == (A.shape, dtype, A.device)
+            assert torch.equal(info, torch.zeros(shape[:-2], dtype=torch.int32, device=device))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+class TestLikeTorch:
+    @settings(max_examples=40, deadline=None, derandomize=True, database=None)
+    @given(
+        batch=st.lists(st.integers(1, 3), max_size=3),
+        n=st.sampled_from([1, 5, 32, 100]),
+        dtype=st.sampled_from([torch.float32, torch.complex64]),
+        upper=st.booleans(),
+        layout=st.sampled_from(["contiguous", "transposed", "sliced", "offset", "expanded", "conjugated", "negated"]),
+    )
+    def test_any_batch_and_layout(self, device, batch, n, dtype, upper, layout):
+        A = definite(*batch, n, device=device, dtype=dtype)
+        A = {
+            "contiguous": lambda: A,
+            "transposed": lambda: A.mT,
+            "sliced": lambda: A.repeat_interleave(2, -1)[..., ::2],
+            "offset": lambda: torch.cat([A.new_zeros(1), A.flatten()])[1:].view(A.shape),
+            "expanded": lambda: A.expand(2, *A.shape),
+            "conjugated": A.conj,
+            "negated": lambda: torch.complex(A.real, -A.real).conj().imag,
+        }[layout]()
+        before = A.clone()
+        result = fastchol.cholesky_ex(A, upper=upper)
+        expected = torch.linalg.cholesky_ex(before, upper=upper)
+        assert type(result) is type(expected)
+        assert_near(result.L, expected.L)
+        torch.testing.assert_close(result.info, expected.info)
+        assert torch.equal(A, before)
+
+    @pytest.mark.parametrize("requires_grad", [False, True])
+    @pytest.mark.parametrize("batch", [(), (1,), (2, 3)])
+    def test_a_failure_raises_what_torch_raises(self, device, batch, requires_grad):
+        A = definite(*batch, 5, device=device)
+        A.view(-1, 5, 5)[-1, 2, 2] = -1
+        A.requires_grad_(requires_grad)
+        for name, options in [("cholesky", {}), ("cholesky_ex", {"check_errors": True})]:
+            with pytest.raises(torch.linalg.LinAlgError) as expected:
+                getattr(torch.linalg, name)(A, **options)
+            with pytest.raises(torch.linalg.LinAlgError, match="minor of order 3") as raised:
+                getattr(fastchol, name)(A, **options)
+            assert str(raised.value).splitlines()[0] == str(expected.value).splitlines()[0]
+
+    @pytest.mark.parametrize(
+        ("shape", "dtype", "message"),
+        [
+            ((), torch.float32, "at least 2 dimensions"),
+            ((3,), torch.float32, "at least 2 dimensions"),
+            ((2, 3, 4), torch.float32, "they are 3 by 4 matrices"),
+            ((3, 3), torch.int64, "floating point or complex"),
+            ((3, 3), torch.float16, "Half|Low precision"),
+            ((3, 3), torch.bfloat16, "BFloat16|Low precision"),
+        ],
+    )
+    def test_rejects_what_torch_rejects(self, device, shape, dtype, message):
+        for function in (torch.linalg.cholesky, fastchol.cholesky, fastchol.cholesky_ex):
+            with pytest.raises(RuntimeError, match=message):
+                function(torch.ones(shape, device=device, dtype=dtype))
+
+    def test_out(self, device):
+        A = definite(2, 5, device=device)
+        expected = fastchol.cholesky(A)
+        for out in (A.new_empty(0), torch.empty_like(A), torch.empty_like(A).mT):
+            assert fastchol.cholesky(A, out=out) is out
+            assert torch.equal(out, expected)
+        with pytest.warns(UserWarning, match="An output with one or more elements was resized"):
+            assert torch.equal(fastchol.cholesky(A, out=A.new_empty(3)), expected)
+        info = A.new_ones(2, dtype=torch.int32)
+        result = fastchol.cholesky_ex(A, out=(A, info))
+        assert result.L is A and result.info is info
+        assert torch.equal(A, expected) and not info.any()
+
+    def test_bad_out(self, device):
+        A = definite(5, device=device)
+        with pytest.raises(RuntimeError, match=r"dtype torch\.float32, but got torch\.float64"):
+            fastchol.cholesky(A, out=A.double())
+        with pytest.raises(RuntimeError, match=r"dtype torch\.int32, but got torch\.int64"):
+            fastchol.cholesky_ex(A, out=(A.clone(), A.new_empty((), dtype=torch.int64)))
+        with pytest.raises(RuntimeError, match="but got meta"):
+            fastchol.cholesky(A, out=A.to("meta"))
+        with pytest.raises(TypeError, match="pair of tensors"):
+            fastchol.cholesky_ex(A, out=A.clone())
+        with pytest.raises(RuntimeError, match="don't support automatic differentiation"):
+            fastchol.cholesky(A.clone().requires_grad_(), out=A)
+
+    @pytest.mark.parametrize("name", ["cholesky", "cholesky_ex"])
+    def test_the_inputs_of_torchs_opinfo(self, device, name):
+        op = opinfo(f"linalg.{name}")
+        ours = getattr(fastchol, name)
+        samples = [sample for dtype in op.supported_dtypes(device) for sample in op.sample_inputs(device, dtype)]
+        assert len(samples) >= 64
+        for sample in samples:
+            torch.testing.assert_close(ours(sample.input, **sample.kwargs), op(sample.input, **sample.kwargs))
+        for error in op.error_inputs(device) if op.error_inputs_func else ():
+            with pytest.raises(error.error_type, match=error.error_regex):
+                ours(error.sample_input.input, **error.sample_input.kwargs)
+
+
+def test_bad_arguments():
+    for function in (fastchol.cholesky, fastchol.cholesky_ex, fastchol.explain):
+        with pytest.raises(ValueError, match="'fast' or 'full', got 'half'"):
+            function(torch.eye(2), precision="half")
+        with pytest.raises(TypeError, match="got list"):
+            function([[1.0]])
+        with pytest.raises(NotImplementedError, match="dense"):
+            function(torch.eye(2).to_sparse())
+    with pytest.raises(TypeError, match="upper"):
+        fastchol.cholesky(torch.eye(2), upper="U")
+
+
+def test_explain_says_why_torch_is_used():
+    assert fastchol.explain(torch.eye(2)) == "torch: the tensor is on cpu"
+
+
+def test_the_package_imports_its_api_on_first_use():
+    script = """
+import sys, fastchol
+assert "torch" not in sys.modules and "cholesky" in dir(fastchol) and not hasattr(fastchol, "potrf")
+import fastchol.core, torch
+assert "fastchol.api" not in sys.modules
+fastchol.release()
+assert fastchol.cholesky(4 * torch.eye(2)).tolist() == [[2, 0], [0, 2]]
+assert not {"torch._dynamo", "torch.distributed.tensor", "triton"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env={**os.environ, "PYTHONPATH": str(ROOT / "src")})
+
+
+@pytest.mark.parametrize("example", ["gaussian_process", "quantizer"])
+def test_the_examples_are_as_accurate_as_torch(example, capsys):
+    if example == "gaussian_process":
+        pytest.importorskip("sklearn")
+    runpy.run_path(str(ROOT / "examples" / f"{example}.py"), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()[1:]
+    theirs, ours = (float(line.split("float64 ")[1].split(",")[0]) for line in lines)
+    assert ours <= 4 * theirs < 1e-3

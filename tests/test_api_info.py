@@ -1,0 +1,59 @@
+"""The `info` kernel, on the CPU emulator."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from api_inputs import definite
+from emulator import emulate
+from fastchol.api.info import info_plan
+from fastchol.engines.base import Problem
+from fastchol.engines.cuda.engine import CudaEngine
+from matrices import A100, B200, H100
+
+
+def emulated_info(factors):
+    batch, n, _ = factors.shape
+    plan = info_plan(batch, n, factors.dtype)
+    (launch,) = plan.launches
+    kernel = replace(launch.kernel, sources={"info.cu": '#include "builtins.h"\n' + launch.kernel.sources["info.cu"]})
+    plan = replace(plan, launches=(replace(launch, kernel=kernel),))
+    words = emulate(plan, factors.view(torch.float32)).view(torch.int32).flatten()
+    assert (words[batch:] == -1).all(), "wrote past the batch"
+    return words[:batch].tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("n", [1, 33, 128, 1100])
+def test_finds_the_first_entry_that_is_not_finite_and_positive(n, dtype):
+    limits = torch.finfo(dtype)
+    factors = torch.full((7, n, n), torch.nan, dtype=dtype)
+    diagonals = factors.diagonal(dim1=1, dim2=2)
+    diagonals[:] = limits.max
+    diagonals[6] = limits.tiny / 2
+    places = [0, n - 1, n // 2, n // 3, 31 % n]
+    for matrix, value in enumerate([torch.nan, torch.inf, 0, -1, -torch.inf]):
+        diagonals[matrix, places[matrix] :: 5] = value
+    assert emulated_info(factors) == [place + 1 for place in places] + [0, 0]
+
+
+@pytest.mark.parametrize("n", [32, 100, 300])
+def test_the_cuda_kernels_show_the_first_failing_minor(n):
+    A = definite(6, n)
+    A[0, -1, -1] = torch.nan
+    A[1] = 1
+    A[2, n // 2, 3] = torch.inf
+    A[3, 17, 17] = -1
+    A[4, 20, 20] = torch.inf
+    engine, problem = CudaEngine(), Problem(6, n, portable=True)
+    factors = emulate(engine.plan(problem, H100, engine.candidates(problem, H100)[0]), A)
+    assert emulated_info(factors) == [n, 2, n // 2 + 1, 18, 21, 0]
+
+
+@pytest.mark.parametrize("card", [A100, H100, B200], ids=lambda card: card.architecture)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_compiles_without_spills(card, dtype):
+    (launch,) = info_plan(1, 4096, dtype).launches
+    _, log = launch.kernel.compile_with_log(card.architecture, "--ptxas-options=-v")
+    assert " 0 bytes spill stores" in log
