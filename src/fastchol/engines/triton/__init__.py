@@ -1,0 +1,1 @@
+"""The Triton engine: the product of the large-matrix route, and a blocked factorization of its own."""

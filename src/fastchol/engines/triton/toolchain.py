@@ -1,0 +1,118 @@
+"""Triton as an offline compiler. Its cubins are cached and launched like any other kernel's.
+
+Kernels are plain functions written against the `tl` below, so that importing them does not import Triton.
+"""
+
+import importlib.metadata
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+from fastchol.runtime.compiler import BuildError, cached_build
+from fastchol.runtime.plan import Address, Launch
+
+# Enough of `triton.language` for annotations. `bind_to_triton` puts the real module in its place.
+tl: Any = SimpleNamespace(tensor="tensor", constexpr="constexpr", tuple="tuple")
+
+DESCRIPTOR_BYTES = 128
+
+
+def matrix_types(aligned: bool) -> tuple[str, str]:
+    """The types of a pointer to matrices and of their order, with the promises that allow 16-byte accesses."""
+    return ("*fp32:16", "i64:4") if aligned else ("*fp32", "i64")
+
+
+def _load_triton() -> Any:
+    try:
+        import triton
+    except ImportError as error:
+        raise BuildError(f"the Triton engine needs triton: pip install 'fastchol[triton]' ({error})") from error
+    return triton
+
+
+def triton_version() -> str:
+    """The installed release. Triton is imported only if it came under another name, as in torch's nightly builds."""
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        return str(_load_triton().__version__)
+
+
+def _called_by(function: Callable[..., Any]) -> dict[str, Any]:
+    """`function` and the functions that it calls, however indirectly, by name."""
+    found = {function.__name__: function}
+    for name in function.__code__.co_names:
+        if name not in found and isinstance(callee := function.__globals__.get(name), FunctionType):
+            found |= _called_by(callee)
+    return found
+
+
+def bind_to_triton(function: Callable[..., Any], wrap: Callable[[FunctionType], Any]) -> Any:
+    """Copies of a kernel and its helpers, each under `wrap` (`triton.jit`), that see the real `tl` and each other."""
+    scope: dict[str, Any] = {"__name__": function.__module__, "tl": _load_triton().language}
+    for name, original in _called_by(function).items():
+        copy = FunctionType(original.__code__, scope, name)
+        copy.__annotations__ = {key: kind for key, kind in original.__annotations__.items() if kind == tl.constexpr}
+        scope[name] = wrap(copy)
+    return scope[function.__name__]
+
+
+@dataclass(frozen=True)
+class TritonKernel:
+    """One specialisation of a kernel.
+
+    A plan is made before anything is compiled, so it states what a block may use, and a build that needs more fails.
+    """
+
+    function: Callable[..., None]
+    types: tuple[str, ...]  # of the run-time arguments, all 64 bits wide; "i64:4" promises a multiple of 4
+    constants: tuple[tuple[str, int], ...]
+    warps: int
+    stages: int
+    shared_bytes: int
+    descriptors: int = 0  # tensor descriptors, which each block builds in global scratch memory
+
+    @property
+    def entry(self) -> str:
+        """The function's name in the cubin."""
+        return self.function.__name__
+
+    def launch(self, blocks: int, *arguments: int | Address, scratch: Address | int = 0) -> Launch:
+        """Triton appends two arguments of its own: the descriptors' scratch memory, and its profiler's."""
+        return Launch(self, blocks, 32 * self.warps, self.shared_bytes, (*arguments, scratch, 0))
+
+    def build(self, architecture: str) -> bytes:
+        """The cubin, from the cache if it is there. Triton is imported only if it is not."""
+        sources = [inspect.getsource(function) for function in _called_by(self.function).values()]
+        settings = [value for name, value in vars(self).items() if name != "function"]
+        recipe = (triton_version(), architecture, sources, settings)
+        return cached_build(recipe, lambda: bytes(self.compile(architecture).asm["cubin"]))
+
+    def compile(self, architecture: str) -> Any:
+        """Triton's compiled kernel, with its PTX and metadata. Needs no GPU."""
+        triton = _load_triton()
+        function = bind_to_triton(self.function, triton.JITFunction)
+        kinds = [kind.partition(":") for kind in self.types]
+        signature = dict.fromkeys(function.arg_names, "constexpr")
+        signature.update(zip(function.arg_names, (kind for kind, _, _ in kinds), strict=False))
+        hints = {(i,): [["tt.divisibility", int(factor)]] for i, (_, _, factor) in enumerate(kinds) if factor}
+        source = triton.compiler.ASTSource(function, signature, dict(self.constants), hints)
+        capability = int(architecture.removeprefix("sm_").removesuffix("a"))
+        target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+        what = f"{self.entry} {dict(self.constants)} for {architecture} with Triton {triton.__version__}"
+        try:
+            compiled = triton.compile(source, target, {"num_warps": self.warps, "num_stages": self.stages})
+        except (triton.TritonError, RuntimeError, OSError) as error:
+            raise BuildError(f"{what}: {error}") from error
+        used = compiled.metadata
+        for name, needed, planned in (
+            ("warps", used.num_warps, self.warps),
+            ("bytes of shared memory", used.shared, self.shared_bytes),
+            ("bytes of scratch memory", used.global_scratch_size, DESCRIPTOR_BYTES * self.descriptors),
+            ("bytes for the profiler", used.profile_scratch_size, 0),
+        ):
+            if needed > planned:
+                raise BuildError(f"{what} needs {needed} {name}, and its plan gives it {planned}")
+        return compiled
