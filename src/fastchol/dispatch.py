@@ -10,6 +10,9 @@ from pathlib import Path
 
 from fastchol.engines.base import Engine, Options, Problem
 from fastchol.engines.cuda.engine import CudaEngine
+from fastchol.engines.cute.engine import CuteEngine
+from fastchol.engines.mathdx.engine import MathdxEngine
+from fastchol.engines.triton.engine import TritonEngine
 from fastchol.routes.shipped import BUNDLED_TABLE, SHIPPED_TABLES
 from fastchol.routes.table import Rule, parse_table, read_table
 from fastchol.runtime.plan import Card, Plan
@@ -19,6 +22,9 @@ LARGEST_BATCH = (1 << 31) - 1
 
 ENGINES: dict[str, Engine] = {
     "cuda": CudaEngine(),
+    "triton": TritonEngine(),
+    "mathdx": MathdxEngine(),
+    "cute": CuteEngine(),
 }
 
 # Who is asked, in turn, for a problem that no rule covers.
@@ -75,9 +81,14 @@ def is_installed(engine: str) -> bool:
     return all(importlib.util.find_spec(module) is not None for module in _COMPILER_MODULES[engine])
 
 
-def _rules_for(problem: Problem, card: Card, routing: Routing) -> Iterator[Rule]:
+def table_architecture(problem: Problem, card: Card) -> str:
+    """Whose rules apply: the card's own, but the B200's for a portable problem on Hopper."""
     major, minor = (10, 0) if problem.portable and card.capability == (9, 0) else card.capability
-    facts = (f"sm_{major}{minor}", problem.dtype, problem.precision, problem.batch, problem.n)
+    return f"sm_{major}{minor}"
+
+
+def _rules_for(problem: Problem, card: Card, routing: Routing) -> Iterator[Rule]:
+    facts = (table_architecture(problem, card), problem.dtype, problem.precision, problem.batch, problem.n)
     yield from (rule for rule in routing.rules if rule.covers(*facts))
     # A shipped rule only gains speed, so it must not make an optional package necessary.
     yield from (rule for rule in shipped_rules() if rule.covers(*facts) and is_installed(rule.engine))

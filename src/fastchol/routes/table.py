@@ -73,7 +73,8 @@ def _parse_rule(entry: Any, where: str) -> Rule:
         accepts, expected = _RULE_KEYS[key]
         if not accepts(value):
             raise TableError(f"{where}: {key} must be {expected}, got {json.dumps(value)}")
-    return Rule(**entry | {key: tuple(entry[key]) for key in ("batch", "n") if key in entry})
+    entry.update({key: tuple(entry[key]) for key in ("batch", "n") if key in entry})
+    return Rule(**entry)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
