@@ -33,6 +33,7 @@ EXIT_BAD_CASES = 113
 
 RUNNER_MODES = ("test", "benchmark", "leaderboard", "profile")
 CHECK_MODES = ("audit", "validate")
+TUNER_MODES = ("tune", "engines")
 
 INPUT_BYTES = 256 << 20  # a round reads about this much input, in at most MAX_INPUTS calls
 MAX_INPUTS = 50
@@ -176,9 +177,11 @@ def select_cases(listed: list[Case], wanted: ShapeFilter | None) -> list[Case]:
 class Submission(NamedTuple):
     kernel: Kernel
     route_name: Callable[[int, int], str]
+    serves: Callable[[Shape], bool] = lambda shape: True
 
 
-def load_submission(path: Path) -> Submission:
+def load_submission(path: Path, routed: bool = False) -> Submission:
+    """`routed` says that an engine or a route table was asked for, which the file must then honour."""
     if not path.is_file():
         raise HarnessError(f"no submission at {path}")
     loader = importlib.machinery.SourceFileLoader("submission", str(path))
@@ -193,7 +196,36 @@ def load_submission(path: Path) -> Submission:
         raise HarnessError(f"importing {path} failed: {describe(error)}") from error
     if not callable(getattr(module, "custom_kernel", None)):
         raise HarnessError(f"{path} defines no function custom_kernel")
-    return Submission(module.custom_kernel, getattr(module, "route_name", lambda batch, n: "-"))
+    if not routed:
+        return Submission(module.custom_kernel, getattr(module, "route_name", lambda batch, n: "-"))
+    if not hasattr(module, "current_routing"):
+        raise HarnessError(f"--engine and --routes need a file from tools/bundle.py, and {path} is not one")
+    try:
+        module.current_routing()
+    except ValueError as error:
+        raise HarnessError(str(error)) from error
+
+    def serves(shape: Shape) -> bool:
+        try:
+            module.route_name(*shape)
+        except module.NoRouteError as error:
+            print(f"Left out: {error}")
+            return False
+        return True
+
+    return Submission(module.custom_kernel, module.route_name, serves)
+
+
+def served(submission: Submission, shapes: Sequence[Shape]) -> list[Shape]:
+    """The shapes that a forced engine can take."""
+    if kept := list(filter(submission.serves, dict.fromkeys(shapes))):
+        return kept
+    raise HarnessError("the engine serves none of these shapes")
+
+
+def served_cases(submission: Submission, cases: list[Case]) -> list[Case]:
+    shapes = served(submission, [shape_of(case) for case in cases])
+    return [case for case in cases if shape_of(case) in shapes]
 
 
 def describe(error: Exception) -> str:
@@ -483,7 +515,24 @@ def report_check(mode: str, submission: Submission, wanted: ShapeFilter | None) 
         raise HarnessError(f"{mode} needs the folder checks/ beside eval.py") from error
     shapes = select_shapes(check.GPU_SHAPES if torch.cuda.is_available() else check.CPU_SHAPES, wanted)
     try:
-        report: Report = check.run(submission.kernel, shapes)
+        report: Report = check.run(submission.kernel, served(submission, shapes))
+    except ValueError as error:
+        raise HarnessError(str(error)) from error
+    return report
+
+
+def report_tuner(args: argparse.Namespace, shapes: Sequence[Shape]) -> Report:
+    """Run `tune` or `engines`. They measure the package's engines, not a submission."""
+    if not torch.cuda.is_available():
+        raise HarnessError(f"{args.mode} measures the GPU at hand, and there is none")
+    sys.path.insert(0, str(Path(__file__).resolve().with_name("src")))
+    try:
+        tuner = importlib.import_module("checks.tune")
+    except ModuleNotFoundError as error:
+        raise HarnessError(f"{args.mode} needs the folders checks/ and src/ beside eval.py: {error}") from error
+    print(f"Engines on {device_name()}, torch {torch.__version__}\n", flush=True)
+    try:
+        report: Report = tuner.run(list(dict.fromkeys(shapes)), args.output, args.time_limit, not args.no_torch)
     except ValueError as error:
         raise HarnessError(str(error)) from error
     return report
@@ -494,7 +543,7 @@ def report_check(mode: str, submission: Submission, wanted: ShapeFilter | None) 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    modes = RUNNER_MODES + CHECK_MODES
+    modes = RUNNER_MODES + CHECK_MODES + TUNER_MODES
     default_submission = Path(__file__).with_name("submission.py")
     add = parser.add_argument
     add("mode", nargs="?", choices=modes, type=str.lower, metavar="MODE", help=", ".join(modes))
@@ -505,13 +554,26 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--quick", action="store_true", help=f"time each shape for about {QUICK_BUDGET.wall_seconds} s")
     add("--no-torch", action="store_true", help="do not time torch")
     add("--json", type=Path, metavar="FILE", help="also write the results to FILE")
+    add("--engine", metavar="NAME", help="force cuda, triton, mathdx or cute, on the shapes that it serves")
+    add("--routes", type=Path, metavar="FILE", help="a route table that goes before the shipped ones")
+    add("--output", type=Path, metavar="FILE", help="where tune writes its table (routes.json)")
+    add("--time-limit", type=float, default=300, metavar="SECONDS", help="for each candidate that the tuner tries")
     args = parser.parse_intermixed_args(argv)
+    if args.mode == "tune":
+        args.output = args.output or Path("routes.json")
+    elif args.output:
+        parser.error("--output is for tune")
+    if not 0 < args.time_limit <= 86400:
+        parser.error(f"--time-limit must be between 0 and 86400 seconds, got {args.time_limit:g}")
+    if args.mode in TUNER_MODES and args.cases_file:
+        parser.error(f"{args.mode} takes its shapes from --shapes or --cases")
     if args.cases and args.cases_file:
         parser.error("give either CASES_FILE or --cases")
     if args.mode in CHECK_MODES and (args.cases or args.cases_file):
         parser.error(f"{args.mode} makes its own inputs and takes no cases file")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        parser.error(f"--json needs a file name in an existing folder, got {args.json}")
+    for flag, path in (("--json", args.json), ("--output", args.output)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            parser.error(f"{flag} needs a file name in an existing folder, got {path}")
     return args
 
 
@@ -527,7 +589,11 @@ def evaluate(args: argparse.Namespace) -> Report:
         mix_secret_seed(select_cases(given or [make_case(spec) for spec in listed], args.shapes))
         for listed in (TESTS, BENCHMARKS if on_gpu else CPU_BENCHMARKS)
     )
-    submission = load_submission(args.submission)
+    routing = {"FASTCHOL_ENGINE": args.engine, "FASTCHOL_ROUTES": args.routes}
+    os.environ.update({name: str(value) for name, value in routing.items() if value})
+    if args.mode in TUNER_MODES:
+        return report_tuner(args, [shape_of(case) for case in benchmarks])
+    submission = load_submission(args.submission, routed=any(routing.values()))
     if sink:
         with sink:
             return speak_protocol(sink, args.mode, submission, tests, budget)
@@ -536,10 +602,12 @@ def evaluate(args: argparse.Namespace) -> Report:
     if args.mode in CHECK_MODES:
         return report_check(args.mode, submission, args.shapes)
     if args.mode == "profile":
-        return report_tests(submission, benchmarks[:1], run_profile)
-    report = report_tests(submission, tests, run_test) if args.mode in (None, "test") else {"passed": True}
+        return report_tests(submission, served_cases(submission, benchmarks)[:1], run_profile)
+    report: Report = {"passed": True}
+    if args.mode in (None, "test"):
+        report = report_tests(submission, served_cases(submission, tests), run_test)
     if args.mode != "test" and report["passed"]:
-        report |= report_benchmarks(submission, benchmarks, budget, with_torch=not args.no_torch)
+        report |= report_benchmarks(submission, served_cases(submission, benchmarks), budget, not args.no_torch)
     return report
 
 

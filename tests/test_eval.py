@@ -290,3 +290,39 @@ def test_the_three_files_work_alone_as_the_runner_starts_them(tmp_path, cases_fi
         command = [sys.executable, "eval.py", "test", cases_file.name]
         subprocess.run(command, cwd=tmp_path, env=environment, pass_fds=[sink.fileno()], check=True)
     assert (tmp_path / "log").read_text().endswith("\ncheck: pass\n")
+
+
+ROUTED = f"""{RIGHT}
+import os
+class NoRouteError(Exception):
+    pass
+def current_routing():
+    if os.environ["FASTCHOL_ENGINE"] != "mathdx":
+        raise ValueError("unknown engine")
+def route_name(batch, n):
+    if n > 8:
+        raise NoRouteError(f"nothing for n = {{n}}")
+    return os.environ["FASTCHOL_ENGINE"]
+"""
+
+
+def test_a_forced_engine_runs_the_shapes_that_it_serves(run, cases_file, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("FASTCHOL_ENGINE", "")
+    assert run(ROUTED, "test", "--cases", cases_file, "--engine", "mathdx", "--json", tmp_path / "out.json") == 0
+    assert [(row["n"], row["route"]) for row in json.loads((tmp_path / "out.json").read_text())["tests"]] == [
+        (8, "mathdx")
+    ]
+    assert "Left out: nothing for n = 16" in capsys.readouterr().out
+    for source, flags, complaint in (
+        (ROUTED, ("--engine", "mathdx", "--shapes", "16"), "serves none"),
+        (ROUTED, ("--engine", "other"), "unknown engine"),
+        (RIGHT, ("--engine", "mathdx"), "need a file from tools/bundle.py"),
+    ):
+        assert run(source, "test", "--cases", cases_file, *flags) == harness.EXIT_USAGE
+        assert complaint in capsys.readouterr().err
+
+
+def test_the_tuner_needs_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert harness.main(["tune"]) == harness.EXIT_USAGE
+    assert "there is none" in capsys.readouterr().err
