@@ -26,7 +26,7 @@ SMALL_CARD = Card((8, 9), 128, 101376)
 DTYPES = ("float32", "float64")
 # On an H100 these reach every compiled size, and both sides of a tile's edge.
 ON_GPU = [
-    *((dtype, "block", n) for dtype in DTYPES for n in (1, 7, 16, 17, 32, 63, 90, 128, 131, 170)),
+    *((dtype, "block", n) for dtype in DTYPES for n in (1, 7, 16, 17, 32, 63, 90, 128, 131, 169)),
     ("float32", "block", 241),
     *((dtype, "tiled", n) for dtype in DTYPES for n in (65, 128, 191, 512, 1001, 2048)),
 ]

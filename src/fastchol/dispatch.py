@@ -28,7 +28,7 @@ ENGINES: dict[str, Engine] = {
 }
 
 # Who is asked, in turn, for a problem that no rule covers.
-DEFAULT_ENGINES = {"float32": ("cuda", "triton"), "float64": ("mathdx", "triton")}
+DEFAULT_ENGINES = {"float32": ("cuda", "triton"), "float64": ("mathdx",)}
 _COMPILER_MODULES = {"cuda": (), "triton": ("triton",), "mathdx": ("nvmath", "numba_cuda"), "cute": ("cutlass",)}
 
 
