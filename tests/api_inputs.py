@@ -14,6 +14,7 @@ ROUTES = [pytest.param(("cpu", torch.float32, 32, "full"), id="cpu")] + [
         (torch.float32, 300, "full"),
         (torch.float32, 2048, "fast"),
         (torch.float64, 32, "full"),
+        (torch.complex64, 32, "full"),
     ]
 ]
 

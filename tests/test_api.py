@@ -43,14 +43,13 @@ class TestReportedFaults:
     def test_a_bad_entry_fails_at_its_row(self, route, value):
         device, dtype, n, precision = route
         places = [(0, 0), (1, 0), (17, 17), (17, 3), (n // 2, n // 2 - 1), (n - 1, 0), (n - 1, n - 2)]
-        if value == torch.inf:  # LAPACK takes an infinite pivot for a positive one
-            places = [(row, column) for row, column in places if row != column]
         A = definite(len(places) + 1, n, device=device, dtype=dtype)
         for matrix, (row, column) in enumerate(places):
             A[matrix, row, column] = value
         L, info = fastchol.cholesky_ex(A, precision=precision)
         assert info.tolist() == [row + 1 for row, _ in places] + [0]
         assert L[-1].isfinite().all()
+        assert fastchol.cholesky_ex(A[3].mH, upper=True, precision=precision).info.item() == 18
 
     @pytest.mark.parametrize("upper", [False, True])
     def test_only_the_named_triangle_is_read(self, route, upper):
@@ -64,8 +63,10 @@ class TestReportedFaults:
     def test_gradient_of_the_log_determinant_is_the_inverse(self, route):
         device, dtype, n, precision = route
         A = definite(2, n, device=device, dtype=dtype).requires_grad_()
-        (2 * fastchol.cholesky(A, precision=precision).diagonal(dim1=1, dim2=2).log().sum()).backward()
-        assert_near(A.grad, torch.linalg.inv(A.detach().double()).to(dtype), precision)
+        (2 * fastchol.cholesky(A, precision=precision).diagonal(dim1=1, dim2=2).real.log().sum()).backward()
+        assert_near(
+            A.grad, torch.linalg.inv(A.detach().to(torch.promote_types(dtype, torch.float64))).to(dtype), precision
+        )
 
     @pytest.mark.parametrize("requires_grad", [False, True])
     def test_empty_shapes(self, route, requires_grad):

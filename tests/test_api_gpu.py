@@ -92,7 +92,7 @@ def test_the_first_call_may_be_inside_the_callers_capture(n, precision):
 
 
 def test_under_the_compilers_cuda_graphs():
-    compiled = torch.compile(lambda A: fastchol.cholesky_ex(A), fullgraph=True, mode="reduce-overhead")
+    compiled = torch.compile(lambda A: fastchol.cholesky_ex(A), fullgraph=True, backend="cudagraphs")
     fastchol.release()
     for seed in range(4):
         assert_right(compiled(inputs(300, seed)), 300, seed, "full")

@@ -7,21 +7,32 @@ import torch
 
 from api_inputs import definite
 from emulator import emulate
-from fastchol.api.info import info_plan
+from fastchol.api.info import amended_on_host, info_plan
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.engine import CudaEngine
+from fastchol.runtime.plan import Plan
 from matrices import A100, B200, H100
 
 
-def emulated_info(factors):
+def emulated_info(factors, known=None):
+    """With `known`, the kernel amends that."""
     batch, n, _ = factors.shape
-    plan = info_plan(batch, n, factors.dtype)
-    (launch,) = plan.launches
+    (launch,) = info_plan(batch, n, factors.dtype, amend=known is not None).launches
     kernel = replace(launch.kernel, sources={"info.cu": '#include "builtins.h"\n' + launch.kernel.sources["info.cu"]})
-    plan = replace(plan, launches=(replace(launch, kernel=kernel),))
-    words = emulate(plan, factors.view(torch.float32)).view(torch.int32).flatten()
-    assert (words[batch:] == -1).all(), "wrote past the batch"
-    return words[:batch].tolist()
+    info = torch.tensor((known or [-1] * batch) + [-1] * 8, dtype=torch.int32)
+    arguments = (factors.data_ptr(), info.data_ptr(), *launch.arguments[2:])
+    emulate(Plan("info", (replace(launch, kernel=kernel, arguments=arguments),)), torch.empty(1))
+    assert (info[batch:] == -1).all(), "wrote past the batch"
+    return info[:batch].tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
+def test_a_librarys_verdict_stands_unless_an_earlier_entry_failed(dtype):
+    factors = torch.eye(40, dtype=dtype).repeat(6, 1, 1)
+    factors[2:, 34, 34] = torch.nan
+    known, expected = [0, 7, 0, 7, 35, 39], [0, 7, 35, 7, 35, 35]
+    assert emulated_info(factors, known) == expected
+    assert amended_on_host(factors, torch.tensor(known, dtype=torch.int32)).tolist() == expected
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastchol.api.info import info_executor
+from fastchol.api.info import amended_on_host, info_executor
 from fastchol.core import describe_problem, executor_for, factorize
 from fastchol.dispatch import choose_plan, find_route, is_installed
 from fastchol.runtime.device import open_device
@@ -42,27 +42,43 @@ def plan_name(A: Tensor, precision: str) -> str:
 def factor_and_info(A: Tensor, upper: bool, precision: str, stateless: bool = False) -> tuple[Tensor, Tensor]:
     """The factors of square matrices, and `info`. A `stateless` call keeps no device memory once it has returned."""
     if reason_for_torch(A, precision):
-        factor, info = torch.linalg.cholesky_ex(A, upper=upper)
-        return factor, info
+        return _with_torch(A, upper)
     if upper:
         factor, info = _lower_on_engines(A.mT, precision, stateless)
         return factor.mT, info
     return _lower_on_engines(A, precision, stateless)
 
 
+def _with_torch(A: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
+    """Torch's `info` can be 0 for a factor full of NaN, as with cuSOLVER's batched float64 routine, so it is amended."""
+    factor, info = torch.linalg.cholesky_ex(A, upper=upper)
+    if A.is_cpu:
+        return factor, amended_on_host(factor, info)
+    if A.is_cuda and A.numel():
+        index = A.get_device()
+        amend = info_executor(info.numel(), A.shape[-1], A.dtype, True, index)
+        amend.run(factor.mT.contiguous(), info, None, torch._C._cuda_getCurrentRawStream(index))  # no copy
+    return factor, info
+
+
 def _lower_on_engines(A: Tensor, precision: str, stateless: bool) -> tuple[Tensor, Tensor]:
+    """Host time decides the small shapes, so the two common ranks get the cheapest calls that torch has."""
     shape = A.shape
     if not A.numel():
         return A.new_empty(shape), A.new_zeros(shape[:-2], dtype=torch.int32)
     n, index = shape[-1], A.get_device()
     handle = torch._C._cuda_getCurrentRawStream(index)
     captured = stateless or (handle != 0 and _is_capturing(index))  # the default stream cannot be captured
-    if len(shape) == 3:
+    if len(shape) == 2:
+        factor = factorize(A.unsqueeze(0), precision, handle, captured).squeeze_(0)
+        info = torch.empty_strided((), (), dtype=torch.int32, device=A.device)
+    elif len(shape) == 3:
         factor = factorize(A, precision, handle, captured)
+        info = torch.empty_strided((shape[0],), (1,), dtype=torch.int32, device=A.device)
     else:
         factor = factorize(A.reshape(-1, n, n), precision, handle, captured).view(shape)
-    info = A.new_empty(shape[:-2], dtype=torch.int32)
-    info_executor(info.numel(), n, A.dtype, index).run(factor, info, None, handle, captured)
+        info = A.new_empty(shape[:-2], dtype=torch.int32)
+    info_executor(info.numel(), n, A.dtype, False, index).run(factor, info, None, handle, captured)
     return factor, info
 
 

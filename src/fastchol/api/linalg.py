@@ -20,8 +20,8 @@ if TYPE_CHECKING:  # torch's stubs lack this type
 else:
     FactorAndInfo = torch.return_types.linalg_cholesky_ex
 
-# All that an ordinary dense tensor carries in eager mode. Transforms, modes, tracers and lazy views each add a key.
-_PLAIN_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect")
+# All that an ordinary dense tensor carries. Subclasses, wrappers and lazily negated or conjugated views add a key.
+_PLAIN_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
 _PLAIN_BITS = 0
 for _key in _PLAIN_KEYS:
     _PLAIN_BITS |= torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _key)).raw_repr()
@@ -119,7 +119,10 @@ def _is_plain(A: Tensor) -> bool:
         or (A.requires_grad and torch.is_grad_enabled())
         or forward_ad._current_level >= 0
         or A.element_size() < 4  # autocast may widen it
-        or (torch._C._dispatch_keys(A) | torch._C._dispatch_tls_local_include_set()).raw_repr() & ~_PLAIN_BITS
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._dispatch_keys(A).raw_repr() & ~_PLAIN_BITS
     )
 
 

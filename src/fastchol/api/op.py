@@ -21,9 +21,10 @@ _LIBRARY: Any = torch.library.Library("fastchol", "DEF")  # type: ignore[no-unty
 
 def check_matrices(A: Tensor) -> None:
     """Raises as torch does unless `A` holds square matrices of a floating-point or complex type."""
-    if A.dim() < 2:
+    shape = A.shape
+    if len(shape) < 2:
         raise RuntimeError("linalg.cholesky: The input tensor A must have at least 2 dimensions.")
-    rows, columns = A.shape[-2:]
+    rows, columns = shape[-2], shape[-1]
     if rows != columns:
         raise RuntimeError(
             f"linalg.cholesky: A must be batches of square matrices, but they are {rows} by {columns} matrices"
