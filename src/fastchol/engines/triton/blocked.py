@@ -8,16 +8,18 @@ that block, its factor stays in the workspace until the next step.
 from fastchol.engines.base import Problem
 from fastchol.engines.panels import Update
 from fastchol.engines.triton.registers import eliminate_columns, from_columns, to_columns
-from fastchol.engines.triton.toolchain import TritonKernel, matrix_types, tl
+from fastchol.engines.triton.toolchain import TritonKernel, device_function, matrix_types, tl
 from fastchol.engines.triton.update import diagonal_scales, load_lower, update_launch, update_scratch_bytes
 from fastchol.runtime.plan import Address, Buffer, Card, Plan
 
 
+@device_function
 def split_product(high: tl.tensor, low: tl.tensor, other_high: tl.tensor, other_low: tl.tensor) -> tl.tensor:
     """Tensor cores truncate as they add: the small terms go first, and the caller adds up these products in fp32."""
     return tl.dot(high, other_high.T, tl.dot(high, other_low.T, tl.dot(low, other_high.T)))
 
 
+@device_function
 def factor_step(
     source: tl.tensor,
     updated: tl.tensor,
@@ -41,7 +43,7 @@ def factor_step(
     columns = left + lanes
     rows = columns + 32 * (strip + 1)
     present = (rows < n)[:, None]
-    square = load_lower(updated, n, columns, columns)
+    square = load_lower(updated, n, columns, columns, "")
     below = tl.load(updated + rows[:, None] * n + columns, present, 0.0)
     row_scales, column_scales = diagonal_scales(source, n, rows), diagonal_scales(source, n, columns)
     across = tl.where(first == 0, column_scales, 1.0)
@@ -56,7 +58,7 @@ def factor_step(
         square -= split_product(high, low, high, low)
         below -= split_product(tl.load(lefts + k), tl.load(lefts + k + plane), high, low)
 
-    factor, solved = eliminate_columns(to_columns(square), to_columns(below), tl.full([32], 0, tl.int32))
+    factor, solved = eliminate_columns(to_columns(square), to_columns(below), tl.full([32], 0, tl.int32), False)
     below = from_columns(solved)
     rounded = below.to(tl.float16)
     tl.store(lefts + left, rounded, present)

@@ -5,11 +5,12 @@ A tile is taken apart into a tuple of columns. Triton then keeps each column in 
 """
 
 from fastchol.engines.base import Problem
-from fastchol.engines.triton.toolchain import TritonKernel, matrix_types, tl
+from fastchol.engines.triton.toolchain import TritonKernel, device_function, matrix_types, tl
 from fastchol.engines.triton.update import column_halves
 from fastchol.runtime.plan import Address, Buffer, Plan
 
 
+@device_function
 def to_columns(tile: tl.tensor) -> tl.tuple:
     """The columns of a tile."""
     if tile.shape[1] == 1:
@@ -20,6 +21,7 @@ def to_columns(tile: tl.tensor) -> tl.tuple:
     return columns
 
 
+@device_function
 def from_columns(columns: tl.tuple) -> tl.tensor:
     """Undoes `to_columns`."""
     if len(columns) == 1:
@@ -30,7 +32,8 @@ def from_columns(columns: tl.tuple) -> tl.tensor:
     return tile
 
 
-def eliminate_columns(square: tl.tuple, below: tl.tuple, origins: tl.tensor) -> tl.tuple:
+@device_function
+def eliminate_columns(square: tl.tuple, below: tl.tuple, origins: tl.tensor, DENORMALS: tl.constexpr) -> tl.tuple:
     """Factors the columns `square`, a multiple of eight, and solves the columns `below` against them.
 
     `origins` holds, for each lane, the lane with the first row of its matrix. Entries above the diagonal may hold
@@ -43,8 +46,9 @@ def eliminate_columns(square: tl.tuple, below: tl.tuple, origins: tl.tensor) -> 
         done, done_below = square[:8], below[:8]
         for j in range(start, start + 8):
             pivot = tl.gather(square[0], origins + j, 0)
-            tiny = pivot < 2.0**-100  # the inverse root takes denormals for zero
-            root = tl.rsqrt(tl.where(tiny, pivot * 2.0**64, pivot)) * tl.where(tiny, 2.0**32, 1.0)
+            root = tl.rsqrt(pivot)
+            if DENORMALS:  # which that instruction takes for zero
+                root = tl.where(pivot < 2.0**-100, tl.rsqrt(pivot * 2.0**64) * 2.0**32, root)
             column, column_below = square[0] * root, below[0] * root
             rest, rest_below = square[:0], below[:0]
             for k in tl.static_range(1, len(square)):
@@ -58,6 +62,7 @@ def eliminate_columns(square: tl.tuple, below: tl.tuple, origins: tl.tensor) -> 
     return factor, solved
 
 
+@device_function
 def factor_in_registers(
     source: tl.tensor, target: tl.tensor, batch: tl.tensor, n: tl.tensor, SIZE: tl.constexpr
 ) -> None:
@@ -67,7 +72,7 @@ def factor_in_registers(
     places = ((members * n + rows) * n)[:, None] + columns
     inside = ((members < batch) & (rows < n))[:, None] & (columns < n)
     square = to_columns(tl.load(source + places, inside & (columns < (rows // 4 * 4 + 4)[:, None]), 0.0))
-    factor = eliminate_columns(square, square, lanes - rows)[0]  # the unused solve is never compiled
+    factor = eliminate_columns(square, square, lanes - rows, True)[0]  # the unused solve costs nothing
     tl.store(target + places, tl.where(columns <= rows[:, None], from_columns(factor), 0.0), inside)
 
 

@@ -3,20 +3,31 @@
 Kernels are plain functions written against the `tl` below, so that importing them does not import Triton.
 """
 
+import functools
+import hashlib
 import importlib.metadata
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType, SimpleNamespace
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 from fastchol.runtime.compiler import BuildError, cached_build
 from fastchol.runtime.plan import Address, Launch
 
-# Enough of `triton.language` for annotations. `bind_to_triton` puts the real module in its place.
+# Enough of `triton.language` for annotations. The compiler sees the real module in its place.
 tl: Any = SimpleNamespace(tensor="tensor", constexpr="constexpr", tuple="tuple")
 
 DESCRIPTOR_BYTES = 128
+DEVICE_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+_DeviceFunction = TypeVar("_DeviceFunction", bound=Callable[..., Any])
+
+
+def device_function(function: _DeviceFunction) -> _DeviceFunction:
+    """Stands where `@triton.jit` would. The function may use `tl` and other such functions, but no other global."""
+    DEVICE_FUNCTIONS[function.__name__] = function
+    return function
 
 
 def matrix_types(aligned: bool) -> tuple[str, str]:
@@ -40,23 +51,25 @@ def triton_version() -> str:
         return str(_load_triton().__version__)
 
 
-def _called_by(function: Callable[..., Any]) -> dict[str, Any]:
-    """`function` and the functions that it calls, however indirectly, by name."""
-    found = {function.__name__: function}
-    for name in function.__code__.co_names:
-        if name not in found and isinstance(callee := function.__globals__.get(name), FunctionType):
-            found |= _called_by(callee)
-    return found
+@functools.cache
+def _device_source() -> str:
+    """It is the same in the package and in the bundle."""
+    return "".join(inspect.getsource(function) for _, function in sorted(DEVICE_FUNCTIONS.items()))
 
 
-def bind_to_triton(function: Callable[..., Any], wrap: Callable[[FunctionType], Any]) -> Any:
-    """Copies of a kernel and its helpers, each under `wrap` (`triton.jit`), that see the real `tl` and each other."""
-    scope: dict[str, Any] = {"__name__": function.__module__, "tl": _load_triton().language}
-    for name, original in _called_by(function).items():
-        copy = FunctionType(original.__code__, scope, name)
-        copy.__annotations__ = {key: kind for key, kind in original.__annotations__.items() if kind == tl.constexpr}
-        scope[name] = wrap(copy)
-    return scope[function.__name__]
+def _jit_function(name: str) -> Any:
+    """A device function as `triton.jit` would make it, but with the real `tl` and the other such functions in scope."""
+    triton = _load_triton()
+    scope: dict[str, Any] = {"tl": triton.language}
+
+    class Scoped(triton.JITFunction):  # type: ignore[misc, name-defined]
+        cache_key = hashlib.sha256((name + _device_source()).encode()).hexdigest()
+
+        def get_capture_scope(self) -> dict[str, Any]:
+            return scope
+
+    scope.update((key, Scoped(function)) for key, function in DEVICE_FUNCTIONS.items())
+    return scope[name]
 
 
 @dataclass(frozen=True)
@@ -85,15 +98,14 @@ class TritonKernel:
 
     def build(self, architecture: str) -> bytes:
         """The cubin, from the cache if it is there. Triton is imported only if it is not."""
-        sources = [inspect.getsource(function) for function in _called_by(self.function).values()]
         settings = [value for name, value in vars(self).items() if name != "function"]
-        recipe = (triton_version(), architecture, sources, settings)
+        recipe = (triton_version(), architecture, self.entry, settings, _device_source())
         return cached_build(recipe, lambda: bytes(self.compile(architecture).asm["cubin"]))
 
     def compile(self, architecture: str) -> Any:
         """Triton's compiled kernel, with its PTX and metadata. Needs no GPU."""
         triton = _load_triton()
-        function = bind_to_triton(self.function, triton.JITFunction)
+        function = _jit_function(self.entry)
         kinds = [kind.partition(":") for kind in self.types]
         signature = dict.fromkeys(function.arg_names, "constexpr")
         signature.update(zip(function.arg_names, (kind for kind, _, _ in kinds), strict=False))

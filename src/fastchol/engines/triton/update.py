@@ -7,12 +7,13 @@ operands in L2. No block waits for another, and each entry is summed by one bloc
 from dataclasses import dataclass
 
 from fastchol.engines.panels import Update
-from fastchol.engines.triton.toolchain import DESCRIPTOR_BYTES, TritonKernel, matrix_types, tl
+from fastchol.engines.triton.toolchain import DESCRIPTOR_BYTES, TritonKernel, device_function, matrix_types, tl
 from fastchol.runtime.plan import Address, Buffer, Card, Launch
 
 _MOST_RESIDENT = 3
 
 
+@device_function
 def diagonal_scales(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
     """The powers of two that bring these diagonal entries into [2^12, 2^14), applied to row and column alike."""
     diagonal = tl.load(matrix + indices * (n + 1), indices < n, 1.0)
@@ -20,23 +21,27 @@ def diagonal_scales(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.t
     return ((197 - ((exponent + 1) >> 1)) << 23).to(tl.float32, bitcast=True)
 
 
-def load_lower(matrix: tl.tensor, n: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+@device_function
+def load_lower(matrix: tl.tensor, n: tl.tensor, rows: tl.tensor, columns: tl.tensor, POLICY: tl.constexpr) -> tl.tensor:
     """A tile with anything above the diagonal. Columns are masked in fours, which keeps the loads 16 bytes wide."""
     wanted = (rows < n)[:, None] & (columns < n)[None, :] & (columns[None, :] < (rows // 4 * 4 + 4)[:, None])
-    return tl.load(matrix + rows[:, None] * n + columns[None, :], wanted, 0.0, eviction_policy="evict_first")
+    return tl.load(matrix + rows[:, None] * n + columns[None, :], wanted, 0.0, eviction_policy=POLICY)
 
 
+@device_function
 def load_scaled(matrix: tl.tensor, n: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """`load_lower`, scaled."""
-    tile = load_lower(matrix, n, rows, columns)
+    """A tile of the input, scaled. It is read once, so it should not push the operands out of L2."""
+    tile = load_lower(matrix, n, rows, columns, "evict_first")
     return tile * diagonal_scales(matrix, n, rows)[:, None] * diagonal_scales(matrix, n, columns)[None, :]
 
 
+@device_function
 def column_halves(tile: tl.tensor) -> tl.tuple:
     """The left and the right half of a tile."""
     return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
 
 
+@device_function
 def trapezoid_update(
     source: tl.tensor,
     target: tl.tensor,
