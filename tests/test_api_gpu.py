@@ -35,7 +35,7 @@ def test_explain_matches_who_does_the_work(monkeypatch):
         (torch.float32, 32, {"fastchol"}),
         (torch.float32, 300, {"fastchol"}),
         (torch.float64, 32, {"fastchol", "torch"}),
-        (torch.float64, 1024, {"torch"}),
+        (torch.float64, 2049, {"torch"}),
         (torch.complex64, 32, {"torch"}),
     ]:
         calls.clear()

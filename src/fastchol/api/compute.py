@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastchol.api.info import amended_on_host, info_executor
-from fastchol.core import describe_problem, executor_for, factorize
+from fastchol.core import describe_problem, executor_for
 from fastchol.dispatch import choose_plan, find_route, is_installed
 from fastchol.runtime.device import open_device
 
@@ -50,7 +50,7 @@ def factor_and_info(A: Tensor, upper: bool, precision: str, stateless: bool = Fa
 
 
 def _with_torch(A: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
-    """Torch's `info` can be 0 for a factor full of NaN, as with cuSOLVER's batched float64 routine, so it is amended."""
+    """Torch's `info` can be 0 for a factor full of NaN, as with a float64 batch on a GPU, so it is amended."""
     factor, info = torch.linalg.cholesky_ex(A, upper=upper)
     if A.is_cpu:
         return factor, amended_on_host(factor, info)
@@ -62,23 +62,22 @@ def _with_torch(A: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
 
 
 def _lower_on_engines(A: Tensor, precision: str, stateless: bool) -> tuple[Tensor, Tensor]:
-    """Host time decides the small shapes, so the two common ranks get the cheapest calls that torch has."""
-    shape = A.shape
-    if not A.numel():
+    """Like `core.factorize`, at any rank: reshaping for that one makes a 32x32 call slower than torch's."""
+    shape, entries = A.shape, A.numel()
+    if not entries:
         return A.new_empty(shape), A.new_zeros(shape[:-2], dtype=torch.int32)
-    n, index = shape[-1], A.get_device()
+    A, n, index = A.contiguous(), shape[-1], A.get_device()
+    batch = entries // (n * n)
     handle = torch._C._cuda_getCurrentRawStream(index)
     captured = stateless or (handle != 0 and _is_capturing(index))  # the default stream cannot be captured
-    if len(shape) == 2:
-        factor = factorize(A.unsqueeze(0), precision, handle, captured).squeeze_(0)
+    factor = executor_for(batch, n, A.dtype, precision, A.data_ptr() % 16 == 0, index)(A, handle, captured)
+    if len(shape) == 2:  # `empty_strided` is the cheapest way to allocate
         info = torch.empty_strided((), (), dtype=torch.int32, device=A.device)
     elif len(shape) == 3:
-        factor = factorize(A, precision, handle, captured)
-        info = torch.empty_strided((shape[0],), (1,), dtype=torch.int32, device=A.device)
+        info = torch.empty_strided((batch,), (1,), dtype=torch.int32, device=A.device)
     else:
-        factor = factorize(A.reshape(-1, n, n), precision, handle, captured).view(shape)
         info = A.new_empty(shape[:-2], dtype=torch.int32)
-    info_executor(info.numel(), n, A.dtype, False, index).run(factor, info, None, handle, captured)
+    info_executor(batch, n, A.dtype, False, index).run(factor, info, None, handle, captured)
     return factor, info
 
 
