@@ -27,3 +27,13 @@ def residual(data, factor):
     """The worst relative Frobenius residual in the batch, in float64; NaN if any factor has one."""
     data, factor = data.double(), factor.double()
     return ((factor @ factor.mT - data).norm(dim=(-2, -1)) / data.norm(dim=(-2, -1))).max().item()
+
+
+def poison_upper(data):
+    return data + torch.full_like(data, torch.nan).triu(1)
+
+
+def first_bad_pivot(factor):
+    """For each matrix, the order of the first diagonal entry that is not finite, or 0."""
+    bad = ~factor.diagonal(dim1=1, dim2=2).isfinite()
+    return torch.where(bad.any(1), bad.int().argmax(1) + 1, 0).tolist()

@@ -41,8 +41,11 @@ def build(kernel):
     return launch
 
 
-def emulate(plan, data, resident=3, seed=0, keep=None):
-    """The plan's output. Output and workspace start as NaN; writes past them and dirty control words are errors."""
+def emulate(plan, data, resident=3, seed=0, blank=255):
+    """The plan's output. Writes past output or workspace, and dirty control words, are errors.
+
+    Both start with every byte `blank`, which is NaN by default. At most `resident` blocks run at once.
+    """
     sizes = {
         Buffer.OUTPUT: 4 * data.numel(),
         Buffer.WORKSPACE: plan.workspace_bytes,
@@ -50,7 +53,7 @@ def emulate(plan, data, resident=3, seed=0, keep=None):
     }
     fenced = {buffer: torch.full((size + 2 * GUARD,), 255, dtype=torch.uint8) for buffer, size in sizes.items()}
     memory = {buffer: whole[GUARD:-GUARD] for buffer, whole in fenced.items()}
-    memory[Buffer.CONTROL].zero_()
+    memory[Buffer.CONTROL].zero_(), memory[Buffer.OUTPUT].fill_(blank), memory[Buffer.WORKSPACE].fill_(blank)
     memory[Buffer.INPUT] = data.contiguous()
     before = memory[Buffer.INPUT].clone()
     for launch in plan.launches:
@@ -65,6 +68,4 @@ def emulate(plan, data, resident=3, seed=0, keep=None):
         assert (whole[:GUARD] == 255).all() and (whole[-GUARD:] == 255).all(), f"wrote outside {buffer}"
     assert not memory[Buffer.CONTROL].any(), "control words were left dirty"
     assert torch.equal(memory[Buffer.INPUT].view(torch.int32), before.view(torch.int32)), "the input was changed"
-    if keep is not None:
-        keep.update(memory)
     return memory[Buffer.OUTPUT].view(torch.float32).view(data.shape)

@@ -7,6 +7,8 @@
 #define __global__
 #define __launch_bounds__(...)
 
+using std::max, std::min;
+
 struct float2 { float x, y; };
 struct alignas(8) uint2 { unsigned x, y; };
 inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
@@ -36,8 +38,11 @@ T __shfl_sync(unsigned, T value, int from, int width = 32) {
   return machine::exchange(value)(threadIdx.x % 32 / width * width + from % width);
 }
 
-template <class T>
-T __shfl_xor_sync(unsigned, T value, int mask) { return machine::exchange(value)(threadIdx.x % 32 ^ mask); }
+inline unsigned __reduce_min_sync(unsigned, unsigned value) {
+  const auto values = machine::exchange(value);
+  for (int lane = 0; lane < 32; ++lane) value = std::min(value, values(lane));
+  return value;
+}
 
 inline bool __any_sync(unsigned, bool value) {
   const auto votes = machine::exchange(value);

@@ -59,8 +59,13 @@ inline void store_once_if(bool wanted, float* to, const float4& four) {
   if (wanted) *aligned(reinterpret_cast<float4*>(to)) = four;
 }
 
+inline void store_if(bool wanted, float* to, float value) {
+  if (wanted) *to = value;
+}
+
 inline void warpgroup_begin() {}
 inline void pin(float&) {}
+inline void dawdle() {}
 inline void warpgroup_commit() { machine::fiber->groups.push_back(std::move(machine::fiber->open_group)); }
 
 template <int PENDING>
@@ -102,6 +107,8 @@ struct alignas(8) PhaseBarrier {
   }
 };
 
+template <class T> T load_relaxed(const T* from) { return *aligned(from); }
+template <class T> void store_relaxed(T* to, const T& value) { *aligned(to) = value; }
 inline u32 load_acquire(const u32* flag) { return *flag; }
 inline void raise_release(u32* flag, u32 value) { machine::yield(), *flag = std::max(*flag, value); }
 
@@ -127,5 +134,3 @@ inline void bulk_commit(u32, PhaseBarrier& landed) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) landed.arrive();
 }
-
-inline void prefetch_to_l2(const void* from, u32 bytes) { aligned(from, 16), machine::require(bytes % 16 == 0, "odd size"); }

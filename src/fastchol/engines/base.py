@@ -20,6 +20,11 @@ class Problem:
     aligned: bool = True  # the first matrix starts on 16 bytes
     portable: bool = False  # use no instruction that Hopper alone has
 
+    @property
+    def rows_aligned(self) -> bool:
+        """Whether every row of float32 starts on 16 bytes."""
+        return self.aligned and self.n % 4 == 0
+
 
 class Engine(Protocol):
     """A source of plans. It imports its compiler only when a kernel is built."""

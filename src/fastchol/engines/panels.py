@@ -39,7 +39,7 @@ def panels_plan(
     side, parts = TILE * tiles, 1 if dataflow.fast else 2
     # A redo starts afresh, so its larger side copy may overwrite the operands.
     operands = Address(Buffer.WORKSPACE, dataflow.side_at + dataflow.side_bytes(dataflow.fast))
-    aligned = problem.aligned and problem.n % 4 == 0
+    aligned = problem.rows_aligned
     launches: list[Launch | HostCall] = []
     for first, end in pairwise((*(start // TILE for start in starts), tiles)):
         if first:

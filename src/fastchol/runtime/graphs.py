@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastchol.runtime.launch import BoundStep, Buffers, driver_result
-from fastchol.runtime.plan import Launch
 
 GRAPH_LIMIT = 256
 
@@ -47,21 +46,14 @@ class GraphCache:
         driver = self._driver
         graph = driver_result(driver.cuGraphCreate(0))
         try:
-            previous = None
+            previous: list[Any] = []
             for bound in steps:
                 bound.point_at(buffers)
                 node = driver.CUDA_KERNEL_NODE_PARAMS()
                 node.func, node.gridDimX, node.gridDimY, node.gridDimZ = bound.shape[:4]
                 node.blockDimX, node.blockDimY, node.blockDimZ, node.sharedMemBytes = bound.shape[4:]
                 node.kernelParams = bound.parameters
-                added = driver_result(driver.cuGraphAddKernelNode(graph, None, 0, node))
-                if previous is not None:
-                    edge = driver.CUgraphEdgeData()
-                    if isinstance(bound.step, Launch) and bound.step.early:
-                        edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
-                        edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-                    driver_result(driver.cuGraphAddDependencies(graph, [previous], [added], [edge], 1))
-                previous = added
+                previous = [driver_result(driver.cuGraphAddKernelNode(graph, previous, len(previous), node))]
             return driver_result(driver.cuGraphInstantiate(graph, 0))
         finally:
             driver_result(driver.cuGraphDestroy(graph))

@@ -58,8 +58,6 @@ class Launch:
     threads: int
     shared_bytes: int
     arguments: tuple[int | Address, ...]
-    # In a graph, may start under the launch before it. The kernel then waits for that one itself (`griddepcontrol`).
-    early: bool = False
 
 
 @dataclass(frozen=True)

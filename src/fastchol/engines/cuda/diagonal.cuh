@@ -69,22 +69,23 @@ DEVICE bool amplifies(const uint4& inverse) {
 DEVICE Split right_hand_side(const Block& b) { return split(scaled(b, 1 / INVERSE_SCALE)); }
 
 // The X with X L' = B, from B and the inverse of L. The inverse of an ill-conditioned L amplifies rounding errors, so
-// there the residual is solved once more, with the operand -L that `lower()` returns.
-template <bool REFINE, class Lower>
+// there full precision solves the residual once more, with the operand -L that `lower()` returns.
+template <bool FULL, class Lower>
 DEVICE Block solve(const Block& b, const Split& side, const Split& inverse, Lower lower) {
   const Block x = prompt_product(side, inverse);
-  if (!REFINE || __builtin_expect(!amplifies(inverse.high), 1)) return x;
+  if (!FULL || __builtin_expect(!amplifies(inverse.high), 1)) return x;
   return sum_of(x, product(right_hand_side(sum_of(b, product(split(x), lower()))), inverse));
 }
 
-// Drops a strip's first block and moves the `remaining` others up, each as `updated(block, its old index)`. Loops over steps
-// then stay rolled, which the instruction cache needs. Blocks go in pairs, so one past the end may be updated too.
-template <int COUNT, class Updated>
-DEVICE void advance(Block (&blocks)[COUNT], int remaining, Updated updated) {
+// Drops a strip's first block and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so on.
+// Loops over steps then stay rolled, which the instruction cache needs. Blocks go several to a branch, so some past the end
+// may be updated too, from whatever `right` holds there.
+template <bool FULL, int COUNT>
+DEVICE void advance(Block (&blocks)[COUNT], int remaining, const Split& left, const StoredSplit* right) {
 #pragma unroll
   for (int q = 1; q < COUNT; ++q) {
-    if (q % 2 == 1 && q > remaining) break;
-    blocks[q - 1] = updated(blocks[q], q);
+    if (q % (FULL ? 2 : 4) == 1 && q > remaining) break;
+    blocks[q - 1] = updated<FULL>(blocks[q], left, right[q - 1].load<FULL>());
   }
 }
 
@@ -94,13 +95,14 @@ struct DiagonalScratch {
   StoredSplit panel[WARPS];  // step p keeps the block of warp p + 1 + i at i
 };
 
-// The first `warps` warps call this, each after `prepare()` on its own PivotBlock. `solved(p, the operand -X)` runs for
-// each block that a warp finishes left of the diagonal, and `factored(L)` for its diagonal block.
-template <bool REFINE, int WARPS, class Solved, class Factored>
-DEVICE void factor_tile(Block (&blocks)[WARPS], const Strip& strip, DiagonalScratch<WARPS>& scratch, int warp, int warps,
-                        Solved solved, Factored factored) {
+// The first `warps` warps call this, each after `prepare()` on its own PivotBlock. Without FULL, updates are single fp16
+// products. For each block that a warp finishes, `solved(p, the operand -X)` or, on the diagonal, `factored()` runs as soon
+// as can be; `keep(p, block)` follows when the chain can spare the time.
+template <bool FULL, int WARPS, class Solved, class Factored, class Keep>
+DEVICE void factor_tile(Block (&blocks)[WARPS], DiagonalScratch<WARPS>& scratch, int warp, int warps, Solved solved,
+                        Factored factored, Keep keep) {
   Block x = {};
-  if (WARPS > 1) {
+  if constexpr (WARPS > 1) {
 #pragma unroll 1
     for (int p = 0; p < warp; ++p) {
       PivotBlock& pivots = scratch.pivots[p];
@@ -108,25 +110,25 @@ DEVICE void factor_tile(Block (&blocks)[WARPS], const Strip& strip, DiagonalScra
       // Zero, but the assembler cannot know: it would otherwise leave the split until after the wait, on the chain.
       const u32 after_split = (side.low.x | side.low.y | side.low.z | side.low.w) & warp >> 5;
       barrier_sync(PIVOTS_READY, 32 * (warps - p) + after_split);
-      x = solve<REFINE>(blocks[0], side, pivots.inverse(), [&] { return opposite(split(pivots.lower())); });
+      x = solve<FULL>(blocks[0], side, pivots.inverse(), [&] { return opposite(split(pivots.lower())); });
       const Split left = split(x), right = opposite(left);
-      scratch.panel[warp - p - 1].store(right);
+      scratch.panel[warp - p - 1].template store<FULL>(right);
       if (warp == p + 1) {
-        blocks[0] = prompt_product(left, right, blocks[1 % WARPS]);
+        blocks[0] = FULL ? prompt_product(left, right, blocks[1]) : updated<false>(blocks[1], left, right);
         barrier_arrive(PANEL_READY, 32 * (warps - p - 1));
         solved(p, right);
       } else {
         solved(p, right);
-        strip.store(p, x);
+        keep(p, x);
         barrier_sync(PANEL_READY, 32 * (warps - p - 1));
-        advance(blocks, warp - p, [&](const Block& block, int q) { return sum_of(block, product(left, scratch.panel[q - 1].load())); });
+        advance<FULL>(blocks, warp - p, left, scratch.panel);
+        x = {};  // frees its registers during the update
       }
     }
   }
   scratch.pivots[warp].factor(blocks[0]);
   barrier_arrive(PIVOTS_READY, 32 * (warps - warp));
-  const Block lower = scratch.pivots[warp].lower();
-  factored(lower);
-  if (warp > 0) strip.store(warp - 1, x);
-  strip.store(warp, lower);
+  factored();
+  if (warp > 0) keep(warp - 1, x);
+  keep(warp, scratch.pivots[warp].lower());
 }

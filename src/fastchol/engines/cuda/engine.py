@@ -10,20 +10,28 @@ FAST_FROM = 512
 
 def dataflow_options(problem: Problem, card: Card) -> dict[str, int | str]:
     """The dataflow kernel's default settings."""
-    batch, n = problem.batch, problem.n
-    tiles = -(-n // TILE)
-    # Below this much work for each step of the pivot chain, full precision is as quick as a second launch.
-    fast = problem.precision == "fast" and n >= FAST_FROM and (batch * tiles * tiles > 400 or tiles >= 12)
+    batch, tiles = problem.batch, -(-problem.n // TILE)
+    column = batch * tiles  # tiles that can be at work in one step of the pivot chain
     # Enough matrices at once to keep every block busy, and few enough for their side copies to stay in L2.
-    groups = max(1, round(batch * tiles / (2 * card.multiprocessors)))
-    band = 2 if tiles >= 64 else 1
-    return {"family": "dataflow", "fast": int(fast), "group": -(-batch // groups), "band": band}
+    groups = max(1, round(column / (2 * card.multiprocessors)))
+    return {
+        "family": "dataflow",
+        "fast": int(problem.precision == "fast" and problem.n >= FAST_FROM),
+        "group": -(-batch // groups),
+        "band": 1 if tiles < 64 else 2 if tiles < 96 else 3,
+        # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
+        "express": int(4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors),
+    }
 
 
 def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:
     """Options may come from a table: they choose fast precision only where the problem allows it."""
-    fast = bool(options.get("fast")) and problem.precision == "fast" and problem.n >= FAST_FROM
-    return Dataflow(problem, card, fast, int(options.get("group", problem.batch)), int(options.get("band", 1)))
+    chosen = {**dataflow_options(problem, card), **options}
+    fast = bool(chosen["fast"]) and problem.precision == "fast" and problem.n >= FAST_FROM
+    group, band = int(chosen["group"]), int(chosen["band"])
+    if group < 1 or band < 1:
+        raise ValueError(f"expected a group and a band of at least 1, got {group} and {band}")
+    return Dataflow(problem, card, fast, group, band, bool(chosen["express"]))
 
 
 class CudaEngine:
@@ -38,7 +46,7 @@ class CudaEngine:
         if problem.n <= TILE:
             return [{"family": "block"}]
         default = dataflow_options(problem, card)
-        changes: list[Options] = [{}, {"band": 2 * int(default["band"])}]
+        changes: list[Options] = [{}, {"express": 1 - int(default["express"])}, {"band": int(default["band"]) + 1}]
         if problem.precision == "fast" and problem.n >= FAST_FROM:
             changes.append({"fast": 1 - int(default["fast"])})
         if problem.batch > 16:

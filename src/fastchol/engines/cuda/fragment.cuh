@@ -53,12 +53,27 @@ DEVICE uint4 opposite(const uint4& part) {
 }
 DEVICE Split opposite(const Split& parts) { return {opposite(parts.high), opposite(parts.low)}; }
 
-// A right operand in memory.
+// A right operand in memory; without BOTH, only its high part. `publish` and `peek` may race with each other.
 struct StoredSplit {
   uint4 high[32], low[32];
 
-  DEVICE Split load() const { return {high[lane_index()], low[lane_index()]}; }
-  DEVICE void store(const Split& parts) { high[lane_index()] = parts.high, low[lane_index()] = parts.low; }
+  template <bool BOTH>
+  DEVICE Split load() const { return {high[lane_index()], BOTH ? low[lane_index()] : uint4{}}; }
+
+  template <bool BOTH>
+  DEVICE void store(const Split& parts) {
+    high[lane_index()] = parts.high;
+    if (BOTH) low[lane_index()] = parts.low;
+  }
+
+  template <bool BOTH>
+  DEVICE Split peek() const { return {load_relaxed(high + lane_index()), BOTH ? load_relaxed(low + lane_index()) : uint4{}}; }
+
+  template <bool BOTH>
+  DEVICE void publish(const Split& parts) {
+    store_relaxed(high + lane_index(), parts.high);
+    if (BOTH) store_relaxed(low + lane_index(), parts.low);
+  }
 };
 
 // sum += left times right transposed.
@@ -85,6 +100,14 @@ DEVICE Block sum_of(Block sum, const Block& term) {
 DEVICE Block scaled(Block block, float by) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) block.v[i] *= by;
+  return block;
+}
+
+// block + left times right transposed: three products in FULL precision, else one.
+template <bool FULL>
+DEVICE Block updated(Block block, const Split& left, const Split& right) {
+  if constexpr (FULL) return sum_of(block, product(left, right));
+  multiply_add(block, left.high, right.high);
   return block;
 }
 

@@ -9,16 +9,23 @@ from fastchol.runtime.plan import Address, Buffer, Card, Launch, Plan
 
 TILE = 128
 STAMP_WORDS = 14
-_STRIP_SCRATCH_BYTES = 4096  # a PivotBlock and a panel block
 _SLAB_BYTES = 4096
+_STAGE_BYTES = 4 * _SLAB_BYTES
+_MOST_STAGES = 7  # a longer ring would shrink L1, which holds the input loads that are in flight
+_STASH_BYTES = 36 * 1024
 _DIAGONAL_STEPS_BYTES = 44 * 1024
-_MAILBOX_AND_BARRIER_BYTES = 1536
+_MAILBOX_AND_BARRIER_BYTES = 512 + 3072
 _MATRICES = (Address(Buffer.INPUT), Address(Buffer.OUTPUT))
 
 
 def _cuda_kernel(name: str, problem: Problem, **defines: int) -> CudaKernel:
-    defines["ALIGNED"] = problem.aligned and problem.n % 4 == 0
+    defines["ALIGNED"] = problem.rows_aligned
     return CudaKernel(f"cholesky_{name}", f"{name}.cu", tuple((k, int(v)) for k, v in defines.items()), CUDA_SOURCES)
+
+
+def _strip_bytes(problem: Problem) -> int:
+    """Shared memory for each strip: a PivotBlock, a panel block and a Transposer."""
+    return 3072 + 1024 + (16 if problem.rows_aligned else 1024)
 
 
 def registers_plan(problem: Problem, lanes: int = 32, warps: int = 4) -> Plan:
@@ -35,7 +42,7 @@ def registers_plan(problem: Problem, lanes: int = 32, warps: int = 4) -> Plan:
 def block_plan(problem: Problem, resident: int = 0) -> Plan:
     """For n <= 128: one block a matrix, one warp for every 16 rows."""
     strips = -(-problem.n // 16)
-    shared = strips * (_STRIP_SCRATCH_BYTES + 64)
+    shared = strips * (_strip_bytes(problem) + 64 + (0 if problem.rows_aligned else 1024 * strips + 16))
     resident = resident or {1: 16, 2: 10, 3: 6, 4: 5, 5: 3, 6: 2, 7: 2, 8: 2}[strips]
     kernel = _cuda_kernel("block", problem, STRIPS=strips, RESIDENT=resident, SHARED_BYTES=shared)
     return Plan("block", (Launch(kernel, problem.batch, 32 * strips, shared, (*_MATRICES, problem.n)),))
@@ -50,8 +57,9 @@ class Dataflow:
     fast: bool = False  # one guarded fp16 product, then a launch that redoes the flagged matrices
     group: int = 1 << 30  # matrices whose tiles take turns
     band: int = 1  # columns of tiles that go row by row together
-    stages: int = 8
+    express: bool = False  # shorten the pivot chain, at some cost in throughput
     stamps: bool = False  # append a timeline to the workspace
+    debug: tuple[tuple[str, int], ...] = ()  # further defines: DELAYS, POLL_LIMIT
 
     @property
     def tiles(self) -> int:
@@ -75,8 +83,8 @@ class Dataflow:
 
     @property
     def control_words(self) -> int:
-        """A header, a redo mark for each matrix and a counter for each row of tiles."""
-        return 32 + self.problem.batch * (self.tiles + 1)
+        """A header, a redo mark for each matrix and counters for each row of tiles."""
+        return 32 + self.problem.batch * (4 * self.tiles + 1)
 
     def tickets(self, first: int, end: int) -> int:
         """The number of tiles in columns `first` to `end`."""
@@ -87,27 +95,29 @@ class Dataflow:
         problem, card = self.problem, self.card
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
-        fixed_bytes = 8 * _STRIP_SCRATCH_BYTES + _MAILBOX_AND_BARRIER_BYTES
-        stages = min(self.stages, (card.shared_bytes - fixed_bytes) // (4 * _SLAB_BYTES))
-        shared = stages * 4 * _SLAB_BYTES + fixed_bytes
+        fixed_bytes = 8 * _strip_bytes(problem) + _MAILBOX_AND_BARRIER_BYTES + _STASH_BYTES * self.express
+        stages = min(_MOST_STAGES, (card.shared_bytes - fixed_bytes) // _STAGE_BYTES)
+        shared = stages * _STAGE_BYTES + fixed_bytes
         kernel = _cuda_kernel(
             "dataflow",
             problem,
             FAST=fast,
             REDO=redo,
+            EXPRESS=self.express,
             PANELS=panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable,
             STAGES=stages,
-            DEPTH=2 if fast else 1,
             STAMPS=self.stamps and not redo,
             SHARED_BYTES=shared,
+            **dict(self.debug),
         )
         side, redo_list, operands, stamps = (
             Address(Buffer.WORKSPACE, offset) for offset in (self.side_at, 0, operands_at, self.workspace_bytes)
         )
         places = (*_MATRICES, side, redo_list, Address(Buffer.CONTROL), operands, stamps)
         numbers = (problem.batch, problem.n, min(problem.batch, self.group), self.band, first, end)
-        return Launch(kernel, min(self.tickets(first, end), card.multiprocessors), 320, shared, (*places, *numbers))
+        blocks = min(self.tickets(first, end), card.multiprocessors)
+        return Launch(kernel, blocks, 320, shared, (*places, *numbers))
 
     def redo_launches(self) -> tuple[Launch, ...]:
         """What must end a plan that used `launch`: in fast precision, the redo of flagged matrices."""

@@ -10,6 +10,8 @@
 #define POLL_LIMIT (1 << 24)  // several seconds; an honest wait is under a millisecond
 #endif
 
+constexpr int WORDS_PER_ROW = EXPRESS ? 4 : 1;
+
 struct Control {
   u32 tickets, departed, redo_count, padding[29];
   u32 words[1];  // a redo mark for every matrix, then the progress counters
@@ -28,8 +30,12 @@ struct Arguments {
   u64 band;          // how many columns of tiles go row by row together
   u64 first, end;    // the launch's columns of tiles
 
+  DEVICE bool resumed() const { return PANELS && first > 0; }
   DEVICE int tiles() const { return (u32(n) + 127) / 128; }
-  DEVICE u32* progress(int member, int row) const { return control->words + batch + u64(member) * tiles() + row; }
+  DEVICE u32* progress(int member, int row) const { return control->words + batch + (u64(member) * tiles() + row) * WORDS_PER_ROW; }
+
+  // Set once the express reader may poll what the diagonal tile of this row, or the tile left of it, will write.
+  DEVICE u32* armed(int member, int row, bool diagonal) const { return progress(member, row) + 1 + diagonal; }
 };
 
 struct Task {
@@ -42,6 +48,19 @@ struct Task {
 };
 
 DEVICE u32 triangle(u32 side) { return side * (side + 1) / 2; }
+
+// Whether any later tile reads this one.
+DEVICE bool has_readers(const Arguments& args, const Task& task) { return task.column + 1 < args.tiles(); }
+
+// A task on the pivot chain may hand its result on, and get its last operand, by express.
+DEVICE bool on_chain(const Task& task) { return EXPRESS && task.row <= task.column + 1; }
+DEVICE bool writes_express(const Arguments& args, const Task& task) { return on_chain(task) && has_readers(args, task); }
+DEVICE bool reads_express(const Arguments& args, const Task& task) { return on_chain(task) && task.row > args.first; }
+
+// The steps of the updates that reach a task through the ring are those from the launch's first up to this one.
+DEVICE int ring_steps_end(const Arguments& args, const Task& task) {
+  return 8 * (task.column - (task.diagonal() && reads_express(args, task)));
+}
 
 // The largest side whose triangle is at most `area`.
 DEVICE u32 triangle_side(u32 area) {
@@ -70,7 +89,8 @@ DEVICE void locate(const Arguments& args, u32 position, Task& task) {
 DEVICE Task draw_task(const Arguments& args, u32 members) {
   u32 ticket = 0;
   if (lane_index() == 0) ticket = atomicAdd(&args.control->tickets, 1u);
-  Task task = {-1, -1, 0, 0, ticket = __shfl_sync(ALL_LANES, ticket, 0)};
+  ticket = __shfl_sync(ALL_LANES, ticket, 0);
+  Task task = {-1, -1, 0, 0, ticket};
   const u32 per_matrix = triangle(args.tiles() - args.first) - triangle(args.tiles() - args.end), group = args.group;
   if (ticket >= members * per_matrix) return task;
   const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
@@ -91,12 +111,12 @@ struct Watch {
 
   // Whether both counters reached `steps`. After one wait has run out, the block never waits again.
   DEVICE bool await(u32 steps) {
+    dawdle();
     if (seen >= steps) return true;
     u32 polls = 0;
 #pragma unroll 1
     do {
-      const u32 mine = load_acquire(counter), other = __shfl_xor_sync(ALL_LANES, mine, 1);
-      seen = __shfl_sync(ALL_LANES, mine < other ? mine : other, 0);
+      seen = __reduce_min_sync(ALL_LANES, load_acquire(counter));
       if (++polls == POLL_LIMIT) expired = true;
     } while (seen < steps && !expired);
     __syncwarp();
@@ -117,7 +137,7 @@ DEVICE void depart(const Arguments& args, u32 members) {
   if (lane_index() == 0) before = atomicAdd(&args.control->departed, 1u);
   if (__shfl_sync(ALL_LANES, before, 0) + 1 < gridDim.x) return;
   __threadfence();
-  for (u32 i = lane_index(); i < members * args.tiles(); i += 32) args.progress(0, 0)[i] = 0;
+  for (u32 i = lane_index(); i < members * args.tiles() * WORDS_PER_ROW; i += 32) args.progress(0, 0)[i] = 0;
   args.control->tickets = args.control->departed = 0;
   if constexpr (REDO) {
     for (u32 i = lane_index(); i < members; i += 32) args.control->words[args.redo_list[i]] = 0;

@@ -22,6 +22,14 @@ DEVICE u64 nanoseconds() {
 // Keeps the compiler from moving the value's definition or its uses across this point.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
+// In a debug build with DELAYS, holds a warp up now and then, so that races show.
+DEVICE void dawdle() {
+#ifdef DELAYS
+  const u32 noise = __shfl_sync(0xffffffff, u32(clock()) * 2654435761u, 0) >> 16;
+  if (noise % 8 == 0) __nanosleep(noise / 16);
+#endif
+}
+
 // ---- Arithmetic
 
 // Without DENORMALS this is one instruction, and a denormal argument counts as zero.
@@ -66,6 +74,10 @@ DEVICE uint4 load_matrices(const void* row) {
 DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2,%3,%4,%5}; }"
                ::"r"(u32(wanted)), "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
+}
+
+DEVICE void store_if(bool wanted, float* to, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.f32 [%1], %2; }" ::"r"(u32(wanted)), "l"(to), "f"(value));
 }
 
 // ---- Warpgroup products (sm_90a only)
@@ -143,6 +155,25 @@ DEVICE void raise_release(u32* flag, u32 value) {
   asm volatile("red.release.gpu.global.max.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
+// Data that another block may be reading or writing at this moment.
+DEVICE u32 load_relaxed(const u32* from) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+DEVICE uint4 load_relaxed(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from) : "memory");
+  return v;
+}
+
+DEVICE void store_relaxed(u32* to, u32 value) { asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory"); }
+
+DEVICE void store_relaxed(uint4* to, const uint4& v) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+
 // ---- Asynchronous copies from global to shared memory
 
 template <int BYTES>
@@ -178,11 +209,6 @@ DEVICE void bulk_commit(u32 bytes, PhaseBarrier& landed) {
   if (elected())
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes) : "memory");
 }
-
-// Address and size are multiples of 16.
-DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-}
 #else
 DEVICE void fence_async_global() {}
 DEVICE void fence_async_shared() {}
@@ -197,6 +223,4 @@ DEVICE void bulk_commit(u32, PhaseBarrier& landed) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) landed.arrive();
 }
-
-DEVICE void prefetch_to_l2(const void*, u32) {}
 #endif

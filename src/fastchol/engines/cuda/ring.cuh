@@ -4,6 +4,13 @@
 #include "side.cuh"
 
 constexpr int WORKERS = 8;
+constexpr int DEPTH = 2 / PARTS;  // steps in a stage
+
+DEVICE void warp_arrive(PhaseBarrier& barrier) {
+  __syncwarp();
+  if (lane_index() == 0) barrier.arrive();
+  dawdle();
+}
 
 // DEPTH steps of two rows of tiles, or one step of a diagonal tile.
 union Stage {
@@ -39,10 +46,7 @@ struct Cursor {
   }
 
   // Hands back the stage taken last, or `older` stages before it.
-  DEVICE void release(int older = 0) {
-    __syncwarp();
-    if (lane_index() == 0) ring.emptied[(count - 1 - older) % STAGES].arrive();
-  }
+  DEVICE void release(int older = 0) { warp_arrive(ring.emptied[(count - 1 - older) % STAGES]); }
 };
 
 DEVICE void pin(Block (&blocks)[TILE_STEPS]) {
@@ -62,8 +66,9 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
 #endif
 #if WARPGROUPS && FAST
   pin(blocks);
+  int step = 0;
 #pragma unroll 1
-  for (int step = 0; step < steps; step += DEPTH) {
+  do {
     const u32 stage = shared_address(&cursor.next_filled()) / 16;
     warpgroup_begin();
 #pragma unroll
@@ -71,7 +76,7 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
     warpgroup_commit();
     warpgroup_wait<1>();
     if (step > 0) cursor.release(1);
-  }
+  } while ((step += DEPTH) < steps);
   warpgroup_wait<0>();
   pin(blocks);
   cursor.release();
@@ -94,18 +99,16 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
     for (int q = 0; q < TILE_STEPS; ++q) blocks[q] = sum_of(blocks[q], terms[q]);
   }
 #else
+  const auto operand = [](const Slab* parts, int strip) { return Split{parts[0].load(strip), FAST ? uint4{} : parts[1].load(strip)}; };
 #pragma unroll 1
   for (int step = 0; step < steps; step += DEPTH) {
     const Stage& stage = cursor.next_filled();
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) {
       const Slab *right = stage.slabs.right + k * PARTS, *left = diagonal ? right : stage.slabs.left + k * PARTS;
-      const Split mine = opposite(Split{left[0].load(warp), FAST ? uint4{} : left[PARTS - 1].load(warp)});
+      const Split mine = opposite(operand(left, warp));
 #pragma unroll
-      for (int q = 0; q < TILE_STEPS; ++q) {
-        if constexpr (FAST) multiply_add(blocks[q], mine.high, right[0].load(q));
-        else blocks[q] = sum_of(blocks[q], product(mine, Split{right[0].load(q), right[PARTS - 1].load(q)}));
-      }
+      for (int q = 0; q < TILE_STEPS; ++q) blocks[q] = updated<!FAST>(blocks[q], mine, operand(right, q));
     }
     cursor.release();
   }

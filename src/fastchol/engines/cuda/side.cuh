@@ -13,12 +13,18 @@ constexpr int PARTS = FAST ? 1 : 2;
 struct Slab {
   u32 strips[TILE_STEPS][4][32];
 
-  DEVICE void store(int strip, const uint4& right) {
-    auto& cores = strips[strip];
-    const int lane = lane_index();
-    cores[0][lane] = right.x, cores[1][lane] = right.y, cores[2][lane] = right.z, cores[3][lane] = right.w;
+  // In global memory; these two may race with each other.
+  DEVICE void publish(int strip, const uint4& right) {
+    u32* word = strips[strip][0] + lane_index();
+    store_relaxed(word, right.x), store_relaxed(word + 32, right.y), store_relaxed(word + 64, right.z), store_relaxed(word + 96, right.w);
   }
 
+  DEVICE uint4 peek(int strip) const {
+    const u32* word = strips[strip][0] + lane_index();
+    return make_uint4(load_relaxed(word), load_relaxed(word + 32), load_relaxed(word + 64), load_relaxed(word + 96));
+  }
+
+  // In shared memory.
   DEVICE uint4 load(int strip) const { return load_matrices(&strips[strip][lane_index() / 8][lane_index() % 8 * 4]); }
 };
 

@@ -1,0 +1,111 @@
+"""The CUDA kernels' own source, run on the CPU emulator."""
+
+import ctypes
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from emulator import emulate
+from fastchol.engines.base import Problem
+from fastchol.engines.cuda.engine import CudaEngine
+from fastchol.engines.cuda.plans import Dataflow
+from fastchol.runtime.plan import Address, Buffer, HostCall
+from matrices import B200, H100, dense, first_bad_pivot, poison_upper, rbf, residual
+
+FULL, FAST = 3e-7, 3e-4
+
+
+def default_plan(batch, n):
+    problem = Problem(batch, n)
+    return CudaEngine().plan(problem, H100, CudaEngine().candidates(problem, H100)[0])
+
+
+def assert_factors(plan, data, limit=FULL, **how):
+    factor = emulate(plan, poison_upper(data), **how)
+    assert residual(data, factor) < limit
+    assert not factor.triu(1).any() and (factor.diagonal(dim1=1, dim2=2) > 0).all()
+    return factor
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(
+    n=st.integers(1, 48) | st.integers(113, 128),
+    batch=st.integers(1, 5),
+    exponent=st.integers(-40, 40),
+    hard=st.booleans(),
+)
+def test_small_matrices_of_any_size_and_scale(n, batch, exponent, hard):
+    assert_factors(default_plan(batch, n), (rbf if hard else dense)(batch, n) * 4.0**exponent)
+
+
+@pytest.mark.parametrize("n", [24, 48, 132])
+def test_rows_of_wildly_different_scale_keep_their_own_accuracy(n):
+    scales = 2.0 ** torch.randint(-60, 60, (n,), generator=torch.Generator().manual_seed(n))
+    data = dense(1, n)
+    factor = emulate(default_plan(1, n), data * scales[:, None] * scales)
+    assert residual(data, factor / scales[:, None]) < FULL
+
+
+@pytest.mark.parametrize("n", [24, 48, 132])
+def test_denormal_diagonals(n):
+    data = torch.diag_embed(torch.logspace(-38, -43, n))[None]
+    assert torch.allclose(emulate(default_plan(1, n), data).double(), data.double().sqrt(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("n", "card", "fast", "express", "resident"),
+    [
+        (384, H100, False, True, 4),
+        (300, H100, True, True, 3),
+        (260, H100, True, False, 2),
+        (257, B200, False, False, 1),
+        (259, B200, True, True, 1),
+    ],
+)
+def test_dataflow(n, card, fast, express, resident):
+    plan = Dataflow(Problem(1, n), card, fast, band=2, express=express).plan()
+    assert_factors(plan, dense(1, n), FAST if fast else FULL, resident=resident, seed=n)
+
+
+def test_the_bits_depend_on_neither_schedule_nor_grouping():
+    data = rbf(3, 136) + 1e-3 * dense(3, 136)
+    one = assert_factors(Dataflow(Problem(3, 136), H100, express=True).plan(), data, resident=2, seed=1)
+    other = assert_factors(Dataflow(Problem(3, 136), H100, group=2, express=True).plan(), data, resident=5, seed=2)
+    assert torch.equal(one, other)
+
+
+def test_the_guard_has_only_the_hard_matrix_redone():
+    data = torch.cat([dense(1, 160), rbf(1, 160), dense(1, 160, seed=1)])
+    plan = Dataflow(Problem(3, 160), H100, fast=True).plan()
+    factor = assert_factors(plan, data, FAST)
+    assert residual(data[1:2], factor[1:2]) < FULL
+    assert min(residual(data[i : i + 1], factor[i : i + 1]) for i in (0, 2)) > 10 * FULL
+
+
+@pytest.mark.parametrize("n", [20, 47, 140])
+@pytest.mark.parametrize("poison", [float("nan"), float("inf"), -1.0, 0.0])
+def test_a_bad_pivot_shows_where_it_is_and_spares_the_neighbours(n, poison):
+    data = dense(2, n)
+    data[0, n - 3, n - 3] = poison
+    factor = emulate(default_plan(2, n), data)
+    assert first_bad_pivot(factor) == [n - 2, 0]
+    assert residual(data[1:], factor[1:]) < FULL
+
+
+@pytest.mark.parametrize("express", [False, True])
+def test_a_wait_that_runs_out_ends_in_nan(express):
+    """The first ticket is gone before the launch, so the first diagonal tile is never factored."""
+    plan = Dataflow(Problem(1, 384), H100, express=express, debug=(("POLL_LIMIT", 300),)).plan()
+    factor = emulate(replace(plan, launches=(steal_ticket(), *plan.launches)), dense(1, 384), blank=0)
+    assert first_bad_pivot(factor[:, 128:, 128:]) == [1]
+    assert factor[0, -1, -1].isnan()
+
+
+def steal_ticket():
+    def run(handle, control):
+        ctypes.c_uint32.from_address(control).value = 1
+
+    return HostCall(run, (Address(Buffer.CONTROL),))

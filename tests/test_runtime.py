@@ -1,0 +1,115 @@
+"""The compile cache and the graph cache, which need no GPU to go wrong."""
+
+import itertools
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from fastchol.runtime.compiler import BuildError, CudaKernel, cached_build
+from fastchol.runtime.graphs import GRAPH_LIMIT, GraphCache
+from fastchol.runtime.launch import BoundStep
+from fastchol.runtime.plan import Address, Buffer, Launch
+
+
+def kernel_of(body):
+    return CudaKernel("f", "f.cu", (), {"f.cu": f'extern "C" __global__ void f(int* p) {{ {body} }}'})
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTCHOL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_build_is_kept_under_its_recipe(cache):
+    assert cached_build("a", lambda: b"first") == b"first"
+    assert cached_build("a", lambda: b"second") == b"first"
+    assert cached_build("b", lambda: b"second") == b"second"
+
+
+def test_source_and_architecture_are_part_of_the_recipe(cache):
+    builds = [
+        kernel_of("*p = 1;").build("sm_80"),
+        kernel_of("*p = 2;").build("sm_80"),
+        kernel_of("*p = 1;").build("sm_90a"),
+    ]
+    assert len(set(builds)) == 3
+
+
+@pytest.mark.parametrize("damage", [lambda old: b"", lambda old: old[:-1], lambda old: old[:-1] + b"!"])
+def test_a_damaged_entry_is_rebuilt(cache, damage):
+    cached_build("a", lambda: b"payload")
+    (entry,) = cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cached_build("a", lambda: b"again") == b"again"
+    assert cached_build("a", lambda: b"never") == b"again"
+
+
+def test_a_cache_that_cannot_be_written_is_survived(cache):
+    cache.write_text("a file in the folder's place, which stops root too")
+    assert kernel_of("*p = 1;").build("sm_80").startswith(b"\x7fELF")
+
+
+def test_processes_that_build_at_once_leave_one_whole_entry(cache):
+    script = (
+        "import time; from fastchol.runtime.compiler import cached_build\n"
+        "for i in range(50): assert cached_build(i, lambda: time.sleep(0.01) or bytes(200_000)) == bytes(200_000)"
+    )
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    processes = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(2)]
+    assert [process.wait(120) for process in processes] == [0, 0]
+    assert [entry.stat().st_size for entry in cache.iterdir()] == [200_032] * 50
+
+
+def test_a_failed_build_names_its_cause(cache):
+    with pytest.raises(BuildError, match=r"(?s)f\.cu.*sm_90a.*no_such_name"):
+        kernel_of("no_such_name();").build("sm_90a")
+
+
+class RecordingDriver:
+    """Stands in for the driver's graph calls, and keeps the words that each live graph holds."""
+
+    CUDA_KERNEL_NODE_PARAMS = SimpleNamespace
+
+    def __init__(self, steps):
+        self.steps, self.live, self.numbers = steps, {}, itertools.count(1)
+        self.cuGraphCreate = lambda flags: (0, [])
+        self.cuGraphDestroy = lambda graph: (0,)
+        self.cuGraphExecDestroy = lambda number: (0, self.live.pop(number))
+
+    def cuGraphAddKernelNode(self, graph, before, count, node):
+        assert before == ([len(graph)] if graph else [])
+        graph.append(list(self.steps[len(graph)].words))
+        return 0, len(graph)
+
+    def cuGraphInstantiate(self, graph, flags):
+        self.live[number := next(self.numbers)] = graph
+        return 0, number
+
+
+@pytest.fixture
+def graphs():
+    launches = [Launch(None, 1, 32, 0, (Address(buffer, 8), 7)) for buffer in (Buffer.INPUT, Buffer.OUTPUT)]
+    driver = RecordingDriver(tuple(map(BoundStep, launches)))
+    return driver, GraphCache(driver)
+
+
+def test_a_graph_is_built_when_its_addresses_return(graphs):
+    driver, cache = graphs
+    assert cache.find(driver.steps, (100, 200, 0, 0)) is None
+    graph = cache.find(driver.steps, (100, 200, 0, 0))
+    assert driver.live == {graph: [[108, 7], [208, 7]]}
+    assert cache.find(driver.steps, (100, 200, 0, 0)) == graph
+    assert cache.find(driver.steps, (100, 300, 0, 0)) is None
+
+
+def test_the_graph_cache_is_bounded_and_can_be_emptied(graphs):
+    driver, cache = graphs
+    for address in range(6 * GRAPH_LIMIT):
+        cache.find(driver.steps, (address // 2, 0, 0, 0))
+    assert len(driver.live) == len(cache) == GRAPH_LIMIT
+    cache.clear()
+    assert not driver.live
