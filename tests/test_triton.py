@@ -96,7 +96,7 @@ def test_the_update_joins_the_dataflow_kernels_panels(data, precision, width, li
 def test_the_tile_count_is_of_those_that_reach_the_lower_triangle(shape, columns, rows_below):
     height, width = shape
     corners = [(top, left) for top in range(0, columns + rows_below, height) for left in range(0, columns, width)]
-    count = UpdateTiling(height, width, 4, 2, 0).count(columns + rows_below, columns)
+    count = UpdateTiling(height, width, 4, 2).count(columns + rows_below, columns)
     assert count == sum(left < top + height for top, left in corners)
 
 

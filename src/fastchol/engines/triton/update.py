@@ -107,13 +107,14 @@ class UpdateTiling:
     columns: int
     warps: int
     stages: int
-    spare_bytes: int  # shared memory for barriers, and for a change of layout while the stages are live
+    staged_tile: bool = False  # on Blackwell, the input's tile changes layout through shared memory beside the stages
     depth: int = 64
 
     @property
     def shared_bytes(self) -> int:
         """What a block may use."""
-        return self.stages * 2 * (self.rows + self.columns) * self.depth + self.spare_bytes
+        stage, tile = 2 * (self.rows + self.columns) * self.depth, 4 * self.rows * self.columns
+        return self.stages * stage + self.staged_tile * tile + 1024
 
     def count(self, rows: int, columns: int) -> int:
         """How many tiles of such a trapezoid reach its lower triangle."""
@@ -128,10 +129,11 @@ def has_wide_products(card: Card) -> bool:
 
 def wide_tiling(card: Card, parts: int) -> UpdateTiling:
     """The largest tiles, for a card that `has_wide_products`."""
+    blackwell = card.capability[0] == 10
     if parts == 2:
-        return UpdateTiling(128, 128, 8, 6, 17 * 1024)
+        return UpdateTiling(128, 128, 8, 5 if blackwell else 6, staged_tile=blackwell)
     # Blackwell's tensor cores empty a stage in half the time.
-    return UpdateTiling(128, 256, 8, 3 if card.capability[0] == 9 else 4, 1024)
+    return UpdateTiling(128, 256, 8, 4 if blackwell else 3)
 
 
 def _tiling_for(update: Update, card: Card) -> UpdateTiling:
@@ -140,7 +142,7 @@ def _tiling_for(update: Update, card: Card) -> UpdateTiling:
     tiles = update.batch * wide.count(update.n - update.first, update.end - update.first)
     if update.parts == 1 or (has_wide_products(card) and 4 * tiles >= 3 * card.multiprocessors):
         return wide
-    return UpdateTiling(64, 64, 4, 4 if card.capability >= (8, 0) else 2, 9 * 1024)
+    return UpdateTiling(64, 64, 4, 3 if wide.staged_tile or card.capability < (8, 0) else 4, wide.staged_tile)
 
 
 def update_scratch_bytes(card: Card) -> int:
