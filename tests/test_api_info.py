@@ -17,12 +17,16 @@ from fastchol.engines.cuda.plans import registers_plan
 from fastchol.runtime.plan import Plan
 from matrices import A100, B200, H100
 
+PRELUDE = """#include "builtins.h"
+#define __shfl_xor_sync(lanes, value, mask) __shfl_sync(lanes, value, threadIdx.x % 32 ^ mask)
+"""
+
 
 def emulated_info(factors, known=None):
     """With `known`, the kernel amends that."""
     batch, n, _ = factors.shape
     (launch,) = info_plan(batch, n, factors.dtype, amend=known is not None).launches
-    kernel = replace(launch.kernel, sources={"info.cu": '#include "builtins.h"\n' + launch.kernel.sources["info.cu"]})
+    kernel = replace(launch.kernel, sources={"info.cu": PRELUDE + launch.kernel.sources["info.cu"]})
     info = torch.tensor((known or [-1] * batch) + [-1] * 8, dtype=torch.int32)
     arguments = (factors.data_ptr(), info.data_ptr(), *launch.arguments[2:])
     emulate(Plan("info", (replace(launch, kernel=kernel, arguments=arguments),)), torch.empty(1))
