@@ -26,7 +26,7 @@ SMALL_CARD = Card((8, 9), 128, 101376)
 DTYPES = ("float32", "float64")
 # On an H100 these reach every compiled size, and both sides of a tile's edge.
 ON_GPU = [
-    *((dtype, "block", n) for dtype in DTYPES for n in (1, 7, 16, 17, 32, 63, 90, 128, 131, 169)),
+    *((dtype, "block", n) for dtype in DTYPES for n in (1, 7, 16, 17, 32, 63, 64, 90, 128, 131, 169)),
     ("float32", "block", 241),
     *((dtype, "tiled", n) for dtype in DTYPES for n in (65, 128, 191, 512, 1001, 2048)),
 ]
@@ -120,12 +120,13 @@ def test_all_families_at_any_scale_from_the_lower_triangle(dtype, family, n):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "family", "n"), ON_GPU)
 def test_the_first_bad_diagonal_entry_is_the_failed_pivot(dtype, family, n):
-    data, k = generate_input(6, n, 2, n).to(getattr(torch, dtype)), 2 * n // 3
-    data[0, k, k], data[1, k], data[2, k, 0], data[3, k, 0], data[4, -1, -1] = -1, 0, torch.nan, torch.inf, -1
-    factor = executor(dtype, family, 6, n)(data)
+    data, k = generate_input(7, n, 2, n).to(getattr(torch, dtype)), 2 * n // 3
+    data[0, k, k], data[1, k], data[2, k, 0], data[3, k, 0] = -1, 0, torch.nan, torch.inf
+    data[4, -1, -1], data[5, -1] = -1, 0
+    factor = executor(dtype, family, 7, n)(data)
     bad = ~factor.diagonal(dim1=1, dim2=2).isfinite()
-    assert [row.nonzero()[0].item() for row in bad[:5]] == [k, k, k, k, n - 1]
-    assert residual(data[5:], factor[5:]) < 20 * torch.finfo(factor.dtype).eps
+    assert [row.nonzero()[0].item() for row in bad[:6]] == [k, k, k, k, n - 1, n - 1]
+    assert residual(data[6:], factor[6:]) < 20 * torch.finfo(factor.dtype).eps
 
 
 @pytest.mark.gpu

@@ -7,10 +7,10 @@ from fastchol.engines.mathdx.build import MathdxKernel
 from fastchol.engines.mathdx.kernels import DxLayout
 from fastchol.runtime.plan import Address, Buffer, Card, Launch, Plan
 
-DX_LARGEST_N = 2048  # beyond, torch is faster on a single matrix
-# For each compiled size, the threads and matrices of a block. POTRF is 30 times slower past 64 entries a thread.
+DX_LARGEST_N = 2048  # here torch is already as fast on a single matrix
+# For each compiled size, the threads and matrices of a block. With 128 threads, size 128 takes 30 times as long.
 _DX_BLOCKS = {8: (64, 16), 16: (128, 8), 32: (128, 4), 64: (128, 1), 96: (256, 1), 128: (256, 1), 160: (512, 1)}
-_DX_BLOCK_WINS_UP_TO = {"float32": 128, "float64": 96}
+_DX_BLOCK_WINS_UP_TO = {"float32": 160, "float64": 96}
 _DX_INPUT, _DX_OUTPUT = Address(Buffer.INPUT), Address(Buffer.OUTPUT)
 
 

@@ -77,7 +77,8 @@ def dx_tile_storer(layout: DxLayout) -> Any:
             r, c = index(top + row), index(left + column)
             if (r < index(n)) & (c < index(n)) & (at < size * size):
                 value = tile[numpy.uint32(row * stride + column)]
-                if column >= numpy.uint32(failed - 1):
+                # POTRF does not report a pivot of exactly zero in a tile's last column.
+                if (column >= numpy.uint32(failed - 1)) | ((r == c) & (value == real(0))):
                     value = real(math.nan)
                 matrix[start + index(r * n + c)] = value if c <= r else real(0)
 
