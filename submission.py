@@ -9,15 +9,25 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import importlib.metadata
+import importlib.util
+import inspect
+import json
+import math
 import os
+import re
 import tempfile
 import threading
+import warnings
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, Protocol
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -80,8 +90,6 @@ class Launch:
     threads: int
     shared_bytes: int
     arguments: tuple[int | Address, ...]
-    # In a graph, may start under the launch before it. The kernel then waits for that one itself (`griddepcontrol`).
-    early: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,6 +130,11 @@ class Problem:
     aligned: bool = True  # the first matrix starts on 16 bytes
     portable: bool = False  # use no instruction that Hopper alone has
 
+    @property
+    def rows_aligned(self) -> bool:
+        """Whether every row of float32 starts on 16 bytes."""
+        return self.aligned and self.n % 4 == 0
+
 
 class Engine(Protocol):
     """A source of plans. It imports its compiler only when a kernel is built."""
@@ -142,12 +155,18 @@ class Engine(Protocol):
 CUDA_SOURCES: dict[str, str] = {
     "block.cu": r"""// n <= 16 * STRIPS <= 128. One block factors one matrix as a single diagonal tile.
 //
-// Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), ALIGNED (rows start on 16 bytes).
+// Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), FOUR_PRODUCTS (fragment.cuh),
+// GATHER (see below), ALIGNED (rows start on 16 bytes).
 #include "diagonal.cuh"
 
 struct Shared {
   DiagonalScratch<STRIPS> scratch;
-  float column_scales[16 * STRIPS];
+  Transposer transposers[STRIPS];
+  alignas(16) float scales[16 * STRIPS];
+#if GATHER
+  // Ragged stores cost a read of each sector that they cut, so a strip gathers here and leaves as one run.
+  alignas(16) float gathered[STRIPS][16 * 16 * STRIPS + 4];
+#endif
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -157,65 +176,113 @@ struct Arguments {
   u64 n;
 };
 
+// Copies floats between two addresses that lie alike against 16 bytes.
+DEVICE void copy_run(float* to, float* from, int count) {
+  const int lane = lane_index(), head = min(count, int(-reinterpret_cast<u64>(to) / 4 % 4)), tail = (count - head) % 4;
+  if (lane < head) to[lane] = from[lane];
+  for (int at = head + 4 * lane; at < count - tail; at += 128) store_once_if(true, to + at, four_at(from + at));
+  if (lane < tail) to[count - 1 - lane] = from[count - 1 - lane];
+}
+
 extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_block(const Arguments args) {
   Shared& shared = shared_memory<Shared>();
-  const int warp = warp_index();
-  const u64 offset = blockIdx.x * args.n * args.n;
+  const int warp = warp_index(), n = args.n, top = 16 * warp, row = top + lane_index() % 16;
+  const float* input = args.input + blockIdx.x * args.n * args.n;
+  float* output = args.output + blockIdx.x * args.n * args.n + top * n;
+#if !GATHER
+  float* target = output;
+#else
+  float* target = shared.gathered[warp] + reinterpret_cast<u64>(output) / 4 % 4;
+#endif
+  const float diagonal = row < n ? __ldg(input + row * (n + 1)) : 1.0f;
   Block blocks[STRIPS];
-  Strip strip;
+  Strip strip(target, n, top, 0, shared.transposers);
+  strip.load(blocks, input + top * n);
+  strip.store_zeros(warp + 1, STRIPS);
   shared.scratch.pivots[warp].prepare();
-  strip.load(blocks, args.input + offset, args.output + offset, args.n, 0, 0, warp, shared.column_scales);
-  factor_tile<true>(blocks, strip, shared.scratch, warp, STRIPS, [](int, const Split&) {}, [](const Block&) {});
+  if (lane_index() < 16) shared.scales[row] = scale_for(diagonal);
+  __syncthreads();
+  strip.scale(blocks, shared.scales + top, shared.scales);
+  factor_tile<true>(blocks, shared.scratch, warp, STRIPS, [](int, const Split&) {}, [] {},
+                    [&](int p, const Block& block) { strip.store(p, block); });
+  if constexpr (GATHER) {
+    __syncwarp();
+    copy_run(output, target, min(16, n - top) * n);
+  }
 }
 """,
     "dataflow.cu": r"""// n > 128, any batch, one launch. Persistent blocks take 128x128 tiles by ticket, left-looking: a tile is read once,
 // collects its updates in registers as their operands appear, and is written once.
 //
-// The loader warp draws tickets, waits on progress counters and fills the ring. Eight worker warps hold a strip each;
-// they wait only on the ring and on each other. The herald warp turns the workers' finished steps into progress, so that
-// no worker stands at a fence, and zeroes the tile's mirror image. The loader may run one task ahead of the others.
+// The loader warp draws tickets, waits on progress counters and fills the ring. Eight worker warps hold a strip each. The
+// herald warp turns the workers' finished steps into progress, so that no worker stands at a fence, and zeroes the tile's
+// mirror image. Tasks pass from the loader to the others through two mailboxes in turn.
 //
-// Compile-time parameters: FAST (one fp16 product, guarded), REDO (only the matrices that the guard listed), PANELS
-// (some columns, with products in between), WARPGROUPS (wgmma), STAGES and DEPTH (the ring), ALIGNED (rows start on 16 bytes), STAMPS (record a timeline).
+// Compile-time parameters:
+//   FAST        single fp16 products, guarded         REDO        only the matrices that the guard listed
+//   PANELS      some columns of tiles only            EXPRESS     a shorter pivot chain (express.cuh)
+//   WARPGROUPS  wgmma                                 STAGES      the ring's length
+//   ALIGNED     rows start on 16 bytes                STAMPS      record a timeline
+//   FOUR_PRODUCTS  also multiply the two low parts
 #include "diagonal.cuh"
-#include "protocol.cuh"
+#include "express.cuh"
 #include "ring.cuh"
 
-#ifndef GUARD_RATIO
-#define GUARD_RATIO 0x1p-6f  // fast precision keeps a matrix only if every pivot is at least this share of its diagonal entry
-#endif
-#ifndef DRAW_STEP
-#define DRAW_STEP 3
-#endif
+// Fast precision keeps a matrix only if every pivot is at least this share of its diagonal entry.
+constexpr float GUARD_RATIO = 0x1p-6f;
+constexpr int TASK_STARTED = 1;  // a named barrier
 
 struct Mailbox {
   Task task;
-  PhaseBarrier posted, vacated, step_done[TILE_STEPS];
-  alignas(16) float column_scales[TILE];
+  bool failed;  // the wait for an express writer ran out
+  PhaseBarrier posted, briefed;  // by the loader: the task, then the rest
+  PhaseBarrier marked, step_done[TILE_STEPS];  // by the workers
+  PhaseBarrier published;  // by the herald
+  PhaseBarrier vacated;    // by the workers and the herald
+  alignas(16) float row_scales[TILE], column_scales[TILE], weakest_pivots[TILE];
 };
 
 struct Shared {
   Ring ring;
   DiagonalScratch<WORKERS> scratch;
+  Transposer transposers[WORKERS];
   Mailbox mailboxes[2];
-
-  DEVICE Mailbox& mailbox(u32 turn) { return mailboxes[turn % 2]; }
+#if EXPRESS
+  union {
+    StoredSplit inbox[2][TILE_STEPS + 1];
+    float4 stash[WORKERS * (WORKERS + 1) / 2][2][32];  // a diagonal tile's output, since stores would slow its chain
+  };
+#endif
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-DEVICE u32 parity(u32 turn) { return turn / 2 % 2; }
+// A warp's view of its block's current task.
+struct Turn {
+  const Arguments& args;
+  Shared& shared;
+  u32 count = 0;
+  Task task;
 
-DEVICE void warp_arrive(PhaseBarrier& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
-}
+  DEVICE Mailbox& mailbox() const { return shared.mailboxes[count % 2]; }
+  DEVICE u32 parity() const { return count / 2 % 2; }
+  DEVICE void wait(PhaseBarrier& barrier) const { barrier.wait(parity()); }
+  DEVICE SideRow side(int row) const { return SideRow(args.side, task.member, args.tiles(), row); }
+  DEVICE u64 offset(int row, int column) const { return (task.matrix * args.n + row) * args.n + column; }
+
+  // Whether there is another task.
+  DEVICE bool receive() {
+    wait(mailbox().posted);
+    task = mailbox().task;
+    return task.matrix >= 0;
+  }
+};
 
 enum Stamp { WHERE, STARTED, LOADED, ACCUMULATED, STEP, PUBLISHED = STEP + TILE_STEPS, FINISHED, STAMP_COUNT };
 
-DEVICE void stamp(const Arguments& args, const Task& task, int event, bool here = true) {
+DEVICE void stamp(const Turn& turn, int event, bool here = true) {
   if (STAMPS && here && lane_index() == 0)
-    args.stamps[u64(task.ticket) * STAMP_COUNT + event] =
-        event == WHERE ? u64(blockIdx.x) << 32 | task.row << 16 | task.column : nanoseconds();
+    turn.args.stamps[u64(turn.task.ticket) * STAMP_COUNT + event] =
+        event == WHERE ? u64(blockIdx.x) << 32 | turn.task.row << 16 | turn.task.column : nanoseconds();
 }
 
 // ---- The loader
@@ -238,123 +305,174 @@ DEVICE void fill_stage(Cursor& cursor, Watch& watch, u32 steps, const void* firs
   ++cursor.count;
 }
 
-DEVICE void prefetch_input(const Arguments& args, const Task& task) {
-  const int n = args.n, top = TILE * task.row, left = TILE * task.column;
-  const float* source = PANELS && args.first > 0 ? args.output : args.input;
-  for (int row = top + lane_index(); row < top + TILE && row < n; row += 32)
-    prefetch_to_l2(source + (u64(task.matrix) * n + row) * n + left, task.diagonal() ? (row - left) / 4 * 16 + 16 : 4 * TILE);
+// Gives the workers their scales, and leave to poll what they get by express.
+DEVICE void brief(const Turn& turn, Watch& watch) {
+  const Arguments& args = turn.args;
+  const Task& task = turn.task;
+  Mailbox& mailbox = turn.mailbox();
+  const auto diagonal = [&](int tile, int i) {
+    const int index = TILE * tile + 32 * i + lane_index();
+    return index < args.n ? __ldg(args.input + turn.offset(index, index)) : 1.0f;
+  };
+  float down[4], across[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) down[i] = diagonal(task.row, i), across[i] = diagonal(task.column, i);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int at = 32 * i + lane_index();
+    const float scale = scale_for(down[i]);
+    mailbox.row_scales[at] = scale, mailbox.column_scales[at] = scale_for(across[i]);
+    if (FAST) mailbox.weakest_pivots[at] = down[i] * scale * scale * GUARD_RATIO;
+  }
+  bool failed = false;
+  if (reads_express(args, task)) {
+    const u32* armed = args.armed(task.member, task.column, !task.diagonal());
+    watch.follow(armed, armed);
+    failed = !watch.await(1);
+  }
+  if (lane_index() == 0) mailbox.failed = failed;
+  mailbox.briefed.arrive();
 }
 
-DEVICE void run_loader(const Arguments& args, Shared& shared, u32 members) {
-  Cursor cursor{shared.ring};
+DEVICE void run_loader(Turn turn, u32 members) {
+  const Arguments& args = turn.args;
+  Task& task = turn.task;
+  Cursor cursor{turn.shared.ring};
   Watch watch;
-  for (u32 turn = 0;; ++turn) {
-    Mailbox& mailbox = shared.mailbox(turn);
-    mailbox.vacated.wait(parity(turn) ^ 1);
-    const Task task = draw_task(args, members);
+  for (;; ++turn.count) {
+    Mailbox& mailbox = turn.mailbox();
+    mailbox.vacated.wait(turn.parity() ^ 1);
+    task = draw_task(args, members);
+    if (EXPRESS && turn.count == 0 && task.column > args.first && task.row > args.first + 1) {
+      // At the start all blocks load at once. Tiles that are not needed for a while let the first column go ahead.
+      watch.follow(args.progress(task.member, args.first), args.progress(task.member, args.first));
+      watch.await(TILE_STEPS * args.first + 1);
+    }
     if (lane_index() == 0) mailbox.task = task;
     warp_arrive(mailbox.posted);
     if (task.matrix < 0) return;
-#ifndef NO_PREFETCH
-    if (ALIGNED && turn > 0) prefetch_input(args, task);
-#endif
+    brief(turn, watch);
 
-    const SideRow left(args.side, task.member, args.tiles(), task.row), right(args.side, task.member, args.tiles(), task.column);
-    const int steps = TILE_STEPS * task.column;
+    const SideRow left = turn.side(task.row), right = turn.side(task.column);
+    const int end = ring_steps_end(args, task);
     constexpr u32 BYTES = sizeof(Stage::slabs.left);
-    u32* pivot_row = args.progress(task.member, task.column);
+    const u32* pivot_row = args.progress(task.member, task.column);
     watch.follow(args.progress(task.member, task.row), pivot_row);
 #pragma unroll 1
-    for (int step = TILE_STEPS * args.first; step < steps; step += DEPTH)
+    for (int step = TILE_STEPS * args.first; step < end; step += DEPTH)
       fill_stage(cursor, watch, step + DEPTH, left.slabs(step), task.diagonal() ? 0 : BYTES, right.slabs(step), BYTES);
-    if (task.diagonal()) {
-      // A ticket drawn now would lie idle through the whole factorization, while another block might be free.
-      mailbox.step_done[DRAW_STEP].wait(parity(turn));
+    if (task.diagonal() || on_chain(task)) {
+      // A ticket drawn now would lie idle for long, while another block might be free.
+      turn.wait(mailbox.step_done[TILE_STEPS / 2]);
       continue;
     }
     watch.follow(pivot_row, pivot_row);
 #pragma unroll 1
     for (int p = 0; p < TILE_STEPS; ++p)
-      fill_stage(cursor, watch, steps + p + 1, right.diagonal_step(p), blocks_in_step(p) * sizeof(StoredSplit), nullptr, 0);
+      fill_stage(cursor, watch, end + p + 1, right.diagonal_step(p), blocks_in_step(p) * sizeof(StoredSplit), nullptr, 0);
   }
 }
 
 // ---- The herald
 
-DEVICE void zero_mirror(const Arguments& args, const Task& task) {
-  const int n = args.n, left = TILE * task.row;
-  float* corner = args.output + (u64(task.matrix) * n + TILE * task.column) * n + left;
+// Of a diagonal tile, the mirror image is the blocks above the diagonal.
+DEVICE void zero_mirror(const Turn& turn) {
+  const int n = turn.args.n, top = TILE * turn.task.column, left = TILE * turn.task.row;
+  float* to = turn.args.output + turn.offset(top, 0);
 #pragma unroll 4
-  for (int row = 0; row < TILE; ++row) {
-    if constexpr (ALIGNED) {
-      store_piece(corner + u64(row) * n + 4 * lane_index(), n - left - 4 * lane_index(), make_float4(0, 0, 0, 0));
-    } else {
+  for (int row = top; row < top + TILE; ++row, to += n) {
 #pragma unroll
-      for (int k = 0; k < TILE; k += 32)
-        if (left + k + lane_index() < n) corner[u64(row) * n + k + lane_index()] = 0;
+    for (int k = 0; k < (ALIGNED ? 1 : 4); ++k) {
+      const int column = left + (ALIGNED ? 4 * lane_index() : 32 * k + lane_index());
+      const bool inside = column > (row | 15) && column < n;
+      if constexpr (ALIGNED) store_once_if(inside, to + column, float4{});
+      else store_if(inside, to + column, 0);
     }
   }
 }
 
-DEVICE bool has_readers(const Arguments& args, const Task& task) { return task.column + 1 < args.tiles(); }
-
-DEVICE void run_herald(const Arguments& args, Shared& shared, u32 members) {
-  for (u32 turn = 0;; ++turn) {
-    Mailbox& mailbox = shared.mailbox(turn);
-    mailbox.posted.wait(parity(turn));
-    const Task task = mailbox.task;
-    if (task.matrix < 0) return depart(args, members);
-    if (!task.diagonal()) zero_mirror(args, task);
+DEVICE void run_herald(Turn turn, u32 members) {
+  const Arguments& args = turn.args;
+  const Task& task = turn.task;
+  for (; turn.receive(); ++turn.count) {
+    Mailbox& mailbox = turn.mailbox();
+    if (writes_express(args, task)) {
+      turn.wait(mailbox.marked);
+      if (lane_index() == 0) raise_release(args.armed(task.member, task.row, task.diagonal()), 1);
+    }
     if (lane_index() == 0 && has_readers(args, task)) {
       for (int done = 0; done < TILE_STEPS;) {
-        mailbox.step_done[done++].wait(parity(turn));
-        while (done < TILE_STEPS && mailbox.step_done[done].passed(parity(turn))) ++done;
+        turn.wait(mailbox.step_done[done++]);
+        while (done < TILE_STEPS && mailbox.step_done[done].passed(turn.parity())) ++done;
         raise_release(args.progress(task.member, task.row), TILE_STEPS * task.column + done);
       }
     }
-    stamp(args, task, PUBLISHED);
-    warp_arrive(mailbox.vacated);
+    stamp(turn, PUBLISHED);
+    warp_arrive(mailbox.published);
+    zero_mirror(turn);
+    mailbox.vacated.arrive();
   }
+  depart(args, members);
 }
 
 // ---- The workers
 
-DEVICE void finish_diagonal(const Arguments& args, Shared& shared, Mailbox& mailbox, const Task& task,
-                            Block (&blocks)[TILE_STEPS], const Strip& strip, int warp) {
-  const SideRow side(args.side, task.member, args.tiles(), task.row);
-  const int rows = int(args.n) - TILE * task.row, warps = rows < TILE ? (rows + 15) / 16 : WORKERS;
-  const bool wanted = has_readers(args, task);
-  if (warp >= warps) {
-    if (lane_index() < TILE_STEPS) mailbox.step_done[lane_index()].arrive();
-    return;
-  }
-  if (lane_index() > warp && lane_index() < TILE_STEPS) mailbox.step_done[lane_index()].arrive();
-  PivotBlock& pivots = shared.scratch.pivots[warp];
-  StoredSplit* step = side.diagonal_step(0);
+DEVICE void finish_diagonal(const Turn& turn, Block (&blocks)[TILE_STEPS], const Strip& strip, int warp) {
+  const Arguments& args = turn.args;
+  Mailbox& mailbox = turn.mailbox();
+  const int lane = lane_index(), rows = int(args.n) - TILE * turn.task.row, warps = min(WORKERS, (rows + 15) / 16);
+  const bool wanted = has_readers(args, turn.task);
+  if (lane < TILE_STEPS && (lane > warp || warp >= warps)) mailbox.step_done[lane].arrive();  // steps without this warp
+  if (warp >= warps) return;
+
+  PivotBlock& pivots = turn.shared.scratch.pivots[warp];
+  StoredSplit* step = turn.side(turn.task.row).diagonal_step(0);
   const auto solved = [&](int p, const Split& right) {
-    if (wanted) step[block_below(p, warp)].store(right);
+    if (wanted) step[block_below(p, warp)].publish<!FAST>(right);
     warp_arrive(mailbox.step_done[p]);
     step += blocks_in_step(p);
   };
-  const auto factored = [&](const Block& lower) {
-    stamp(args, task, STEP + warp);
-    if (wanted) step[INVERSE].store(pivots.inverse());
-    if (wanted && !FAST) step[PIVOT_BLOCK].store(opposite(split(lower)));
+  const auto factored = [&] {
+    stamp(turn, STEP + warp);
+    if (wanted) step[INVERSE].publish<true>(pivots.inverse());
+    if (wanted && !FAST) step[PIVOT_BLOCK].publish<true>(opposite(split(pivots.lower())));
     warp_arrive(mailbox.step_done[warp]);
   };
-  factor_tile<!FAST>(blocks, strip, shared.scratch, warp, warps, solved, factored);
+#if EXPRESS
+  // Warp 0 may get here while the others still read the inbox, so its block lies at the far end.
+  auto* stash = turn.shared.stash + triangle(WORKERS) - triangle(warp + 1);
+  factor_tile<!FAST>(blocks, turn.shared.scratch, warp, warps, solved, factored, [&](int p, const Block& block) {
+    if (wanted) stash[p][0][lane] = block.row(0), stash[p][1][lane] = block.row(1);
+    else strip.store(p, block);
+  });
+  if (wanted) {
+    turn.wait(mailbox.published);
+#pragma unroll 1
+    for (int p = 0; p <= warp; ++p) {
+      Block block;
+      block.set_row(0, stash[p][0][lane]), block.set_row(1, stash[p][1][lane]);
+      strip.store(p, block);
+    }
+  }
+#else
+  factor_tile<!FAST>(blocks, turn.shared.scratch, warp, warps, solved, factored,
+                     [&](int p, const Block& block) { strip.store(p, block); });
+#endif
+
   if constexpr (FAST) {
     // Anything that is not finite in a row reaches that row's pivot, and fails this comparison.
-    const float root = pivots.diagonal(lane_index() % 16);
-    const bool weak = lane_index() < 16 && 16 * warp + lane_index() < rows && !(root * root >= GUARD_RATIO * strip.diagonal);
-    if (__any_sync(ALL_LANES, weak) && lane_index() == 0) request_redo(args, task.matrix);
+    const int row = 16 * warp + lane % 16;
+    const float root = pivots.diagonal(lane % 16);
+    const bool weak = row < rows && !(root * root >= mailbox.weakest_pivots[row]);
+    if (__any_sync(ALL_LANES, weak) && lane == 0) request_redo(args, turn.task.matrix);
   }
 }
 
 // Writes a solved block in plain rows too, for the product that updates later panels.
-DEVICE void export_operand(const Arguments& args, const Task& task, int warp, int p, const Split& parts) {
-  const u64 side = TILE * args.tiles(), pitch = 2 * side, plane = side * pitch;
-  char* row = args.operands + task.member * PARTS * plane + (TILE * task.row + 16 * warp + fragment_row(0)) * pitch +
+DEVICE void export_operand(const Turn& turn, int warp, int p, const Split& parts) {
+  const Task& task = turn.task;
+  const u64 side = TILE * turn.args.tiles(), pitch = 2 * side, plane = side * pitch;
+  char* row = turn.args.operands + task.member * PARTS * plane + (TILE * task.row + 16 * warp + fragment_row(0)) * pitch +
               2 * (TILE * task.column + 16 * p + fragment_column());
 #pragma unroll
   for (int part = 0; part < PARTS; ++part) {
@@ -364,54 +482,88 @@ DEVICE void export_operand(const Arguments& args, const Task& task, int warp, in
   }
 }
 
-DEVICE void finish_below(const Arguments& args, Cursor& cursor, Mailbox& mailbox, const Task& task,
-                         Block (&blocks)[TILE_STEPS], const Strip& strip, int warp) {
-  Slab* slabs = SideRow(args.side, task.member, args.tiles(), task.row).slabs(TILE_STEPS * task.column);
+// Solves a tile below the diagonal. `take(p)` waits for step p of the diagonal tile, and `done()` lets go of it.
+template <class Take, class Done>
+DEVICE void finish_below(const Turn& turn, Block (&blocks)[TILE_STEPS], const Strip& strip, int warp, Take take, Done done) {
+  Slab* slabs = turn.side(turn.task.row).slabs(TILE_STEPS * turn.task.column);
 #pragma unroll 1
-  for (int p = 0; p < TILE_STEPS; ++p) {
+  for (int p = 0; p < TILE_STEPS; ++p, slabs += PARTS) {
     const Split side = right_hand_side(blocks[0]);
-    const StoredSplit* step = cursor.next_filled().blocks;
-    const Block x = solve<!FAST>(blocks[0], side, step[INVERSE].load(), [&] { return step[PIVOT_BLOCK].load(); });
+    const StoredSplit* step = take(p);
+    const Block x = solve<!FAST>(blocks[0], side, step[INVERSE].load<true>(), [&] { return step[PIVOT_BLOCK].load<true>(); });
     const Split left = split(x);
-    slabs[p * PARTS].store(warp, other_side(left.high));
-    if (!FAST) slabs[p * PARTS + 1].store(warp, other_side(left.low));
-    warp_arrive(mailbox.step_done[p]);
-    stamp(args, task, STEP + p, warp == 0);
-    if (PANELS && task.row >= args.end) export_operand(args, task, warp, p, left);
-    advance(blocks, TILE_STEPS - 1 - p, [&](Block block, int q) {
-      const StoredSplit& below = step[block_below(0, q)];
-      if constexpr (FAST) multiply_add(block, left.high, below.high[lane_index()]);
-      else block = sum_of(block, product(left, below.load()));
-      return block;
-    });
-    cursor.release();
-    strip.store(p, x);
+    slabs[0].publish(warp, other_side(left.high));
+    if (!FAST) slabs[1].publish(warp, other_side(left.low));
+    warp_arrive(turn.mailbox().step_done[p]);
+    stamp(turn, STEP + p, warp == 0);
+    if (PANELS && turn.task.row >= turn.args.end) export_operand(turn, warp, p, left);
+    advance<!FAST>(blocks, TILE_STEPS - 1 - p, left, step + block_below(0, 1));
+    done();
+    strip.store(p, stored<!FAST>(x, left));
   }
 }
 
-DEVICE void run_worker(const Arguments& args, Shared& shared, int warp) {
-  Cursor cursor{shared.ring};
-  for (u32 turn = 0;; ++turn) {
-    Mailbox& mailbox = shared.mailbox(turn);
-    mailbox.posted.wait(parity(turn));
-    const Task task = mailbox.task;
-    if (task.matrix < 0) return;
-    stamp(args, task, WHERE, warp == 0);
-    stamp(args, task, STARTED, warp == 0);
+// Marks what this warp will publish to an express reader.
+DEVICE void mark_results(const Turn& turn, int warp) {
+  const SideRow side = turn.side(turn.task.row);
+  if (turn.task.diagonal()) {
+#pragma unroll 1
+    for (int p = 0; p <= warp; ++p) {
+      StoredSplit& block = side.diagonal_step(p)[block_below(p, warp)];
+      if constexpr (FAST) mark_unwritten(block.high);
+      else mark_unwritten(block);
+    }
+    mark_unwritten(side.diagonal_step(warp)[INVERSE]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < TILE_STEPS * PARTS; ++i) mark_unwritten(side.slabs(TILE_STEPS * turn.task.column)[i].strips[warp]);
+  }
+}
 
-    const u64 offset = task.matrix * args.n * args.n;
+DEVICE void run_worker(Turn turn, int warp) {
+  const Arguments& args = turn.args;
+  const Task& task = turn.task;
+  Shared& shared = turn.shared;
+  Cursor cursor{shared.ring};
+  for (; turn.receive(); ++turn.count) {
+    Mailbox& mailbox = turn.mailbox();
+    stamp(turn, WHERE, warp == 0);
+    stamp(turn, STARTED, warp == 0);
+    const int top = TILE * task.row + 16 * warp, left = TILE * task.column;
+    const u64 corner = turn.offset(top, left);
     Block blocks[TILE_STEPS];
-    Strip strip;
-    strip.load(blocks, args.input + offset, args.output + offset, args.n, TILE * task.row, TILE * task.column, warp,
-               mailbox.column_scales, PANELS && args.first > 0);
+    Strip strip(args.output + corner, args.n, top, left, shared.transposers);
+    strip.load(blocks, (args.resumed() ? args.output : args.input) + corner);
+    if (writes_express(args, task)) mark_results(turn, warp);
+    warp_arrive(mailbox.marked);
+    if (task.diagonal() || on_chain(task)) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
     if (task.diagonal()) shared.scratch.pivots[warp].prepare();
-    stamp(args, task, LOADED, warp == 0);
-    accumulate(blocks, cursor, TILE_STEPS * (task.column - int(args.first)), task.diagonal(), warp);
-    stamp(args, task, ACCUMULATED, warp == 0);
-    if (task.diagonal()) finish_diagonal(args, shared, mailbox, task, blocks, strip, warp);
-    else finish_below(args, cursor, mailbox, task, blocks, strip, warp);
-    stamp(args, task, FINISHED, warp == WORKERS - 1);
-    warp_arrive(mailbox.vacated);
+    turn.wait(mailbox.briefed);
+    strip.scale(blocks, mailbox.row_scales + 16 * warp, mailbox.column_scales, args.resumed());
+    if (EXPRESS && mailbox.failed) blocks[0] = scaled(blocks[0], __uint_as_float(~0u));
+    stamp(turn, LOADED, warp == 0);
+
+    const int end = ring_steps_end(args, task);
+    accumulate(blocks, cursor, end - TILE_STEPS * int(args.first), task.diagonal(), warp);
+#if EXPRESS
+    if (task.diagonal() && reads_express(args, task)) accumulate_express(blocks, turn.side(task.row).slabs(end), shared.inbox, warp);
+#endif
+    stamp(turn, ACCUMULATED, warp == 0);
+
+    if (task.diagonal()) {
+      finish_diagonal(turn, blocks, strip, warp);
+#if EXPRESS
+    } else if (on_chain(task)) {
+      ExpressSteps steps(turn.side(task.column).diagonal_step(0), warp);
+      finish_below(turn, blocks, strip, warp, [&](int p) { return steps.receive(p, shared.inbox); }, [] {});
+#endif
+    } else {
+      finish_below(turn, blocks, strip, warp, [&](int) { return cursor.next_filled().blocks; }, [&] { cursor.release(); });
+    }
+    // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
+    turn.wait(mailbox.published);
+    stamp(turn, FINISHED, warp == WORKERS - 1);
+    mailbox.vacated.arrive();
   }
 }
 
@@ -420,14 +572,17 @@ extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 2), 1) cholesky_dat
   if (members == 0) return;
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index(), lane = lane_index();
-  if (warp == 0 && lane < STAGES) shared.ring.filled[lane].init(1), shared.ring.emptied[lane].init(WORKERS);
-  if (warp == 1 && lane < 2) shared.mailbox(lane).posted.init(1), shared.mailbox(lane).vacated.init(WORKERS + 1);
-  if (warp == 2 && lane < 2 * TILE_STEPS) shared.mailbox(lane).step_done[lane / 2].init(WORKERS);
+  Mailbox& mailbox = shared.mailboxes[lane % 2];
+  if (warp == 0 && lane < STAGES) shared.ring.filled[lane].init(1), shared.ring.emptied[lane].init(32 * WORKERS);
+  if (warp == 1 && lane < 2) mailbox.posted.init(1), mailbox.briefed.init(32), mailbox.published.init(1);
+  if (warp == 2 && lane < 2) mailbox.marked.init(WORKERS), mailbox.vacated.init(32 * (WORKERS + 1));
+  if (warp == 3 && lane < 2 * TILE_STEPS) mailbox.step_done[lane / 2].init(WORKERS);
   fence_async_shared();
   __syncthreads();
-  if (warp < WORKERS) run_worker(args, shared, warp);
-  else if (warp == WORKERS) run_loader(args, shared, members);
-  else run_herald(args, shared, members);
+  const Turn turn{args, shared};
+  if (warp < WORKERS) run_worker(turn, warp);
+  else if (warp == WORKERS) run_loader(turn, members);
+  else run_herald(turn, members);
 }
 """,
     "diagonal.cuh": r"""// Factors a diagonal tile held as one strip a warp, 16 columns a step.
@@ -460,12 +615,12 @@ struct PivotBlock {
 #pragma unroll
     for (int half = 0; half < 2; ++half) four_at(cell + fragment_row(half) * ROW_PITCH + fragment_column()) = block.row(half);
     __syncwarp();
-    const float first_pivot = cell[0];
-    float a[1][16], diagonal[1] = {cell[lane_index() % 16 * (ROW_PITCH + 1)]};
+    const float first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
+    float a[16];
 #pragma unroll
-    for (int k = 0; k < 16; k += 4) load_four(a[0] + k, cell + lane_index() * ROW_PITCH + k);
+    for (int k = 0; k < 16; k += 4) load_four(a + k, cell + lane_index() * ROW_PITCH + k);
     __syncwarp();
-    eliminate<16, 32, 1, COLUMN_PITCH, false>(a, diagonal, first_pivot, cell);
+    eliminate<16, 32, COLUMN_PITCH, false>(a, diagonal, first_pivot, cell);
   }
 
   DEVICE float diagonal(int i) const { return cell[i * (COLUMN_PITCH + 1)]; }
@@ -491,9 +646,9 @@ struct PivotBlock {
   }
 };
 
-// Whether any entry of a scaled inverse reaches 8. Adding 0x3800 carries such an fp16 magnitude into the sign bit.
+// Whether any entry of a scaled inverse reaches 4. Adding 0x3c00 carries such an fp16 magnitude into the sign bit.
 DEVICE bool amplifies(const uint4& inverse) {
-  const auto carry = [](u32 pair) { return (pair & 0x7fff7fff) + 0x38003800; };
+  const auto carry = [](u32 pair) { return (pair & 0x7fff7fff) + 0x3c003c00; };
   return __any_sync(ALL_LANES, (carry(inverse.x) | carry(inverse.y) | carry(inverse.z) | carry(inverse.w)) & 0x80008000);
 }
 
@@ -501,22 +656,33 @@ DEVICE bool amplifies(const uint4& inverse) {
 DEVICE Split right_hand_side(const Block& b) { return split(scaled(b, 1 / INVERSE_SCALE)); }
 
 // The X with X L' = B, from B and the inverse of L. The inverse of an ill-conditioned L amplifies rounding errors, so
-// there the residual is solved once more, with the operand -L that `lower()` returns.
-template <bool REFINE, class Lower>
+// there full precision solves the residual once more, with the operand -L that `lower()` returns.
+template <bool FULL, class Lower>
 DEVICE Block solve(const Block& b, const Split& side, const Split& inverse, Lower lower) {
   const Block x = prompt_product(side, inverse);
-  if (!REFINE || __builtin_expect(!amplifies(inverse.high), 1)) return x;
-  return sum_of(x, product(right_hand_side(sum_of(b, product(split(x), lower()))), inverse));
+  if (!FULL || __builtin_expect(!amplifies(inverse.high), 1)) return x;
+  const Split parts = split(x), factor = lower();
+  Block residual = b;  // the large terms cancel first, so that little is left to truncate
+  multiply_add(residual, parts.high, factor.high);
+  multiply_add(residual, parts.high, factor.low);
+  multiply_add(residual, parts.low, factor.high);
+  multiply_add(residual, parts.low, factor.low);
+  return sum_of(joined(parts), product(right_hand_side(residual), inverse));
 }
 
-// Drops a strip's first block and moves the `remaining` others up, each as `updated(block, its old index)`. Loops over steps
-// then stay rolled, which the instruction cache needs. Blocks go in pairs, so one past the end may be updated too.
-template <int COUNT, class Updated>
-DEVICE void advance(Block (&blocks)[COUNT], int remaining, Updated updated) {
+// In full precision the output is exactly what the updates used, so that their residuals do not see the split's error.
+template <bool FULL>
+DEVICE Block stored(const Block& x, const Split& parts) { return FULL ? joined(parts) : x; }
+
+// Drops a strip's first block and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so on.
+// Loops over steps then stay rolled, which the instruction cache needs. Blocks go several to a branch, so some past the end
+// may be updated too, from whatever `right` holds there.
+template <bool FULL, int COUNT>
+DEVICE void advance(Block (&blocks)[COUNT], int remaining, const Split& left, const StoredSplit* right) {
 #pragma unroll
   for (int q = 1; q < COUNT; ++q) {
-    if (q % 2 == 1 && q > remaining) break;
-    blocks[q - 1] = updated(blocks[q], q);
+    if (q % (FULL ? 2 : 4) == 1 && q > remaining) break;
+    blocks[q - 1] = updated<FULL>(blocks[q], left, right[q - 1].load<FULL>());
   }
 }
 
@@ -526,13 +692,14 @@ struct DiagonalScratch {
   StoredSplit panel[WARPS];  // step p keeps the block of warp p + 1 + i at i
 };
 
-// The first `warps` warps call this, each after `prepare()` on its own PivotBlock. `solved(p, the operand -X)` runs for
-// each block that a warp finishes left of the diagonal, and `factored(L)` for its diagonal block.
-template <bool REFINE, int WARPS, class Solved, class Factored>
-DEVICE void factor_tile(Block (&blocks)[WARPS], const Strip& strip, DiagonalScratch<WARPS>& scratch, int warp, int warps,
-                        Solved solved, Factored factored) {
+// The first `warps` warps call this, each after `prepare()` on its own PivotBlock. Without FULL, updates are single fp16
+// products. For each block that a warp finishes, `solved(p, the operand -X)` or, on the diagonal, `factored()` runs as soon
+// as can be; `keep(p, block)` follows when the chain can spare the time.
+template <bool FULL, int WARPS, class Solved, class Factored, class Keep>
+DEVICE void factor_tile(Block (&blocks)[WARPS], DiagonalScratch<WARPS>& scratch, int warp, int warps, Solved solved,
+                        Factored factored, Keep keep) {
   Block x = {};
-  if (WARPS > 1) {
+  if constexpr (WARPS > 1) {
 #pragma unroll 1
     for (int p = 0; p < warp; ++p) {
       PivotBlock& pivots = scratch.pivots[p];
@@ -540,28 +707,124 @@ DEVICE void factor_tile(Block (&blocks)[WARPS], const Strip& strip, DiagonalScra
       // Zero, but the assembler cannot know: it would otherwise leave the split until after the wait, on the chain.
       const u32 after_split = (side.low.x | side.low.y | side.low.z | side.low.w) & warp >> 5;
       barrier_sync(PIVOTS_READY, 32 * (warps - p) + after_split);
-      x = solve<REFINE>(blocks[0], side, pivots.inverse(), [&] { return opposite(split(pivots.lower())); });
+      x = solve<FULL>(blocks[0], side, pivots.inverse(), [&] { return opposite(split(pivots.lower())); });
       const Split left = split(x), right = opposite(left);
-      scratch.panel[warp - p - 1].store(right);
+      scratch.panel[warp - p - 1].template store<FULL>(right);
       if (warp == p + 1) {
-        blocks[0] = prompt_product(left, right, blocks[1 % WARPS]);
+        blocks[0] = FULL ? prompt_product(left, right, blocks[1]) : updated<false>(blocks[1], left, right);
         barrier_arrive(PANEL_READY, 32 * (warps - p - 1));
         solved(p, right);
       } else {
         solved(p, right);
-        strip.store(p, x);
+        keep(p, stored<FULL>(x, left));
         barrier_sync(PANEL_READY, 32 * (warps - p - 1));
-        advance(blocks, warp - p, [&](const Block& block, int q) { return sum_of(block, product(left, scratch.panel[q - 1].load())); });
+        advance<FULL>(blocks, warp - p, left, scratch.panel);
+        x = {};  // frees its registers during the update
       }
     }
   }
   scratch.pivots[warp].factor(blocks[0]);
   barrier_arrive(PIVOTS_READY, 32 * (warps - warp));
-  const Block lower = scratch.pivots[warp].lower();
-  factored(lower);
-  if (warp > 0) strip.store(warp - 1, x);
-  strip.store(warp, lower);
+  factored();
+  if (warp > 0) keep(warp - 1, stored<FULL>(x, split(x)));
+  keep(warp, scratch.pivots[warp].lower());
 }
+""",
+    "express.cuh": r"""// The two hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile, skip the
+// fence and the flag: their readers poll the data itself.
+//
+// The writer first fills the place with a value that no result takes, and announces that the usual way. The reader's eight
+// workers then poll one block each, and pass it to the others through shared memory.
+#pragma once
+#include "protocol.cuh"
+#include "side.cuh"
+
+constexpr u32 UNWRITTEN = 0x7ffe7ffe;  // two fp16 NaNs, but not those that conversion and negation make
+constexpr int EXPRESS_READY = 4;       // a named barrier
+
+template <class Place>
+DEVICE void mark_unwritten(Place& place) {
+#pragma unroll
+  for (u32 at = 0; at < sizeof(Place) / 16; at += 32)
+    reinterpret_cast<uint4*>(&place)[at + lane_index()] = make_uint4(UNWRITTEN, UNWRITTEN, UNWRITTEN, UNWRITTEN);
+}
+
+DEVICE bool unwritten(const uint4& part) {
+  return part.x == UNWRITTEN || part.y == UNWRITTEN || part.z == UNWRITTEN || part.w == UNWRITTEN;
+}
+
+DEVICE bool unwritten(const Split& parts) { return unwritten(parts.high) || unwritten(parts.low); }
+
+// Repeats `fetch()` while `missing()` in any lane. If the polls run out, what was fetched reads as NaN.
+template <class Missing, class Fetch>
+DEVICE void poll(Missing missing, Fetch fetch) {
+  dawdle();
+#pragma unroll 1
+  for (u32 polls = 0; __any_sync(ALL_LANES, missing()) && polls < POLL_LIMIT; ++polls) fetch();
+}
+
+// Subtracts the tile left of a diagonal tile, times its transpose, step by step as it is solved.
+DEVICE void accumulate_express(Block (&blocks)[TILE_STEPS], const Slab* slabs, StoredSplit (&inbox)[2][TILE_STEPS + 1], int warp) {
+  Split held = {};
+  const auto fetch = [&] {
+    held.high = slabs[0].peek(warp);
+    if (!FAST) held.low = slabs[1].peek(warp);
+  };
+  fetch();
+#pragma unroll 1
+  for (int p = 0; p < TILE_STEPS; ++p) {
+    poll([&] { return unwritten(held); }, fetch);
+    const Split left = other_side(held), right = opposite(left);
+    StoredSplit* shared = inbox[p % 2];
+    shared[warp].store<!FAST>(right);
+    if (p + 1 < TILE_STEPS) {
+      slabs += PARTS;
+      fetch();
+    } else if (warp == 0) {  // the chain goes on here, and needs no other strip
+      barrier_arrive(EXPRESS_READY, 32 * TILE_STEPS);
+      blocks[0] = updated<!FAST>(blocks[0], left, right);
+      return;
+    }
+    barrier_sync(EXPRESS_READY, 32 * TILE_STEPS);
+#pragma unroll
+    for (int q = 0; q < TILE_STEPS; ++q) {
+      if (q % (FAST ? 4 : 2) == 0 && q > warp) break;
+      blocks[q] = updated<!FAST>(blocks[q], left, shared[q].load<!FAST>());
+    }
+  }
+}
+
+// Reads the steps of a diagonal tile as it is factored. Warp 0 fetches the inverse and the pivot block, warp q the block q
+// places below them.
+struct ExpressSteps {
+  const StoredSplit* step;
+  int warp;
+  Split held = {}, pivot_block = {};
+
+  DEVICE ExpressSteps(const StoredSplit* first, int warp) : step(first), warp(warp) { fetch(0); }
+
+  DEVICE void fetch(int p) {
+    if (warp == 0) {
+      held = step[INVERSE].peek<true>();
+      if (!FAST) pivot_block = step[PIVOT_BLOCK].peek<true>();
+    } else if (p + warp < TILE_STEPS) {
+      held = step[block_below(0, warp)].peek<!FAST>();
+    }
+  }
+
+  DEVICE const StoredSplit* receive(int p, StoredSplit (&inbox)[2][TILE_STEPS + 1]) {
+    StoredSplit* shared = inbox[p % 2];
+    if (p + warp < TILE_STEPS) {
+      poll([&] { return unwritten(held) || unwritten(pivot_block); }, [&] { fetch(p); });
+      shared[warp == 0 ? INVERSE : block_below(0, warp)].store<true>(held);
+      if (!FAST && warp == 0) shared[PIVOT_BLOCK].store<true>(pivot_block);
+    }
+    step += blocks_in_step(p);
+    if (p + 1 < TILE_STEPS) fetch(p + 1);
+    barrier_sync(EXPRESS_READY, 32 * TILE_STEPS);
+    return shared;
+  }
+};
 """,
     "fragment.cuh": r"""// 16x16 blocks held by one warp in tensor-core layout, and their products.
 //
@@ -607,6 +870,19 @@ DEVICE Split split(const Block& block) {
   return parts;
 }
 
+// The block that a left operand stands for, which differs from the one it was split from in the last two bits.
+DEVICE Block joined(const Split& parts) {
+  const u32 high[4] = {parts.high.x, parts.high.y, parts.high.z, parts.high.w};
+  const u32 low[4] = {parts.low.x, parts.low.y, parts.low.z, parts.low.w};
+  Block block;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 large = unpack_halves(high[i]), small = unpack_halves(low[i]);
+    block.v[2 * i] = large.x + small.x, block.v[2 * i + 1] = large.y + small.y;
+  }
+  return block;
+}
+
 // Turns a left operand into a right one, and back.
 DEVICE uint4 other_side(const uint4& part) { return make_uint4(part.x, part.z, part.y, part.w); }
 DEVICE Split other_side(const Split& parts) { return {other_side(parts.high), other_side(parts.low)}; }
@@ -618,12 +894,27 @@ DEVICE uint4 opposite(const uint4& part) {
 }
 DEVICE Split opposite(const Split& parts) { return {opposite(parts.high), opposite(parts.low)}; }
 
-// A right operand in memory.
+// A right operand in memory; without BOTH, only its high part. `publish` and `peek` may race with each other.
 struct StoredSplit {
   uint4 high[32], low[32];
 
-  DEVICE Split load() const { return {high[lane_index()], low[lane_index()]}; }
-  DEVICE void store(const Split& parts) { high[lane_index()] = parts.high, low[lane_index()] = parts.low; }
+  template <bool BOTH>
+  DEVICE Split load() const { return {high[lane_index()], BOTH ? low[lane_index()] : uint4{}}; }
+
+  template <bool BOTH>
+  DEVICE void store(const Split& parts) {
+    high[lane_index()] = parts.high;
+    if (BOTH) low[lane_index()] = parts.low;
+  }
+
+  template <bool BOTH>
+  DEVICE Split peek() const { return {load_relaxed(high + lane_index()), BOTH ? load_relaxed(low + lane_index()) : uint4{}}; }
+
+  template <bool BOTH>
+  DEVICE void publish(const Split& parts) {
+    store_relaxed(high + lane_index(), parts.high);
+    if (BOTH) store_relaxed(low + lane_index(), parts.low);
+  }
 };
 
 // sum += left times right transposed.
@@ -632,9 +923,11 @@ DEVICE void multiply_add(Block& sum, const uint4& left, const uint4& right) {
   mma(sum.v + 4, left, right.z, right.w);
 }
 
-// Tensor cores truncate as they add. Small terms first and a fresh sum leave one truncation that matters.
+// Tensor cores truncate as they add. Small terms first and a fresh sum leave one truncation that matters. The product
+// of the low parts is worth an ulp or two, which shows only beside the small residuals of small matrices.
 DEVICE Block product(const Split& left, const Split& right) {
   Block sum = {};
+  if (FOUR_PRODUCTS) multiply_add(sum, left.low, right.low);
   multiply_add(sum, left.low, right.high);
   multiply_add(sum, left.high, right.low);
   multiply_add(sum, left.high, right.high);
@@ -653,19 +946,28 @@ DEVICE Block scaled(Block block, float by) {
   return block;
 }
 
-// start + `product`, for the pivot chain: two products deep instead of three.
+// block + left times right transposed: three products in FULL precision, else one.
+template <bool FULL>
+DEVICE Block updated(Block block, const Split& left, const Split& right) {
+  if constexpr (FULL) return sum_of(block, product(left, right));
+  multiply_add(block, left.high, right.high);
+  return block;
+}
+
+// start + `product`, for the pivot chain: fewer products wait for each other.
 DEVICE Block prompt_product(const Split& left, const Split& right, Block start = {}) {
   Block small = {};
+  if (FOUR_PRODUCTS) multiply_add(small, left.low, right.low);
   multiply_add(small, left.low, right.high);
   multiply_add(start, left.high, right.high);
   multiply_add(small, left.high, right.low);
   return sum_of(start, small);
 }
 """,
-    "pivots.cuh": r"""// The pivot chain: fp32 column elimination by LANES lanes that hold ROWS rows each. Every kernel's pivots go through it.
+    "pivots.cuh": r"""// The pivot chain: fp32 elimination of N columns by LANES lanes that hold a row each. Every kernel's pivots go through it.
 //
-// Row `slot * LANES + lane` lives in `a[slot]`. Rows past N are solved against the factor like any row below it.
-// Entries above the diagonal may hold anything, and so may trailing rows: neither reaches an earlier row.
+// Rows past N are solved against the factor like any row below it. Entries above the diagonal may hold anything, and so
+// may trailing rows: neither reaches an earlier row.
 #pragma once
 #include "ptx.cuh"
 
@@ -683,35 +985,28 @@ DEVICE void load_four(float* to, const float* from) {
   to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
 }
 
-// `diagonal[slot]` repeats that row's diagonal entry. Column j of the result also lands at `columns[j * STRIDE + row]`.
+// `diagonal` repeats the row's diagonal entry. Column j of the result also lands at `columns[j * STRIDE + row]`.
 //
 // Each lane computes the next pivot for itself, from two entries fetched a column ahead. That leaves only multiply,
 // FMA and inverse root on the recurrence; the column's trip through shared memory runs beside it.
-template <int N, int LANES, int ROWS, int STRIDE, bool DENORMALS>
-DEVICE void eliminate(float (&a)[ROWS][N], float (&diagonal)[ROWS], float first_pivot, float* columns) {
-  const int lane = threadIdx.x % LANES;
+template <int N, int LANES, int STRIDE, bool DENORMALS>
+DEVICE void eliminate(float (&a)[N], float diagonal, float first_pivot, float* columns) {
   float root = inverse_root<DENORMALS>(first_pivot);
 #pragma unroll
   for (int j = 0; j < N; ++j) {
-    const int next = j + 1 < N ? j + 1 : j;
-    const float below = __shfl_sync(ALL_LANES, a[next / LANES][j], next % LANES, LANES) * root;
-    const float pivot = __shfl_sync(ALL_LANES, diagonal[next / LANES], next % LANES, LANES);
-#pragma unroll
-    for (int slot = j / LANES; slot < ROWS; ++slot) {
-      a[slot][j] *= root;
-      columns[j * STRIDE + slot * LANES + lane] = a[slot][j];
-      diagonal[slot] = fmaf(-a[slot][j], a[slot][j], diagonal[slot]);
-    }
-    root = inverse_root<DENORMALS>(fmaf(-below, below, pivot));
+    const float below = j + 1 < N ? __shfl_sync(ALL_LANES, a[j], j + 1, LANES) * root : 0;
+    const float pivot = j + 1 < N ? __shfl_sync(ALL_LANES, diagonal, j + 1, LANES) : 0;
+    a[j] *= root;
+    columns[j * STRIDE + threadIdx.x % LANES] = a[j];
     __syncwarp();
+    if (j + 1 == N) return;
+    diagonal = fmaf(-a[j], a[j], diagonal);
+    root = inverse_root<DENORMALS>(fmaf(-below, below, pivot));
     float column[N];
 #pragma unroll
     for (int k = (j + 2) / 4 * 4; k < N; k += 4) load_four(column + k, columns + j * STRIDE + k);
 #pragma unroll
-    for (int k = j + 1; k < N; ++k)
-#pragma unroll
-      for (int slot = k / LANES; slot < ROWS; ++slot)
-        a[slot][k] = fmaf(-a[slot][j], k == j + 1 ? below : column[k], a[slot][k]);
+    for (int k = j + 1; k < N; ++k) a[k] = fmaf(-a[j], k == j + 1 ? below : column[k], a[k]);
   }
 }
 """,
@@ -726,6 +1021,8 @@ DEVICE void eliminate(float (&a)[ROWS][N], float (&diagonal)[ROWS], float first_
 #ifndef POLL_LIMIT
 #define POLL_LIMIT (1 << 24)  // several seconds; an honest wait is under a millisecond
 #endif
+
+constexpr int WORDS_PER_ROW = EXPRESS ? 4 : 1;
 
 struct Control {
   u32 tickets, departed, redo_count, padding[29];
@@ -745,8 +1042,12 @@ struct Arguments {
   u64 band;          // how many columns of tiles go row by row together
   u64 first, end;    // the launch's columns of tiles
 
+  DEVICE bool resumed() const { return PANELS && first > 0; }
   DEVICE int tiles() const { return (u32(n) + 127) / 128; }
-  DEVICE u32* progress(int member, int row) const { return control->words + batch + u64(member) * tiles() + row; }
+  DEVICE u32* progress(int member, int row) const { return control->words + batch + (u64(member) * tiles() + row) * WORDS_PER_ROW; }
+
+  // Set once the express reader may poll what the diagonal tile of this row, or the tile left of it, will write.
+  DEVICE u32* armed(int member, int row, bool diagonal) const { return progress(member, row) + 1 + diagonal; }
 };
 
 struct Task {
@@ -759,6 +1060,19 @@ struct Task {
 };
 
 DEVICE u32 triangle(u32 side) { return side * (side + 1) / 2; }
+
+// Whether any later tile reads this one.
+DEVICE bool has_readers(const Arguments& args, const Task& task) { return task.column + 1 < args.tiles(); }
+
+// A task on the pivot chain may hand its result on, and get its last operand, by express.
+DEVICE bool on_chain(const Task& task) { return EXPRESS && task.row <= task.column + 1; }
+DEVICE bool writes_express(const Arguments& args, const Task& task) { return on_chain(task) && has_readers(args, task); }
+DEVICE bool reads_express(const Arguments& args, const Task& task) { return on_chain(task) && task.row > args.first; }
+
+// The steps of the updates that reach a task through the ring are those from the launch's first up to this one.
+DEVICE int ring_steps_end(const Arguments& args, const Task& task) {
+  return 8 * (task.column - (task.diagonal() && reads_express(args, task)));
+}
 
 // The largest side whose triangle is at most `area`.
 DEVICE u32 triangle_side(u32 area) {
@@ -787,7 +1101,8 @@ DEVICE void locate(const Arguments& args, u32 position, Task& task) {
 DEVICE Task draw_task(const Arguments& args, u32 members) {
   u32 ticket = 0;
   if (lane_index() == 0) ticket = atomicAdd(&args.control->tickets, 1u);
-  Task task = {-1, -1, 0, 0, ticket = __shfl_sync(ALL_LANES, ticket, 0)};
+  ticket = __shfl_sync(ALL_LANES, ticket, 0);
+  Task task = {-1, -1, 0, 0, ticket};
   const u32 per_matrix = triangle(args.tiles() - args.first) - triangle(args.tiles() - args.end), group = args.group;
   if (ticket >= members * per_matrix) return task;
   const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
@@ -808,12 +1123,12 @@ struct Watch {
 
   // Whether both counters reached `steps`. After one wait has run out, the block never waits again.
   DEVICE bool await(u32 steps) {
+    dawdle();
     if (seen >= steps) return true;
     u32 polls = 0;
 #pragma unroll 1
     do {
-      const u32 mine = load_acquire(counter), other = __shfl_xor_sync(ALL_LANES, mine, 1);
-      seen = __shfl_sync(ALL_LANES, mine < other ? mine : other, 0);
+      seen = __reduce_min_sync(ALL_LANES, load_acquire(counter));
       if (++polls == POLL_LIMIT) expired = true;
     } while (seen < steps && !expired);
     __syncwarp();
@@ -834,7 +1149,7 @@ DEVICE void depart(const Arguments& args, u32 members) {
   if (lane_index() == 0) before = atomicAdd(&args.control->departed, 1u);
   if (__shfl_sync(ALL_LANES, before, 0) + 1 < gridDim.x) return;
   __threadfence();
-  for (u32 i = lane_index(); i < members * args.tiles(); i += 32) args.progress(0, 0)[i] = 0;
+  for (u32 i = lane_index(); i < members * args.tiles() * WORDS_PER_ROW; i += 32) args.progress(0, 0)[i] = 0;
   args.control->tickets = args.control->departed = 0;
   if constexpr (REDO) {
     for (u32 i = lane_index(); i < members; i += 32) args.control->words[args.redo_list[i]] = 0;
@@ -865,6 +1180,14 @@ DEVICE u64 nanoseconds() {
 
 // Keeps the compiler from moving the value's definition or its uses across this point.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// In a debug build with DELAYS, holds a warp up now and then, so that races show.
+DEVICE void dawdle() {
+#ifdef DELAYS
+  const u32 noise = __shfl_sync(0xffffffff, u32(clock()) * 2654435761u, 0) >> 16;
+  if (noise % 8 == 0) __nanosleep(noise / 16);
+#endif
+}
 
 // ---- Arithmetic
 
@@ -910,6 +1233,10 @@ DEVICE uint4 load_matrices(const void* row) {
 DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2,%3,%4,%5}; }"
                ::"r"(u32(wanted)), "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
+}
+
+DEVICE void store_if(bool wanted, float* to, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.f32 [%1], %2; }" ::"r"(u32(wanted)), "l"(to), "f"(value));
 }
 
 // ---- Warpgroup products (sm_90a only)
@@ -958,6 +1285,13 @@ struct PhaseBarrier {
     asm volatile("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }" ::"r"(shared_address(this)) : "memory");
   }
 
+  // Counts for a whole warp.
+  DEVICE void arrive_32_times() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], 32;" ::"r"(shared_address(this)) : "memory");
+#endif
+  }
+
   DEVICE bool passed(u32 parity) {
     u32 done;
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -985,6 +1319,25 @@ DEVICE u32 load_acquire(const u32* flag) {
 
 DEVICE void raise_release(u32* flag, u32 value) {
   asm volatile("red.release.gpu.global.max.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+// Data that another block may be reading or writing at this moment.
+DEVICE u32 load_relaxed(const u32* from) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+DEVICE uint4 load_relaxed(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from) : "memory");
+  return v;
+}
+
+DEVICE void store_relaxed(u32* to, u32 value) { asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory"); }
+
+DEVICE void store_relaxed(uint4* to, const uint4& v) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
 // ---- Asynchronous copies from global to shared memory
@@ -1022,11 +1375,6 @@ DEVICE void bulk_commit(u32 bytes, PhaseBarrier& landed) {
   if (elected())
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes) : "memory");
 }
-
-// Address and size are multiples of 16.
-DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-}
 #else
 DEVICE void fence_async_global() {}
 DEVICE void fence_async_shared() {}
@@ -1041,23 +1389,22 @@ DEVICE void bulk_commit(u32, PhaseBarrier& landed) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) landed.arrive();
 }
-
-DEVICE void prefetch_to_l2(const void*, u32) {}
 #endif
 """,
-    "registers.cu": r"""// n <= SIZE <= 32. GROUP lanes own a matrix and hold its rows in registers; warps never wait for each other.
+    "registers.cu": r"""// n <= SIZE <= 32. SIZE lanes own a matrix and hold a row each in registers; warps never wait for each other.
 // Shared memory only transposes: coalesced pieces to rows on the way in, and back on the way out.
 //
-// Compile-time parameters: SIZE, GROUP, WARPS (per block), ALIGNED (rows start on 16 bytes).
+// Compile-time parameters: SIZE, WARPS (per block), RESIDENT (blocks to fit on a multiprocessor),
+// ALIGNED (rows start on 16 bytes).
 #include "pivots.cuh"
 
-constexpr int MATRICES = 32 / GROUP, SLOTS = SIZE / GROUP;
+constexpr int MATRICES = 32 / SIZE;
 constexpr int PITCH = SIZE + 4;  // rows of neighbouring lanes fall in different banks
 constexpr int PIECE = ALIGNED ? 4 : 1;
-static_assert(SIZE % GROUP == 0 && GROUP % 4 == 0 && 32 % SIZE == 0);
+static_assert(SIZE % 4 == 0 && 32 % SIZE == 0);
 
 struct Staging {
-  float matrix[WARPS][MATRICES][SIZE * PITCH + GROUP];
+  float matrix[WARPS][MATRICES][SIZE * PITCH + SIZE];
 };
 static_assert(sizeof(Staging) <= SHARED_BYTES);
 
@@ -1079,15 +1426,15 @@ DEVICE void for_each_piece(int matrices, int n, Visit visit) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) cholesky_registers(const Arguments args) {
-  const int warp = warp_index(), lane = threadIdx.x % GROUP, n = args.n;
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_registers(const Arguments args) {
+  const int warp = warp_index(), own_row = threadIdx.x % SIZE, n = args.n;
   const u64 first = (u64(blockIdx.x) * WARPS + warp) * MATRICES;
   if (first >= args.batch) return;
   const int matrices = args.batch - first < MATRICES ? args.batch - first : MATRICES;
   const float* input = args.input + first * n * n;
   float* output = args.output + first * n * n;
   auto& staged = shared_memory<Staging>().matrix[warp];
-  float* own = staged[lane_index() / GROUP];
+  float* own = staged[lane_index() / SIZE];
 
   for_each_piece(matrices, n, [&](int matrix, int row, int column, int offset) {
     if (column <= row) copy_async<4 * PIECE>(&staged[matrix][row * PITCH + column], input + offset);
@@ -1095,32 +1442,22 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) cholesky_registers(cons
   wait_for_copies();
   __syncwarp();
 
-  float a[SLOTS][SIZE], diagonal[SLOTS];
+  const float first_pivot = own[0], diagonal = own[own_row * (PITCH + 1)];
+  float a[SIZE];
 #pragma unroll
-  for (int slot = 0; slot < SLOTS; ++slot) {
-    const int row = slot * GROUP + lane;
-    diagonal[slot] = own[row * PITCH + row];
-#pragma unroll
-    for (int k = 0; k < (slot + 1) * GROUP; k += 4) load_four(a[slot] + k, own + row * PITCH + k);
-  }
-  const float first_pivot = own[0];
+  for (int k = 0; k < SIZE; k += 4) load_four(a + k, own + own_row * PITCH + k);
   __syncwarp();
-  eliminate<SIZE, GROUP, SLOTS, PITCH, true>(a, diagonal, first_pivot, own);
-  __syncwarp();
+  eliminate<SIZE, SIZE, PITCH, true>(a, diagonal, first_pivot, own);
 
+  const auto lower = [&](int k) { return k <= own_row ? a[k] : 0.0f; };
 #pragma unroll
-  for (int slot = 0; slot < SLOTS; ++slot) {
-    const int row = slot * GROUP + lane;
-    const auto lower = [&](int k) { return k < slot * GROUP || k <= row ? a[slot][k] : 0.0f; };
-#pragma unroll
-    for (int k = 0; k < (slot + 1) * GROUP; k += 4)
-      four_at(own + row * PITCH + k) = make_float4(lower(k), lower(k + 1), lower(k + 2), lower(k + 3));
-  }
+  for (int k = 0; k < SIZE; k += 4)
+    four_at(own + own_row * PITCH + k) = make_float4(lower(k), lower(k + 1), lower(k + 2), lower(k + 3));
   __syncwarp();
   for_each_piece(matrices, n, [&](int matrix, int row, int column, int offset) {
     float* piece = &staged[matrix][row * PITCH + column];
-    if constexpr (ALIGNED) four_at(output + offset) = column <= row ? four_at(piece) : make_float4(0, 0, 0, 0);
-    else output[offset] = column <= row ? *piece : 0.0f;
+    if constexpr (ALIGNED) four_at(output + offset) = four_at(piece);
+    else output[offset] = *piece;
   });
 }
 """,
@@ -1130,6 +1467,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) cholesky_registers(cons
 #include "side.cuh"
 
 constexpr int WORKERS = 8;
+constexpr int DEPTH = 2 / PARTS;  // steps in a stage
+
+DEVICE void warp_arrive(PhaseBarrier& barrier) {
+  __syncwarp();
+  if (lane_index() == 0) barrier.arrive();
+  dawdle();
+}
 
 // DEPTH steps of two rows of tiles, or one step of a diagonal tile.
 union Stage {
@@ -1164,10 +1508,16 @@ struct Cursor {
     return stage;
   }
 
-  // Hands back the stage taken last, or `older` stages before it.
-  DEVICE void release(int older = 0) {
-    __syncwarp();
-    if (lane_index() == 0) ring.emptied[(count - 1 - older) % STAGES].arrive();
+  // Hands back the stage taken last. Every lane that read it arrives, which is the order that racecheck can follow.
+  DEVICE void release() {
+    ring.emptied[(count - 1) % STAGES].arrive();
+    dawdle();
+  }
+
+  // The same for a stage that only wgmma read, `older` stages before the last.
+  DEVICE void release_operands(int older = 0) {
+    if (lane_index() == 0) ring.emptied[(count - 1 - older) % STAGES].arrive_32_times();
+    dawdle();
   }
 };
 
@@ -1188,19 +1538,20 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
 #endif
 #if WARPGROUPS && FAST
   pin(blocks);
+  int step = 0;
 #pragma unroll 1
-  for (int step = 0; step < steps; step += DEPTH) {
+  do {
     const u32 stage = shared_address(&cursor.next_filled()) / 16;
     warpgroup_begin();
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) warpgroup_mma<true>(blocks[0].v, stage + left + k * SLAB, stage + RIGHT + k * SLAB);
     warpgroup_commit();
     warpgroup_wait<1>();
-    if (step > 0) cursor.release(1);
-  }
+    if (step > 0) cursor.release_operands(1);
+  } while ((step += DEPTH) < steps);
   warpgroup_wait<0>();
   pin(blocks);
-  cursor.release();
+  cursor.release_operands();
 #elif WARPGROUPS
   static_assert(DEPTH == 1, "a longer sum would let the tensor cores' truncation build up");
   Block terms[TILE_STEPS] = {};
@@ -1209,28 +1560,30 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
     const u32 stage = shared_address(&cursor.next_filled()) / 16;
     pin(terms);
     warpgroup_begin();
-    warpgroup_mma<false>(terms[0].v, stage + left + SLAB, stage + RIGHT);
+    if (FOUR_PRODUCTS) warpgroup_mma<false>(terms[0].v, stage + left + SLAB, stage + RIGHT + SLAB);
+    warpgroup_mma<FOUR_PRODUCTS>(terms[0].v, stage + left + SLAB, stage + RIGHT);
     warpgroup_mma<true>(terms[0].v, stage + left, stage + RIGHT + SLAB);
     warpgroup_mma<true>(terms[0].v, stage + left, stage + RIGHT);
     warpgroup_commit();
     warpgroup_wait<0>();
     pin(terms);
-    cursor.release();
+    cursor.release_operands();
 #pragma unroll
     for (int q = 0; q < TILE_STEPS; ++q) blocks[q] = sum_of(blocks[q], terms[q]);
   }
 #else
+  const auto operand = [](const Slab* parts, int strip) { return Split{parts[0].load(strip), FAST ? uint4{} : parts[1].load(strip)}; };
 #pragma unroll 1
   for (int step = 0; step < steps; step += DEPTH) {
     const Stage& stage = cursor.next_filled();
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) {
       const Slab *right = stage.slabs.right + k * PARTS, *left = diagonal ? right : stage.slabs.left + k * PARTS;
-      const Split mine = opposite(Split{left[0].load(warp), FAST ? uint4{} : left[PARTS - 1].load(warp)});
+      const Split mine = opposite(operand(left, warp));
 #pragma unroll
       for (int q = 0; q < TILE_STEPS; ++q) {
-        if constexpr (FAST) multiply_add(blocks[q], mine.high, right[0].load(q));
-        else blocks[q] = sum_of(blocks[q], product(mine, Split{right[0].load(q), right[PARTS - 1].load(q)}));
+        if (!FAST && q == TILE_STEPS / 2 && diagonal && warp < q) break;
+        blocks[q] = updated<!FAST>(blocks[q], mine, operand(right, q));
       }
     }
     cursor.release();
@@ -1253,12 +1606,18 @@ constexpr int PARTS = FAST ? 1 : 2;
 struct Slab {
   u32 strips[TILE_STEPS][4][32];
 
-  DEVICE void store(int strip, const uint4& right) {
-    auto& cores = strips[strip];
-    const int lane = lane_index();
-    cores[0][lane] = right.x, cores[1][lane] = right.y, cores[2][lane] = right.z, cores[3][lane] = right.w;
+  // In global memory; these two may race with each other.
+  DEVICE void publish(int strip, const uint4& right) {
+    u32* word = strips[strip][0] + lane_index();
+    store_relaxed(word, right.x), store_relaxed(word + 32, right.y), store_relaxed(word + 64, right.z), store_relaxed(word + 96, right.w);
   }
 
+  DEVICE uint4 peek(int strip) const {
+    const u32* word = strips[strip][0] + lane_index();
+    return make_uint4(load_relaxed(word), load_relaxed(word + 32), load_relaxed(word + 64), load_relaxed(word + 96));
+  }
+
+  // In shared memory.
   DEVICE uint4 load(int strip) const { return load_matrices(&strips[strip][lane_index() / 8][lane_index() % 8 * 4]); }
 };
 
@@ -1291,8 +1650,8 @@ struct SideRow {
     "strip.cuh": r"""// A warp's 16 rows of a tile, between global memory and registers.
 //
 // In registers a strip is scaled. Row and column i are multiplied by the power of two that brings A[i][i]
-// into [2^12, 2^14): exact, and every entry of the matrix and of its factor then fits fp16. Rows past the
-// matrix's end load as zeros and are never stored.
+// into [2^12, 2^14): exact, and every entry of the matrix and of its factor then fits fp16. Entries above the
+// diagonal or past the matrix's end may hold anything: they reach no other entry, and are never stored.
 #pragma once
 #include "fragment.cuh"
 
@@ -1303,88 +1662,105 @@ DEVICE float scale_for(float diagonal) {
 
 DEVICE float reciprocal_of_power(float power_of_two) { return __uint_as_float(0x7f000000 - __float_as_uint(power_of_two)); }
 
-// The first `count` of four adjacent floats; where rows are ALIGNED, all four or none.
-DEVICE float4 load_piece(const float* from, int count) {
-  float4 four = make_float4(0, 0, 0, 0);
-  if constexpr (ALIGNED) {
-    if (count > 0) four = __ldcs(reinterpret_cast<const float4*>(from));
-  } else {
-    if (count > 0) four.x = __ldg(from);
-    if (count > 1) four.y = __ldg(from + 1);
-    if (count > 2) four.z = __ldg(from + 2);
-    if (count > 3) four.w = __ldg(from + 3);
-  }
-  return four;
-}
-
-DEVICE void store_piece(float* to, int count, const float4& four) {
-  if constexpr (ALIGNED) {
-    store_once_if(count > 0, to, four);
-  } else {
-    if (count > 0) to[0] = four.x;
-    if (count > 1) to[1] = four.y;
-    if (count > 2) to[2] = four.z;
-    if (count > 3) to[3] = four.w;
-  }
-}
+// Where rows are ALIGNED, a lane moves its own four columns. Elsewhere it can only move single floats, so a block passes
+// through this, and neighbouring lanes touch neighbouring addresses: entry i of a lane is at 2 * i + lane / 16, lane % 16.
+struct Transposer {
+  alignas(16) float cell[ALIGNED ? 4 : 256];
+};
 
 struct Strip {
-  float* output[2];  // this lane's two rows, at its columns of the first block
-  int room[2];       // columns from there to the end of the row; none in a row past the end
+  float* output;  // this lane's first entry of the first block
+  int n;
+  int rows, columns;  // from there to the matrix's edges
+  int lower;          // and to the diagonal, inclusive
   float unscale[2];
-  float diagonal;    // lanes 0 to 15: the scaled input diagonal of the strip's rows
+  Transposer* transposers;  // one for each warp of the block
 
-  // Reads strip `warp` of the tile whose corner is (top, left): from the input, or, if `resumed`, from the factor's place,
-  // where an update has left it scaled. All WARPS warps call this together.
-  template <int WARPS>
-  DEVICE void load(Block (&blocks)[WARPS], const float* input, float* factor, int n, int top, int left, int warp,
-                   float* column_scales, bool resumed = false) {
-    const float* source = resumed ? factor : input;
-    const int lane = lane_index();
-    const int index = (lane < 16 ? top : left) + 16 * warp + lane % 16;
-    diagonal = index < n ? __ldg(input + u64(index) * (n + 1)) : 1.0f;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = top + 16 * warp + fragment_row(half), column = left + fragment_column();
-      const u64 offset = u64(row) * n + column;
-      const int lower = row < n ? row + 1 - column : 0;
-      output[half] = factor + offset;
-      room[half] = row < n ? n - column : 0;
-#pragma unroll
-      for (int q = 0; q < WARPS; ++q) blocks[q].set_row(half, load_piece(source + offset + 16 * q, lower - 16 * q));
-    }
-    if (top == left) {
-#pragma unroll
-      for (int q = 1; q < WARPS; ++q)
-        if (q > warp) store(q, Block{}, false);
-    }
+  // The strip from (top, left) on, to be stored at `corner` in rows of n.
+  DEVICE Strip(float* corner, int n, int top, int left, Transposer* transposers) : n(n), transposers(transposers) {
+    const int row = top + own_row(), column = left + own_column();
+    output = corner + own_offset(), rows = n - row, columns = n - column, lower = row + 1 - column;
+  }
 
-    const float scale = scale_for(diagonal);
-    diagonal = diagonal * scale * scale;
-    if (lane >= 16) column_scales[16 * warp + lane - 16] = resumed ? 1.0f : scale;
-    barrier_sync(1, 32 * WARPS);
+  // `corner` is the strip's first entry in a matrix.
+  template <int COUNT>
+  DEVICE void load(Block (&blocks)[COUNT], const float* corner) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float row_scale = __shfl_sync(ALL_LANES, scale, fragment_row(half));
-      unscale[half] = reciprocal_of_power(row_scale);
+    for (int q = 0; q < COUNT; ++q)
 #pragma unroll
-      for (int q = 0; q < WARPS; ++q) {
-        float across[4];
-        load_four(across, column_scales + 16 * q + fragment_column());
-#pragma unroll
-        for (int c = 0; c < 4; ++c) blocks[q].at(half, c) = blocks[q].at(half, c) * (resumed ? 1.0f : row_scale) * across[c];
+      for (int i = 0; i < (ALIGNED ? 2 : 8); ++i) {
+        const float* from = corner + own_offset() + 2 * i * n + 16 * q;
+        const bool inside = 2 * i < rows && 16 * q < lower + 2 * i;
+        if constexpr (ALIGNED) blocks[q].set_row(i, inside ? __ldcs(reinterpret_cast<const float4*>(from)) : float4{});
+        else blocks[q].v[i] = inside ? __ldcs(from) : 0.0f;
       }
+  }
+
+  // Brings loaded blocks into their working form. With `scaled`, an update has already applied the scales.
+  template <int COUNT>
+  DEVICE void scale(Block (&blocks)[COUNT], const float* row_scales, const float* column_scales, bool scaled = false) {
+    const float down[2] = {row_scales[fragment_row(0)], row_scales[fragment_row(1)]};
+    unscale[0] = reciprocal_of_power(down[0]), unscale[1] = reciprocal_of_power(down[1]);
+    if constexpr (!ALIGNED) {
+#pragma unroll
+      for (int q = 0; q < COUNT; ++q) blocks[q] = to_fragment(blocks[q]);
     }
+    if (scaled) return;
+#pragma unroll
+    for (int q = 0; q < COUNT; ++q) {
+      float across[4];
+      load_four(across, column_scales + 16 * q + fragment_column());
+#pragma unroll
+      for (int i = 0; i < 8; ++i) blocks[q].at(i / 4, i % 4) = blocks[q].at(i / 4, i % 4) * down[i / 4] * across[i % 4];
+    }
+  }
+
+  DEVICE void store_zeros(int first, int end) const {
+#pragma unroll 1
+    for (int q = first; q < end; ++q) write(q, Block{});
   }
 
   // Writes block q of the factor.
-  DEVICE void store(int q, const Block& block, bool scaled = true) const {
+  DEVICE void store(int q, Block block) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float4 four = block.row(half);
-      const float by = scaled ? unscale[half] : 1.0f;
-      store_piece(output[half] + 16 * q, room[half] - 16 * q, make_float4(four.x * by, four.y * by, four.z * by, four.w * by));
+    for (int i = 0; i < 8; ++i) block.at(i / 4, i % 4) *= unscale[i / 4];
+    write(q, ALIGNED ? block : from_fragment(block));
+  }
+
+ private:
+  static DEVICE int own_row() { return ALIGNED ? fragment_row(0) : lane_index() / 16; }
+  static DEVICE int own_column() { return ALIGNED ? fragment_column() : lane_index() % 16; }
+  DEVICE int own_offset() const { return own_row() * n + own_column(); }
+
+  DEVICE void write(int q, const Block& block) const {
+#pragma unroll
+    for (int i = 0; i < (ALIGNED ? 2 : 8); ++i) {
+      const bool inside = 2 * i < rows && 16 * q < columns;
+      if constexpr (ALIGNED) store_once_if(inside, output + 16 * q + 2 * i * n, block.row(i));
+      else store_if(inside, output + 16 * q + 2 * i * n, block.v[i]);
     }
+  }
+
+  DEVICE Block to_fragment(Block block) const {
+    float* cell = transposers[threadIdx.x / 32].cell;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) cell[32 * i + lane_index()] = block.v[i];
+    __syncwarp();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) block.set_row(half, four_at(cell + 16 * fragment_row(half) + fragment_column()));
+    return block;
+  }
+
+  DEVICE Block from_fragment(Block block) const {
+    float* cell = transposers[threadIdx.x / 32].cell;
+    __syncwarp();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) four_at(cell + 16 * fragment_row(half) + fragment_column()) = block.row(half);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) block.v[i] = cell[32 * i + lane_index()];
+    return block;
   }
 };
 """,
@@ -1486,35 +1862,48 @@ class CudaKernel:
 
 TILE = 128
 STAMP_WORDS = 14
-_STRIP_SCRATCH_BYTES = 4096  # a PivotBlock and a panel block
 _SLAB_BYTES = 4096
+_STAGE_BYTES = 4 * _SLAB_BYTES
+_MOST_STAGES = 7  # a longer ring would shrink L1, which holds the input loads that are in flight
+_FOUR_PRODUCTS_BELOW = 384
+_STASH_BYTES = 36 * 1024
 _DIAGONAL_STEPS_BYTES = 44 * 1024
-_MAILBOX_AND_BARRIER_BYTES = 1536
+_MAILBOX_AND_BARRIER_BYTES = 512 + 3072
 _MATRICES = (Address(Buffer.INPUT), Address(Buffer.OUTPUT))
 
 
 def _cuda_kernel(name: str, problem: Problem, **defines: int) -> CudaKernel:
-    defines["ALIGNED"] = problem.aligned and problem.n % 4 == 0
+    defines["ALIGNED"] = problem.rows_aligned
     return CudaKernel(f"cholesky_{name}", f"{name}.cu", tuple((k, int(v)) for k, v in defines.items()), CUDA_SOURCES)
 
 
-def registers_plan(problem: Problem, lanes: int = 32, warps: int = 4) -> Plan:
-    """For n <= 32: up to `lanes` lanes a matrix."""
-    batch, n = problem.batch, problem.n
+def _strip_bytes(problem: Problem) -> int:
+    """Shared memory for each strip: a PivotBlock, a panel block and a Transposer."""
+    return 3072 + 1024 + (16 if problem.rows_aligned else 1024)
+
+
+def registers_plan(problem: Problem) -> Plan:
+    """For n <= 32: one lane a row."""
+    batch, n, warps = problem.batch, problem.n, 4
     size = 8 if n <= 8 else 16 if n <= 16 else 32
-    lanes = min(lanes, size)
-    matrices = warps * 32 // lanes
-    shared = 4 * matrices * (size * (size + 4) + lanes)
-    kernel = _cuda_kernel("registers", problem, SIZE=size, GROUP=lanes, WARPS=warps, SHARED_BYTES=shared)
+    matrices = warps * 32 // size
+    shared = 4 * matrices * size * (size + 5)
+    resident = 4 if size == 16 else 0  # 0 leaves the registers to the assembler, whose choice spills at 16
+    kernel = _cuda_kernel("registers", problem, SIZE=size, WARPS=warps, RESIDENT=resident, SHARED_BYTES=shared)
     return Plan("registers", (Launch(kernel, -(-batch // matrices), 32 * warps, shared, (*_MATRICES, batch, n)),))
 
 
-def block_plan(problem: Problem, resident: int = 0) -> Plan:
+def block_plan(problem: Problem, card: Card) -> Plan:
     """For n <= 128: one block a matrix, one warp for every 16 rows."""
     strips = -(-problem.n // 16)
-    shared = strips * (_STRIP_SCRATCH_BYTES + 64)
-    resident = resident or {1: 16, 2: 10, 3: 6, 4: 5, 5: 3, 6: 2, 7: 2, 8: 2}[strips]
-    kernel = _cuda_kernel("block", problem, STRIPS=strips, RESIDENT=resident, SHARED_BYTES=shared)
+    shared = strips * (_strip_bytes(problem) + 64)
+    gathered = strips * (1024 * strips + 16)
+    gather = not problem.rows_aligned and strips > 3 and shared + gathered <= card.shared_bytes
+    shared += gather * gathered
+    resident = {1: 16, 2: 10, 3: 6, 4: 5, 5: 3, 6: 2, 7: 2, 8: 2}[strips]  # the most that leave no spills
+    kernel = _cuda_kernel(
+        "block", problem, STRIPS=strips, RESIDENT=resident, GATHER=gather, FOUR_PRODUCTS=1, SHARED_BYTES=shared
+    )
     return Plan("block", (Launch(kernel, problem.batch, 32 * strips, shared, (*_MATRICES, problem.n)),))
 
 
@@ -1527,8 +1916,9 @@ class Dataflow:
     fast: bool = False  # one guarded fp16 product, then a launch that redoes the flagged matrices
     group: int = 1 << 30  # matrices whose tiles take turns
     band: int = 1  # columns of tiles that go row by row together
-    stages: int = 8
+    express: bool = False  # shorten the pivot chain, at some cost in throughput
     stamps: bool = False  # append a timeline to the workspace
+    debug: tuple[tuple[str, int], ...] = ()  # further defines: DELAYS, POLL_LIMIT
 
     @property
     def tiles(self) -> int:
@@ -1552,8 +1942,8 @@ class Dataflow:
 
     @property
     def control_words(self) -> int:
-        """A header, a redo mark for each matrix and a counter for each row of tiles."""
-        return 32 + self.problem.batch * (self.tiles + 1)
+        """A header, a redo mark for each matrix and counters for each row of tiles."""
+        return 32 + self.problem.batch * (4 * self.tiles + 1)
 
     def tickets(self, first: int, end: int) -> int:
         """The number of tiles in columns `first` to `end`."""
@@ -1564,27 +1954,30 @@ class Dataflow:
         problem, card = self.problem, self.card
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
-        fixed_bytes = 8 * _STRIP_SCRATCH_BYTES + _MAILBOX_AND_BARRIER_BYTES
-        stages = min(self.stages, (card.shared_bytes - fixed_bytes) // (4 * _SLAB_BYTES))
-        shared = stages * 4 * _SLAB_BYTES + fixed_bytes
+        fixed_bytes = 8 * _strip_bytes(problem) + _MAILBOX_AND_BARRIER_BYTES + _STASH_BYTES * self.express
+        stages = min(_MOST_STAGES, (card.shared_bytes - fixed_bytes) // _STAGE_BYTES)
+        shared = stages * _STAGE_BYTES + fixed_bytes
         kernel = _cuda_kernel(
             "dataflow",
             problem,
             FAST=fast,
             REDO=redo,
+            EXPRESS=self.express,
             PANELS=panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable,
             STAGES=stages,
-            DEPTH=2 if fast else 1,
+            FOUR_PRODUCTS=problem.n < _FOUR_PRODUCTS_BELOW and not fast,
             STAMPS=self.stamps and not redo,
             SHARED_BYTES=shared,
+            **dict(self.debug),
         )
         side, redo_list, operands, stamps = (
             Address(Buffer.WORKSPACE, offset) for offset in (self.side_at, 0, operands_at, self.workspace_bytes)
         )
         places = (*_MATRICES, side, redo_list, Address(Buffer.CONTROL), operands, stamps)
         numbers = (problem.batch, problem.n, min(problem.batch, self.group), self.band, first, end)
-        return Launch(kernel, min(self.tickets(first, end), card.multiprocessors), 320, shared, (*places, *numbers))
+        blocks = min(self.tickets(first, end), card.multiprocessors)
+        return Launch(kernel, blocks, 320, shared, (*places, *numbers))
 
     def redo_launches(self) -> tuple[Launch, ...]:
         """What must end a plan that used `launch`: in fast precision, the redo of flagged matrices."""
@@ -1608,24 +2001,35 @@ class Dataflow:
 
 # Rounding errors of single fp16 products can line up to 2^-10, which the leaderboard's tolerance covers from n = 410.
 FAST_FROM = 512
+EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
 
 
 def dataflow_options(problem: Problem, card: Card) -> dict[str, int | str]:
     """The dataflow kernel's default settings."""
-    batch, n = problem.batch, problem.n
-    tiles = -(-n // TILE)
-    # Below this much work for each step of the pivot chain, full precision is as quick as a second launch.
-    fast = problem.precision == "fast" and n >= FAST_FROM and (batch * tiles * tiles > 400 or tiles >= 12)
+    batch, tiles = problem.batch, -(-problem.n // TILE)
+    column = batch * tiles  # tiles that can be at work in one step of the pivot chain
     # Enough matrices at once to keep every block busy, and few enough for their side copies to stay in L2.
-    groups = max(1, round(batch * tiles / (2 * card.multiprocessors)))
-    band = 2 if tiles >= 64 else 1
-    return {"family": "dataflow", "fast": int(fast), "group": -(-batch // groups), "band": band}
+    groups = max(1, round(column / (2 * card.multiprocessors)))
+    return {
+        "family": "dataflow",
+        "fast": int(problem.precision == "fast" and problem.n >= FAST_FROM),
+        "group": -(-batch // groups),
+        "band": 1 if tiles < 64 else 2 if tiles < 96 else 3,
+        # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
+        "express": int(4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors),
+    }
 
 
 def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:
     """Options may come from a table: they choose fast precision only where the problem allows it."""
-    fast = bool(options.get("fast")) and problem.precision == "fast" and problem.n >= FAST_FROM
-    return Dataflow(problem, card, fast, int(options.get("group", problem.batch)), int(options.get("band", 1)))
+    chosen = {**dataflow_options(problem, card), **options}
+    fast = bool(chosen["fast"]) and problem.precision == "fast" and problem.n >= FAST_FROM
+    group, band = int(chosen["group"]), int(chosen["band"])
+    if group < 1 or band < 1:
+        raise ValueError(f"expected a group and a band of at least 1, got {group} and {band}")
+    return Dataflow(
+        problem, card, fast, group, band, bool(chosen["express"]) and card.shared_bytes >= EXPRESS_SHARED_BYTES
+    )
 
 
 class CudaEngine:
@@ -1636,11 +2040,11 @@ class CudaEngine:
         if problem.dtype != "float32" or card.capability < (8, 0):
             return []
         if problem.n <= 32:
-            return [{"family": "registers", "lanes": lanes} for lanes in (32, 16)]
+            return [{"family": "registers"}]
         if problem.n <= TILE:
             return [{"family": "block"}]
         default = dataflow_options(problem, card)
-        changes: list[Options] = [{}, {"band": 2 * int(default["band"])}]
+        changes: list[Options] = [{}, {"express": 1 - int(default["express"])}, {"band": int(default["band"]) + 1}]
         if problem.precision == "fast" and problem.n >= FAST_FROM:
             changes.append({"fast": 1 - int(default["fast"])})
         if problem.batch > 16:
@@ -1651,36 +2055,2008 @@ class CudaEngine:
         """The plan for one of the candidates."""
         family = options.get("family")
         if family == "registers" and problem.n <= 32:
-            return registers_plan(problem, int(options.get("lanes", 32)))
+            return registers_plan(problem)
         if family == "block" and problem.n <= TILE:
-            return block_plan(problem)
+            return block_plan(problem, card)
         if family == "dataflow":
             return dataflow_from(problem, card, options).plan()
         raise ValueError(f"the CUDA engine has no kernel family {family!r} for n = {problem.n}")
 
 
 # ======================================================================================================================
+# fastchol.engines.cute.tiling
+#
+# How an update is cut into tiles, and a tile into stages. The host and the kernels share this arithmetic.
+# ======================================================================================================================
+
+class CuteTiling:
+    """A cluster of two blocks computes a tile of 256 rows. Each takes 128 of them, and both need the same columns.
+
+    Operands travel in boxes of 128 rows by 64 halves. A stage holds a block's own rows, one box for each part, and then
+    the two shared boxes: the two halves of the tile's columns or, in full precision, their two parts.
+    """
+
+    BOX_ROWS = 128
+    BOX_DEPTH = 64  # 128 bytes, the widest swizzle
+    BOX_BYTES = 2 * BOX_ROWS * BOX_DEPTH
+    ROWS = 2 * BOX_ROWS
+    RING_BYTES = 12 * BOX_BYTES
+    SHARED_BYTES = RING_BYTES + 1024  # then a draft of the tensor map, and the barriers
+    MAP_BYTES = 128
+    WORKERS = 8  # warps; a third warpgroup holds the loader
+    THREADS = 384
+
+    def __init__(self, parts: int) -> None:
+        self.parts = parts
+        self.columns = 256 // parts  # full precision keeps a partial sum beside each total
+        self.stage_bytes = (parts + 2) * self.BOX_BYTES
+        self.stages = self.RING_BYTES // self.stage_bytes
+
+    def count(self, rows: int, columns: int) -> int:
+        """The tiles that reach the lower trapezoid of so many rows and columns."""
+        down, across = -(-rows // self.ROWS), -(-columns // self.columns)
+        sloped = across // self.parts
+        return self.parts * sloped * (sloped + 1) // 2 + (down - sloped) * across
+
+    def locate(self, index: Any, across: Any, least: Callable[[Any, Any], Any], root: Callable[[Any], Any]) -> Any:
+        """The row and column of a tile, counted row by row, so that tiles which run together share operands in L2.
+
+        Row r has `parts * (r + 1)` tiles, up to `across`. `least` and `root` are the minimum and the integer square
+        root, on the host or in the kernel. The 5 keeps the radicand clear of odd squares, where rounding could tell.
+        """
+        sloped = least((root(8 * (index // self.parts) + 5) - 1) // 2, across // self.parts)
+        rest = index - self.parts * sloped * (sloped + 1) // 2
+        return sloped + rest // across, rest % across
+
+
+# ======================================================================================================================
+# fastchol.engines.cute.tracer
+#
+# The CuTe DSL, imported on first use, as a tracer: running a Python function once emits a kernel.
+#
+# The DSL's source rewriter is off, since it would tie kernels to modules that import the DSL at the top. So a plain `for`
+# or `if` is resolved while tracing, and `loop` and `when` are those that run on the GPU.
+# ======================================================================================================================
+
+_CUTE_LOCK = threading.Lock()  # the DSL keeps one compilation's state in a global
+
+
+class CuteTracer:
+    """The DSL's modules, and control flow and inline PTX on top of them."""
+
+    def __init__(self) -> None:
+        try:
+            import cutlass
+            from cutlass import cute
+            from cutlass._mlir import ir
+            from cutlass._mlir.dialects import llvm, scf
+        except ImportError as error:
+            raise BuildError(f"the CuTe engine needs nvidia-cutlass-dsl; install fastchol[cute]: {error}") from error
+        self.cutlass: Any = cutlass
+        self.cute: Any = cute
+        self._ir, self._llvm, self._scf = ir, llvm, scf
+        self._types = {"h": cutlass.Int16, "r": cutlass.Int32, "l": cutlass.Int64, "f": cutlass.Float32}
+
+    def loop(self, *bounds: Any) -> Iterator[Any]:
+        """Like `range`, at run time. Values pass between iterations only through tensors."""
+        cutlass = self.cutlass
+        for index in cutlass.for_generate(*map(cutlass.Int32, bounds), unroll=cutlass.LoopUnroll(count=1)):
+            yield cutlass.Int32(index)
+            cutlass.yield_out()
+
+    @contextlib.contextmanager
+    def when(self, condition: Any) -> Iterator[None]:
+        """Like `if`, at run time."""
+        with self._ir.InsertionPoint(self._scf.IfOp(condition.ir_value()).then_block):
+            yield
+            self._scf.yield_([])
+
+    def ptx(self, text: str, kinds: str = "", *operands: Any, results: str = "") -> list[Any]:
+        """Inline PTX, with one constraint letter for each operand and each result. `$0` is the first result."""
+        types = [self._types[kind] for kind in results]
+        packed = self._llvm.StructType.get_literal([t.mlir_type for t in types]) if len(types) > 1 else None
+        value = self._llvm.inline_asm(
+            packed or (types[0].mlir_type if types else None),
+            [self._types[kind](operand).ir_value() for kind, operand in zip(kinds, operands, strict=True)],
+            text,
+            ",".join([*(f"={kind}" for kind in results), *kinds, "~{memory}"]),
+            has_side_effects=True,
+        )
+        if packed is None:
+            return [t(value) for t in types]
+        return [t(self._llvm.extractvalue(t.mlir_type, value, [i])) for i, t in enumerate(types)]
+
+    @staticmethod
+    def entry(words: int) -> str:
+        """What the DSL names the kernel that `compile` makes."""
+        return f"kernel_cutlass_triangular_update_{'Int64' * words}_0"
+
+    def compile(self, body: Callable[..., None], words: int, threads: int, cluster: int, architecture: str) -> bytes:
+        """The cubin of a kernel that runs `body` on so many 64-bit arguments. Needs no GPU."""
+        cute, ir = self.cute, self._ir
+
+        def triangular_update(arguments: Any) -> None:
+            # With the cluster's size in the cubin, a plain launch or graph node starts it.
+            attributes = ir.InsertionPoint.current.block.owner.attributes
+            attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get([cluster, 1, 1])
+            body(*arguments)
+
+        def launcher() -> None:  # never called: the DSL compiles only kernels that something launches
+            kernel = cute.kernel(preprocess=False)(triangular_update)
+            launch = kernel(tuple(self.cutlass.Int64(self.cutlass.Int64(0).ir_value()) for _ in range(words)))
+            launch.launch(grid=(cluster, 1, 1), block=(threads, 1, 1), smem=0, min_blocks_per_mp=1)
+
+        with _CUTE_LOCK, tempfile.TemporaryDirectory() as folder:
+            try:
+                options = f"--gpu-arch {architecture} --keep-cubin --dump-dir '{folder}'"
+                compiled = cute.compile(cute.jit(preprocess=False)(launcher), options=options, no_jit_engine=True)
+            except Exception as error:
+                raise BuildError(f"the CuTe DSL could not compile the update for {architecture}: {error}") from error
+        cubin = bytes(compiled.__cubin__)
+        if f"{self.entry(words)}\0".encode() not in cubin:
+            raise BuildError(
+                f"nvidia-cutlass-dsl {self.cutlass.__version__} names kernels unlike 4.5; install fastchol[cute]"
+            )
+        return cubin
+
+
+# ======================================================================================================================
+# fastchol.engines.cute.update
+#
+# The triangular update, less its tensor core instructions. See `Update` for what it computes.
+#
+# Persistent clusters of two blocks take the lower tiles in turn. In each block a loader warp fills a ring of stages by
+# TMA: its own rows, and one of the two shared boxes, which it multicasts to both blocks. So a stage is refilled only when
+# both blocks have emptied it. Eight worker warps each end a tile with the sums of 16 rows in registers, and write them.
+# Clusters never wait for one another.
+#
+# TMA weaves the operands' rows: row `4 * q + 2 * h + e` of each 16 lands in place `8 * h + 2 * q + e`. The two pairs of
+# sums that a lane gets in 16 columns are then four adjacent entries of the matrix, which it reads and writes at once.
+# ======================================================================================================================
+
+class CuteTile(NamedTuple):
+    """A block's half of a tile, as run-time values."""
+
+    turn: Any  # how many tiles the block has had before
+    matrix: Any
+    top: Any
+    left: Any
+
+
+class CuteUpdate(ABC):
+    """Traces the kernel. A subclass supplies the products."""
+
+    ARGUMENTS = 10
+
+    def __init__(self, dsl: CuteTracer, tiling: CuteTiling, aligned: bool) -> None:
+        self.dsl, self.tiling, self.aligned = dsl, tiling, aligned
+        self.cute, self.arch = dsl.cute, dsl.cute.arch
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Sets up `emptied` and whatever else the products need. Every thread runs it, before the first barrier."""
+
+    @abstractmethod
+    def assist(self) -> None:
+        """What the warp after the loader does."""
+
+    @abstractmethod
+    def strip_row(self) -> Any:
+        """The first of this worker's 16 rows, among the block's 128."""
+
+    @abstractmethod
+    def strip_sums(self, tile: CuteTile) -> Sequence[Any]:
+        """A lane's sums. In woven order, entry i is in row `lane // 4 + i // 2 % 2 * 8` of the strip, and in column
+        `i // 4 * 8 + lane % 4 * 2 + i % 2`.
+        """
+
+    def trace(self, source: Any, target: Any, operands: Any, maps: Any, *sizes: Any) -> None:
+        """The kernel. `maps` has room for a tensor map for each block."""
+        dsl, arch, tiling, cutlass = self.dsl, self.arch, self.tiling, self.dsl.cutlass
+        self.source, self.target = source, target
+        self.batch, self.n, self.first, self.end, self.side, self.per_matrix = map(cutlass.Int32, sizes)
+        self.steps = self.first // tiling.BOX_DEPTH
+        self.block, self.lane = arch.block_idx()[0], arch.lane_idx()
+        self.warp = arch.make_warp_uniform(arch.thread_idx()[0] // 32)
+        self.rank = self.block % 2
+        clusters = arch.grid_dim()[0] // 2
+        self.turns = (self.batch * self.per_matrix - self.block // 2 + clusters - 1) // clusters
+
+        self.ring = arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
+        self.filled = self.cute.recast_ptr(self.ring + (tiling.RING_BYTES + tiling.MAP_BYTES), dtype=cutlass.Int64)
+        self.emptied = self.filled + tiling.stages
+        self.init_barriers(self.filled, tiling.stages, arrivals=1)
+        self.prepare()
+        arch.mbarrier_init_fence()
+        arch.sync_threads()
+        arch.cluster_arrive()
+        arch.cluster_wait()
+
+        def work() -> None:
+            arch.setmaxregister_increase(232)
+            for tile in self.tiles():
+                diagonals = self.load_diagonals(tile)
+                self.write_strip(tile, diagonals, self.strip_sums(tile))
+
+        def serve() -> None:
+            arch.setmaxregister_decrease(40)
+            with dsl.when(self.warp == tiling.WORKERS):
+                self.run_loader(operands, maps + self.block * tiling.MAP_BYTES)
+            with dsl.when(self.warp == tiling.WORKERS + 1):
+                self.assist()
+
+        cutlass.if_generate(self.warp < tiling.WORKERS, work, serve)
+
+    def init_barriers(self, barriers: Any, count: int, arrivals: int) -> None:
+        """One thread sets up `count` adjacent barriers."""
+        with self.dsl.when(self.arch.thread_idx()[0] == 0):
+            for index in range(count):
+                self.arch.mbarrier_init(barriers + index, arrivals)
+
+    def tiles(self) -> Iterator[CuteTile]:
+        """A run-time loop over this block's tiles."""
+        tiling, cutlass = self.tiling, self.dsl.cutlass
+        across = (self.end - self.first + tiling.columns - 1) // tiling.columns
+
+        def root(value: Any) -> Any:
+            return cutlass.Int32(self.dsl.ptx("sqrt.approx.f32 $0, $1;", "f", value, results="f")[0])
+
+        for turn in self.dsl.loop(self.turns):
+            index = self.block // 2 + turn * (self.arch.grid_dim()[0] // 2)
+            row, column = tiling.locate(index % self.per_matrix, across, cutlass.min, root)
+            top = self.first + row * tiling.ROWS + self.rank * tiling.BOX_ROWS
+            yield CuteTile(turn, index // self.per_matrix, top, self.first + column * tiling.columns)
+
+    def ring_place(self, count: Any) -> tuple[Any, Any]:
+        """The round and the stage of the ring's `count`-th use. Unsigned division is the cheaper one."""
+        cutlass = self.dsl.cutlass
+        rounds = cutlass.Int32(cutlass.Uint32(count) // cutlass.Uint32(self.tiling.stages))
+        return rounds, count - rounds * self.tiling.stages
+
+    def await_stage(self, barriers: Any, count: Any, lag: int = 0) -> Any:
+        """Waits for the barrier of the ring's `count`-th use, or that of `lag` rounds before, and returns the stage."""
+        rounds, stage = self.ring_place(count)
+        self.arch.mbarrier_wait(barriers + stage, (rounds + lag) & 1)
+        return stage
+
+    def products(self, stage: Any) -> list[tuple[Any, Any]]:
+        """The pairs of boxes to multiply, as pointers. Small terms go first, since tensor cores truncate."""
+        tiling, cute = self.tiling, self.cute
+        start = (self.ring + stage * tiling.stage_bytes).align(1024)
+
+        def box(index: int) -> Any:
+            return cute.recast_ptr(
+                start + index * tiling.BOX_BYTES, cute.make_swizzle(3, 4, 3), self.dsl.cutlass.Float16
+            )
+
+        pairs = [(0, 1)] if tiling.parts == 1 else [(1, 2), (0, 3), (0, 2)]
+        return [(box(left), box(right)) for left, right in pairs]
+
+    def byte_offset(self, matrix: Any, row: Any, column: Any) -> Any:
+        """Of an entry of the input or the output."""
+        return 4 * ((self.dsl.cutlass.Int64(matrix) * self.n + row) * self.n + column)
+
+    # ---- The loader
+
+    def make_tensor_map(self, operands: Any, place: Any) -> None:
+        """Describes the operands to the TMA unit. Made here and not on the host, the launch needs only plain words."""
+        dsl, tiling = self.dsl, self.tiling
+        draft = self.ring.toint() + tiling.RING_BYTES
+        dsl.ptx("st.shared.b32 [$0], 0;", "r", draft + 4 * self.lane)
+        self.arch.sync_warp()
+
+        def put(field: str, value: Any, dimension: int | None = None) -> None:
+            bits, kind = (64, "l") if field in ("global_address", "global_stride") else (32, "r")
+            text = f"tensormap.replace.tile.{field}.shared::cta.b1024.b{bits} [$0], "
+            text += "" if dimension is None else f"{dimension}, "
+            if isinstance(value, int):
+                dsl.ptx(f"{text}{value};", "r", draft)
+            else:
+                dsl.ptx(f"{text}$1;", f"r{kind}", draft, value)
+
+        pitch = 2 * dsl.cutlass.Int64(self.side)
+        # Along a row, then the rows of a group of 16 in woven order, then the groups of all planes.
+        extents = (self.first, 2, 4, 2, self.batch * tiling.parts * (self.side // 16))
+        box = (tiling.BOX_DEPTH, 2, 4, 2, tiling.BOX_ROWS // 16)
+        with dsl.when(self.lane == 0):
+            put("global_address", operands)
+            put("rank", len(box) - 1)
+            for dimension in range(len(box)):
+                put("global_dim", extents[dimension], dimension)
+                put("box_dim", box[dimension], dimension)
+                put("element_stride", 1, dimension)
+            for dimension, rows in enumerate((1, 4, 2, 16)):
+                put("global_stride", pitch * rows, dimension)
+            put("elemtype", 6)  # fp16
+            put("swizzle_mode", 3)  # 128 bytes
+        self.arch.sync_warp()
+        publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
+        dsl.ptx(f"{publish} [$0], [$1], 128;", "lr", place, draft)
+        dsl.ptx("fence.proxy.tensormap::generic.acquire.gpu [$0], 128;", "l", place)
+        self.arch.cp_async_bulk_commit_group()  # the copy above is a bulk one underneath
+        self.arch.cp_async_bulk_wait_group(0, read=True)
+        self.arch.sync_warp()
+
+    def run_loader(self, operands: Any, tensor_map: Any) -> None:
+        """Fills the ring, running ahead into the next tile while the workers write."""
+        dsl, tiling = self.dsl, self.tiling
+        self.make_tensor_map(operands, tensor_map)
+        copy = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        places = "[$0], [$1, {$2, 0, 0, 0, $3}], [$4]"
+        for tile in self.tiles():
+            plane, matrix = self.side // 16, tile.matrix * tiling.parts * (self.side // 16)  # in groups of rows
+            own = matrix + tile.top // 16
+            shared = matrix + tile.left // 16 + self.rank * (tiling.BOX_ROWS // 16 if tiling.parts == 1 else plane)
+            for step in dsl.loop(self.steps):
+                stage = self.await_stage(self.emptied, tile.turn * self.steps + step, lag=1)
+                start, filled = self.ring.toint() + stage * tiling.stage_bytes, self.filled + stage
+                source = (tensor_map, step * tiling.BOX_DEPTH)
+                with self.arch.elect_one():
+                    self.arch.mbarrier_arrive_and_expect_tx(filled, tiling.stage_bytes)
+                    box = start + (tiling.parts + self.rank) * tiling.BOX_BYTES
+                    text = f"{copy}.multicast::cluster {places}, $5;"
+                    dsl.ptx(text, "rlrrrh", box, *source, shared, filled.toint(), 0b11)
+                    for part in range(tiling.parts):
+                        box = start + part * tiling.BOX_BYTES
+                        dsl.ptx(f"{copy} {places};", "rlrrr", box, *source, own + part * plane, filled.toint())
+        # The block must outlive its partner's last arrivals on these barriers.
+        for extra in range(tiling.stages):
+            self.await_stage(self.emptied, self.turns * self.steps + extra, lag=1)
+
+    # ---- The workers
+
+    def row_end(self, row: Any) -> Any:
+        """The column at which the update's part of a row ends."""
+        cutlass = self.dsl.cutlass
+        return cutlass.Int32(cutlass.select_(row < self.n, cutlass.min(row + 1, self.end), 0))
+
+    def lane_rows(self, tile: CuteTile) -> list[Any]:
+        """The two rows in which this lane has sums."""
+        return [tile.top + self.strip_row() + self.lane // 8 * 4 + 2 * half + self.lane // 4 % 2 for half in range(2)]
+
+    def load_diagonals(self, tile: CuteTile) -> list[Any]:
+        """The bits of the input's diagonal at this lane's rows, and then at every 32nd of the tile's columns."""
+        indices = [*self.lane_rows(tile), *(tile.left + c + self.lane for c in range(0, self.tiling.columns, 32))]
+        inside = (self.dsl.cutlass.min(index, self.n - 1) for index in indices)
+        places = (self.source + self.byte_offset(tile.matrix, index, index) for index in inside)
+        return [self.dsl.ptx("ld.global.nc.b32 $0, [$1];", "l", place, results="r")[0] for place in places]
+
+    def scale_for(self, bits: Any) -> Any:
+        """The power of two that scales the row and column of this diagonal entry."""
+        exponent = 197 - (((bits >> 23 & 255) + 1) >> 1)
+        return self.dsl.ptx("mov.b32 $0, $1;", "r", exponent << 23, results="f")[0]
+
+    def load_four(self, row: Any, room: Any, column: int) -> list[Any]:
+        """Four floats, from `column` past the address `row`. Where rows are aligned, the first decides for all.
+
+        Those at `room` or beyond are zeros: a register that is only sometimes written stays live for good, and spills.
+        """
+        if self.aligned:
+            zeros = " ".join(f"mov.b32 ${index}, 0;" for index in range(4))
+            load = f"ld.global.cs.v4.f32 {{$0, $1, $2, $3}}, [$4 + {4 * column}]"
+            text = f"{{ .reg .pred p; {zeros} setp.gt.s32 p, $5, {column}; @p {load}; }}"
+            return self.dsl.ptx(text, "lr", row, room, results="ffff")
+        text = "{{ .reg .pred p; mov.b32 $0, 0; setp.gt.s32 p, $2, {}; @p ld.global.f32 $0, [$1 + {}]; }}"
+        return [self.dsl.ptx(text.format(c, 4 * c), "lr", row, room, results="f")[0] for c in range(column, column + 4)]
+
+    def store_four(self, row: Any, room: Any, column: int, values: Sequence[Any]) -> None:
+        """The reverse of `load_four`. What an aligned store writes past `room` is above the diagonal."""
+        guard = "{ .reg .pred p; setp.gt.s32 p, $1, "
+        if self.aligned:
+            text = f"{guard}{column}; @p st.global.v4.f32 [$0 + {4 * column}], {{$2, $3, $4, $5}}; }}"
+            self.dsl.ptx(text, "lrffff", row, room, *values)
+            return
+        for c, value in enumerate(values, start=column):
+            self.dsl.ptx(f"{guard}{c}; @p st.global.f32 [$0 + {4 * c}], $2; }}", "lrf", row, room, value)
+
+    def write_strip(self, tile: CuteTile, diagonals: Sequence[Any], sums: Sequence[Any]) -> None:
+        """Takes the sums from the scaled input, into the output."""
+        scales = [self.scale_for(bits) for bits in diagonals]
+        mine = self.lane % 4 * 4  # this lane's first column in each group of 16
+        offsets = [self.byte_offset(tile.matrix, row, tile.left + mine) for row in self.lane_rows(tile)]
+        rooms = [self.row_end(row) - tile.left - mine for row in self.lane_rows(tile)]
+        sources, targets = ([start + offset for offset in offsets] for start in (self.source, self.target))
+        for start in range(0, self.tiling.columns, 128):  # as many loads in flight as the registers hold
+            groups = range(start, start + 128, 16)
+            loaded = [[self.load_four(sources[half], rooms[half], group) for half in range(2)] for group in groups]
+            for group, entries in zip(groups, loaded, strict=True):
+                across = [self.arch.shuffle_sync(scales[2 + group // 32], group % 32 + mine + c) for c in range(4)]
+                for half in range(2):
+                    terms = [sums[group // 2 + 2 * half + index] for index in (0, 1, 4, 5)]
+                    values = [entries[half][c] * scales[half] * across[c] - terms[c] for c in range(4)]
+                    self.store_four(targets[half], rooms[half], group, values)
+
+
+# ======================================================================================================================
+# fastchol.engines.cute.blackwell
+#
+# The update's products on Blackwell, with `tcgen05`. Compiled and inspected, but never run: see docs/cute.md.
+#
+# The warp after the loader issues all products, into two buffers of tensor memory in turn. A buffer takes one run of
+# stages: a whole tile's or, in full precision, a single one. The workers drain one buffer while the other fills.
+# ======================================================================================================================
+
+class CuteBlackwellUpdate(CuteUpdate):
+    """For sm_100a."""
+
+    def prepare(self) -> None:
+        """Both blocks' issuers release a stage. Tensor memory has 512 columns, all of which fast precision takes."""
+        tiling = self.tiling
+        self.summed = self.emptied + tiling.stages
+        self.drained = self.summed + 2
+        self.memory_slot = self.cute.recast_ptr(self.drained + 2, dtype=self.dsl.cutlass.Int32)
+        self.runs: Any = 1 if tiling.parts == 1 else self.steps  # in a tile
+        self.run_steps: Any = self.steps if tiling.parts == 1 else 1
+        self.init_barriers(self.emptied, tiling.stages, arrivals=2)
+        self.init_barriers(self.summed, 2, arrivals=1)
+        self.init_barriers(self.drained, 2, arrivals=tiling.WORKERS)
+        with self.dsl.when(self.warp == tiling.WORKERS + 1):
+            self.arch.alloc_tmem(2 * tiling.columns, self.memory_slot, is_two_cta=False)
+            self.arch.relinquish_tmem_alloc_permit(is_two_cta=False)
+        self.dsl.ptx("tcgen05.fence::before_thread_sync;")
+
+    def tensor_memory(self) -> Any:
+        """The first buffer. An address is a row times 2^16 plus a column."""
+        return self.arch.retrieve_tmem_ptr(self.dsl.cutlass.Float32, 16, self.memory_slot)
+
+    def await_buffer(self, barriers: Any, run: Any, lag: int = 0) -> None:
+        """Waits for the barrier of a run's buffer, or for its use `lag` rounds before."""
+        self.arch.mbarrier_wait(barriers + (run & 1), ((run >> 1) + lag) & 1)
+        self.dsl.ptx("tcgen05.fence::after_thread_sync;")
+
+    def multiply_stage(self, count: Any, buffer: Any, adding: Any) -> None:
+        """Starts the products of the ring's `count`-th stage, which both loaders may refill once they are done."""
+        cute, cutlass, tiling = self.cute, self.dsl.cutlass, self.tiling
+        tcgen05, major = cute.nvgpu.tcgen05, cute.nvgpu.OperandMajorMode.K
+        shape, source = (tiling.BOX_ROWS, tiling.columns), tcgen05.OperandSource.SMEM
+        atom = tcgen05.MmaF16BF16Op(
+            cutlass.Float16, cutlass.Float32, (*shape, 16), tcgen05.CtaGroup.ONE, source, major, major
+        )
+        mma = cute.make_tiled_mma(atom)
+        whole = mma.get_slice(0)
+        sums = cute.make_tensor(buffer, mma.make_fragment_C(mma.partition_shape_C(shape)).layout)
+
+        def operand(box: Any, rows: int) -> Any:
+            return cute.make_tensor(box, cute.make_layout((rows, tiling.BOX_DEPTH), stride=(tiling.BOX_DEPTH, 1)))
+
+        stage = self.await_stage(self.filled, count)
+        self.dsl.ptx("tcgen05.fence::after_thread_sync;")
+        for left_box, right_box in self.products(stage):
+            left = mma.make_fragment_A(whole.partition_A(operand(left_box, tiling.BOX_ROWS)))
+            right = mma.make_fragment_B(whole.partition_B(operand(right_box, tiling.columns)))
+            for k in range(tiling.BOX_DEPTH // 16):
+                mma.set(tcgen05.Field.ACCUMULATE, adding)
+                cute.gemm(mma, sums, left[None, None, k], right[None, None, k], sums)
+                adding = True
+        with self.arch.elect_one():
+            tcgen05.commit(self.emptied + stage, mask=0b11)
+
+    def assist(self) -> None:
+        """Issues every product, and frees the tensor memory when the workers have drained it."""
+        dsl, columns = self.dsl, self.tiling.columns
+        dsl.ptx("tcgen05.fence::after_thread_sync;")
+        memory, runs = self.tensor_memory(), self.turns * self.runs
+        for run in dsl.loop(runs):
+            self.await_buffer(self.drained, run, lag=1)
+            for step in dsl.loop(self.run_steps):
+                self.multiply_stage(run * self.run_steps + step, memory + (run & 1) * columns, adding=step > 0)
+            with self.arch.elect_one():
+                self.cute.nvgpu.tcgen05.commit(self.summed + (run & 1))
+        for extra in range(2):
+            self.await_buffer(self.drained, runs + extra, lag=1)
+        self.arch.dealloc_tmem(memory, 2 * columns, is_two_cta=False)
+
+    def strip_row(self) -> Any:
+        """Warp w can reach only the 32 rows of tensor memory from `32 * (w % 4)`, so two warps split them."""
+        return 32 * (self.warp % 4) + 16 * (self.warp // 4)
+
+    def drain(self, run: Any) -> list[Any]:
+        """Moves this worker's strip of a buffer to registers. The shape `16x256b` lays them out as `wgmma` does."""
+        columns = self.tiling.columns
+        self.await_buffer(self.summed, run)
+        start = self.tensor_memory().toint() + (self.strip_row() << 16) + (run & 1) * columns
+        registers = ", ".join(f"${index}" for index in range(64))
+        text = f"tcgen05.ld.sync.aligned.16x256b.x16.b32 {{{registers}}}, [$64]; tcgen05.wait::ld.sync.aligned;"
+        sums = [value for c in range(0, columns, 128) for value in self.dsl.ptx(text, "r", start + c, results="f" * 64)]
+        self.dsl.ptx("tcgen05.fence::before_thread_sync;")
+        self.arch.sync_warp()
+        with self.arch.elect_one():
+            self.arch.mbarrier_arrive(self.drained + (run & 1))
+        return sums
+
+    def strip_sums(self, tile: CuteTile) -> Sequence[Any]:
+        """In full precision, the runs are added with proper rounding."""
+        if self.tiling.parts == 1:
+            return self.drain(tile.turn)
+        size = self.tiling.columns // 2
+        sums = self.cute.make_rmem_tensor(size, self.dsl.cutlass.Float32)
+        sums.fill(0.0)
+        for run in self.dsl.loop(tile.turn * self.runs, (tile.turn + 1) * self.runs):
+            for index, term in enumerate(self.drain(run)):
+                sums[index] += term
+        return [sums[index] for index in range(size)]
+
+
+# ======================================================================================================================
+# fastchol.engines.cute.hopper
+#
+# The update's products on Hopper: each of the two worker warpgroups sums 64 rows in its registers with `wgmma`.
+# ======================================================================================================================
+
+class CuteHopperUpdate(CuteUpdate):
+    """For sm_90a."""
+
+    def prepare(self) -> None:
+        """Every worker of both blocks releases a stage."""
+        self.init_barriers(self.emptied, self.tiling.stages, arrivals=2 * self.tiling.WORKERS)
+
+    def assist(self) -> None:
+        """The workers issue their own products."""
+
+    def strip_row(self) -> Any:
+        """Strips are in the order of their warps."""
+        return 16 * self.warp
+
+    def multiply_stage(self, count: Any, sums: Any, fresh: bool) -> None:
+        """Starts the products of the ring's `count`-th stage. They replace `sums` if `fresh`, or else add to them."""
+        cute, cutlass, tiling = self.cute, self.dsl.cutlass, self.tiling
+        warpgroup, major = cute.nvgpu.warpgroup, cute.nvgpu.OperandMajorMode.K
+        shape = (64, tiling.columns, 16)
+        atom = warpgroup.MmaF16BF16Op(
+            cutlass.Float16, cutlass.Float32, shape, warpgroup.OperandSource.SMEM, major, major
+        )
+        mma = cute.make_tiled_mma(atom, (2, 1, 1))
+        mine = mma.get_slice(self.warp // 4 * 128)
+
+        def operand(box: Any, rows: int) -> Any:
+            return cute.make_tensor(box, cute.make_layout((rows, tiling.BOX_DEPTH), stride=(tiling.BOX_DEPTH, 1)))
+
+        stage = self.await_stage(self.filled, count)
+        warpgroup.fence()
+        for left_box, right_box in self.products(stage):
+            left = mma.make_fragment_A(mine.partition_A(operand(left_box, tiling.BOX_ROWS)))
+            right = mma.make_fragment_B(mine.partition_B(operand(right_box, tiling.columns)))
+            for k in range(tiling.BOX_DEPTH // 16):
+                mma.set(warpgroup.Field.ACCUMULATE, not fresh)
+                cute.gemm(mma, sums, left[None, None, k], right[None, None, k], sums)
+                fresh = False
+        warpgroup.commit_group()
+
+    def release_stage(self, count: Any) -> None:
+        """Tells both loaders that this warp has read the ring's `count`-th stage."""
+        with self.dsl.when(self.lane < 2):
+            self.arch.mbarrier_arrive(self.emptied + self.ring_place(count)[1], self.lane)
+
+    def strip_sums(self, tile: CuteTile) -> Sequence[Any]:
+        """In full precision, a stage's products are summed apart and added to the total with proper rounding."""
+        dsl, cute, wait = self.dsl, self.cute, self.cute.nvgpu.warpgroup.wait_group
+        shape = ((2, 2, self.tiling.columns // 8), 1, 1)
+        sums = cute.make_rmem_tensor(shape, dsl.cutlass.Float32)
+        before = tile.turn * self.steps
+        if self.tiling.parts == 1:
+            self.multiply_stage(before, sums, fresh=True)
+            for count in dsl.loop(before + 1, before + self.steps):
+                self.multiply_stage(count, sums, fresh=False)
+                wait(1)
+                self.release_stage(count - 1)
+            wait(0)
+            self.release_stage(before + self.steps - 1)
+        else:
+            terms = cute.make_rmem_tensor(shape, dsl.cutlass.Float32)
+            sums.fill(0.0)
+            for count in dsl.loop(before, before + self.steps):
+                self.multiply_stage(count, terms, fresh=True)
+                wait(0)
+                self.release_stage(count)
+                sums.store(sums.load() + terms.load())
+        return [sums[index] for index in range(cute.size(sums))]
+
+
+# ======================================================================================================================
+# fastchol.engines.panels
+#
+# The large-matrix route: the dataflow kernel factors a panel at a time, and one deep product updates the next.
+# ======================================================================================================================
+
+@dataclass(frozen=True)
+class Update:
+    """For each matrix, and `first <= c < end`, `c <= r < n`:
+
+        output[r, c] = input[r, c] * s[r] * s[c] - sum(P[r, k] * P[c, k] for k < first)
+
+    `s[i]` is the float whose biased exponent is `197 - (e + 1) // 2`, with `e` that of `input[i, i]` (see strip.cuh).
+    P is the scaled factor in fp16, at `operands`, shaped `(batch, parts, side, side)`. With two parts it is their sum,
+    and the product of the two low parts may be left out. Only its rows from `first` on hold data. The update may write
+    anything above the diagonal in its columns, from row `first` on.
+    """
+
+    batch: int
+    n: int
+    first: int  # a multiple of 128
+    end: int  # a multiple of 128, or n
+    side: int  # n rounded up to a multiple of 128
+    parts: int
+    operands: Address
+    aligned: bool  # rows of the input start on 16 bytes
+
+
+def cheapest_widths(tiles: int, least: int, most: int, cost: Callable[[int, int], float]) -> tuple[int, ...]:
+    """Uneven widths of `least` to `most` tiles with the least sum of `cost(first tile, end tile)`, in columns.
+
+    Updates run in waves and pay in full for a half-empty last one, so the best widths depend on the card.
+    """
+    rest: dict[int, tuple[float, tuple[int, ...]]] = {tiles: (0.0, ())}
+    for first in reversed(range(tiles)):
+        # An update's tiles are two of these wide; the first panel has no update.
+        ends = {min(first + width, tiles) for width in range(min(least, most), most + 1, 2 if first else 1)}
+        time, end = min((cost(first, end) + rest[end][0], end) for end in ends)
+        rest[first] = (time, (TILE * (end - first), *rest[end][1]))
+    return rest[0][1]
+
+
+def panels_plan(
+    name: str, dataflow: Dataflow, width: int | Sequence[int], update: Callable[[Update], Launch | HostCall]
+) -> Plan:
+    """Panels of `width` columns, or of each width in turn: multiples of 128. The last panel ends with the matrix."""
+    problem, tiles = dataflow.problem, dataflow.tiles
+    starts = range(0, problem.n, width) if isinstance(width, int) else accumulate(width[:-1], initial=0)
+    side, parts = TILE * tiles, 1 if dataflow.fast else 2
+    # A redo starts afresh, so its larger side copy may overwrite the operands.
+    operands = Address(Buffer.WORKSPACE, dataflow.side_at + dataflow.side_bytes(dataflow.fast))
+    aligned = problem.rows_aligned
+    launches: list[Launch | HostCall] = []
+    for first, end in pairwise((*(start // TILE for start in starts), tiles)):
+        if first:
+            columns = (TILE * first, min(TILE * end, problem.n))
+            launches.append(update(Update(problem.batch, problem.n, *columns, side, parts, operands, aligned)))
+        launches.append(dataflow.launch((first, end), operands.offset))
+    return Plan(
+        f"{name}/{'fast' if dataflow.fast else 'full'}",
+        (*launches, *dataflow.redo_launches()),
+        max(dataflow.workspace_bytes, operands.offset + problem.batch * parts * side * side * 2),
+        dataflow.control_words,
+    )
+
+
+# ======================================================================================================================
+# fastchol.engines.cute.widths
+#
+# Panel widths that fit the card. Tiles run in waves, and an update pays in full for a half-empty last one.
+# ======================================================================================================================
+
+def _panel_microseconds(dataflow: Dataflow, first: int, end: int) -> float:
+    """Roughly what an H100 takes to update and factor these columns of tiles. Only the ratios matter."""
+    batch, blocks, rows, width = (
+        dataflow.problem.batch,
+        dataflow.card.multiprocessors,
+        dataflow.tiles - first,
+        end - first,
+    )
+    # For a wave at 128 of depth; for a tile of the panel, and each tile to its left; for a tile of the pivot chain.
+    deep, solve, product, chain = (1.4, 9.1, 1.65, 9.7) if dataflow.fast else (2.1, 11.0, 2.9, 12.5)
+    waves = -(-batch * CuteTiling(1 if dataflow.fast else 2).count(TILE * rows, TILE * width) // (blocks // 2))
+    tiles = width * rows - width * (width - 1) // 2
+    products = width * (width - 1) * (3 * rows - 2 * width + 1) // 6
+    update = waves * (deep * first + 7) + 4 if first else 0
+    return update + max(chain * width, batch * (solve * tiles + product * products) / blocks + 15)
+
+
+@functools.lru_cache(maxsize=64)
+def fitted_widths(dataflow: Dataflow, widest: int) -> tuple[int, ...]:
+    """The widths, of at most `widest`, with the least estimated time. They add up to n rounded up to whole tiles."""
+    least = 4  # a narrower update would be bound by reading its operands
+    return cheapest_widths(dataflow.tiles, least, widest // TILE, functools.partial(_panel_microseconds, dataflow))
+
+
+# ======================================================================================================================
+# fastchol.engines.cute.engine
+#
+# The CuTe DSL engine: the large route, with a persistent triangular update between its panels.
+# ======================================================================================================================
+
+CUTE_FITTED_FROM = 8192
+CUTE_UPDATES: dict[str, type[CuteUpdate]] = {"sm_90a": CuteHopperUpdate, "sm_100a": CuteBlackwellUpdate}
+
+
+@functools.cache
+def _cute_recipe(update: type[CuteUpdate]) -> tuple[str, ...]:
+    """The methods and constants that make a kernel. It is the same in the package and the bundle, and needs no DSL."""
+    members = (item for owner in (CuteTracer, CuteTiling, CuteUpdate, update) for item in vars(owner).items())
+    recipe = []
+    for name, member in members:
+        function = inspect.unwrap(member)
+        if name.isupper():
+            recipe.append(f"{name} = {member!r}")
+        elif inspect.isfunction(function):
+            recipe.append(inspect.getsource(function))
+    return tuple(recipe)
+
+
+@dataclass(frozen=True)
+class CuteKernel:
+    """The update for operands of one or two parts. Sizes are arguments, so it serves every problem."""
+
+    parts: int
+    aligned: bool
+
+    @property
+    def entry(self) -> str:
+        """The function's name in the cubin."""
+        return CuteTracer.entry(CuteUpdate.ARGUMENTS)
+
+    def build(self, architecture: str) -> bytes:
+        """The cubin. The DSL is imported only if the cache lacks it."""
+        if architecture not in CUTE_UPDATES:
+            raise BuildError(f"the CuTe engine is for {' and '.join(CUTE_UPDATES)}, not {architecture}")
+        update = CUTE_UPDATES[architecture]
+
+        def compile_update() -> bytes:
+            dsl, tiling = CuteTracer(), CuteTiling(self.parts)
+            body = update(dsl, tiling, self.aligned).trace
+            return dsl.compile(body, update.ARGUMENTS, tiling.THREADS, 2, architecture)
+
+        return cached_build((self, architecture, _cute_recipe(update)), compile_update)
+
+
+def cute_launch(update: Update, card: Card) -> Launch:
+    """The launch for one update. It keeps a tensor map for each block in the workspace, just after the operands."""
+    tiling = CuteTiling(update.parts)
+    tiles = tiling.count(update.n - update.first, update.end - update.first)
+    clusters = min(update.batch * tiles, card.multiprocessors // 2)
+    maps = replace(update.operands, offset=update.operands.offset + 2 * update.batch * update.parts * update.side**2)
+    places = (Address(Buffer.INPUT), Address(Buffer.OUTPUT), update.operands, maps)
+    sizes = (update.batch, update.n, update.first, update.end, update.side, tiles)
+    kernel = CuteKernel(update.parts, update.aligned)
+    return Launch(kernel, 2 * clusters, tiling.THREADS, tiling.SHARED_BYTES, (*places, *sizes))
+
+
+class CuteEngine:
+    """float32, any batch and n > 128, on Hopper and, untried, on Blackwell."""
+
+    def candidates(self, problem: Problem, card: Card) -> list[Options]:
+        """The choices worth timing, the default first. Each has at least one update."""
+        if problem.dtype != "float32" or problem.n <= TILE or problem.portable or card.architecture not in CUTE_UPDATES:
+            return []
+        fast = problem.precision == "fast" and problem.n >= FAST_FROM
+        default = {**dataflow_options(problem, card), "family": "panels", "fast": int(fast)}
+        widest = 1 << ((problem.n - 1).bit_length() - 1)
+        if problem.n < CUTE_FITTED_FROM:
+            return [{**default, "width": width} for width in (widest, widest // 2) if width >= TILE]
+        choices = [(min(widest, 8192), 1), (4096, 1), (2048, 0)]
+        return [{**default, "width": width, "fitted": fitted} for width, fitted in dict.fromkeys(choices)]
+
+    def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
+        """The plan for a candidate, or for any other width. With `fitted`, that is the widest of uneven panels."""
+        width = options.get("width")
+        if options.get("family") != "panels" or not isinstance(width, int) or width <= 0 or width % TILE:
+            raise ValueError(f"expected the family 'panels' and a width in multiples of {TILE}, got {dict(options)}")
+        dataflow = dataflow_from(problem, card, options)
+        widths = fitted_widths(dataflow, width) if options.get("fitted") else width
+        plan = panels_plan("cute", dataflow, widths, lambda update: cute_launch(update, card))
+        return replace(plan, workspace_bytes=plan.workspace_bytes + card.multiprocessors * CuteTiling.MAP_BYTES)
+
+
+# ======================================================================================================================
+# fastchol.engines.mathdx.kernels
+#
+# Numba kernels around cuSolverDx and cuBLASDx. Each function here imports them and returns code for Numba to compile.
+#
+# A block copies square tiles into shared memory, calls the library on them, and copies the result out. Tiles that reach
+# past n are filled up with the identity, so one compiled size serves many n. Blocks never wait for each other.
+# ======================================================================================================================
+
+@dataclass(frozen=True)
+class DxLayout:
+    """What a kernel is compiled for."""
+
+    dtype: str
+    size: int  # a tile's side
+    threads: int
+    matrices: int = 1  # tiles that the one-block kernel factors together
+
+    @property
+    def stride(self) -> int:
+        """Entries from a row of a tile to the next: odd, so that a column touches every bank."""
+        return self.size | 1
+
+    @property
+    def operand_stride(self) -> int:
+        """The same for a product's operands, whose rows start on 16 bytes."""
+        return self.size + 4
+
+    @property
+    def entry_bytes(self) -> int:
+        """The size of one number."""
+        return 4 if self.dtype == "float32" else 8
+
+
+def dx_tile_loader(layout: DxLayout, stride: int) -> Any:
+    """`load(tile, matrix, start, n, top, left)` reads no entry above the diagonal of the matrix at `matrix[start]`."""
+    import numpy
+    from numba import cuda
+
+    size, threads, real, index = layout.size, layout.threads, getattr(numpy, layout.dtype), numpy.int32
+    depth = min(16, -(-size * size // threads))  # loads that a thread has in flight
+
+    def load(tile: Any, matrix: Any, start: Any, n: Any, top: Any, left: Any) -> None:
+        held = cuda.local.array(depth, real)
+        for first in range(0, size * size, depth * threads):
+            for turn in range(depth):
+                at = numpy.uint32(first + turn * threads + cuda.threadIdx.x)
+                r, c = index(top + at // numpy.uint32(size)), index(left + at % numpy.uint32(size))
+                held[turn] = real(r == c)
+                if (c <= r) & (r < index(n)) & (at < size * size):
+                    held[turn] = matrix[start + index(r * n + c)]
+            for turn in range(depth):
+                at = numpy.uint32(first + turn * threads + cuda.threadIdx.x)
+                if at < size * size:
+                    tile[numpy.uint32(at // numpy.uint32(size) * stride + at % numpy.uint32(size))] = held[turn]
+
+    return cuda.jit(load, device=True, forceinline=True)
+
+
+def dx_tile_storer(layout: DxLayout) -> Any:
+    """`store(tile, matrix, start, n, top, left, failed)` writes zeros above the diagonal.
+
+    `failed` is POTRF's `info`. If it is not 0, that column of the tile (counted from 1) and those after it become NaN.
+    """
+    import numpy
+    from numba import cuda
+
+    size, stride, threads = layout.size, layout.stride, layout.threads
+    real, index = getattr(numpy, layout.dtype), numpy.int32
+
+    def store(tile: Any, matrix: Any, start: Any, n: Any, top: Any, left: Any, failed: Any) -> None:
+        for first in range(0, size * size, threads):
+            at = numpy.uint32(first + cuda.threadIdx.x)
+            row, column = at // numpy.uint32(size), at % numpy.uint32(size)
+            r, c = index(top + row), index(left + column)
+            if (r < index(n)) & (c < index(n)) & (at < size * size):
+                value = tile[numpy.uint32(row * stride + column)]
+                # POTRF does not report a pivot of exactly zero in a tile's last column.
+                if (column >= numpy.uint32(failed - 1)) | ((r == c) & (value == real(0))):
+                    value = real(math.nan)
+                matrix[start + index(r * n + c)] = value if c <= r else real(0)
+
+    return cuda.jit(store, device=True, forceinline=True)
+
+
+def dx_potrf(layout: DxLayout, target: Any) -> Any:
+    """cuSolverDx's factorization of `layout.matrices` tiles."""
+    import numpy
+    from nvmath.device import CholeskySolver
+
+    return CholeskySolver(
+        size=(layout.size, layout.size),
+        precision=getattr(numpy, layout.dtype),
+        execution="Block",
+        fill_mode="lower",
+        sm=target,
+        arrangement=("row_major", "row_major"),
+        batches_per_block=layout.matrices,
+        leading_dimensions=(layout.stride, layout.stride),
+        block_dim=(layout.threads, 1, 1),
+    )
+
+
+def dx_block_kernel(layout: DxLayout, target: Any) -> Any:
+    """A block factors `layout.matrices` whole matrices."""
+    import numpy
+    from numba import cuda
+
+    load, store, potrf = dx_tile_loader(layout, layout.stride), dx_tile_storer(layout), dx_potrf(layout, target)
+    matrices, area, real = layout.matrices, layout.size * layout.stride, getattr(numpy, layout.dtype)
+    info_at = matrices * area * layout.entry_bytes // 4
+
+    def kernel(source: Any, output: Any, batch: Any, n: Any) -> None:
+        tiles = cuda.shared.array(0, real, alignment=16)
+        info = cuda.shared.array(0, numpy.int32)[info_at:]
+        first = cuda.blockIdx.x * matrices
+        for each in range(matrices):
+            load(tiles[each * area :], source, (first + each) * n * n, n if first + each < batch else 0, 0, 0)
+        cuda.syncthreads()
+        potrf.factorize(tiles, info)
+        cuda.syncthreads()
+        for each in range(matrices):
+            if first + each < batch:
+                store(tiles[each * area :], output, (first + each) * n * n, n, 0, 0, info[each])
+
+    return kernel
+
+
+def dx_update_kernel(layout: DxLayout, target: Any) -> Any:
+    """A block subtracts the columns of tile `step - 1` from one lower tile at or after `step`.
+
+    The first `batch` blocks have the diagonal tile `step`, and go on to factor it while the others update. At step 0
+    they are the only ones, and there is nothing to subtract.
+    """
+    import numpy
+    from numba import cuda
+    from nvmath.device import Matmul
+
+    size, stride, wide, real = layout.size, layout.stride, layout.operand_stride, getattr(numpy, layout.dtype)
+    load, load_operand = dx_tile_loader(layout, stride), dx_tile_loader(layout, wide)
+    store, potrf = dx_tile_storer(layout), dx_potrf(layout, target)
+    gemm = Matmul(
+        (size, size, size),
+        real,
+        "real",
+        sm=target,
+        block_size=layout.threads,
+        static_block_dim=True,
+        arrangement=("row_major", "col_major", "row_major"),
+        leading_dimension=(wide, wide, stride),
+        alignment=(16, 16, layout.entry_bytes),
+    )
+    info_at = size * (2 * wide + stride) * layout.entry_bytes // 4
+
+    def kernel(source: Any, output: Any, batch: Any, n: Any, step: Any, others: Any) -> None:
+        rows = cuda.shared.array(0, real, alignment=16)
+        columns, tile = rows[size * wide :], rows[2 * size * wide :]
+        info = cuda.shared.array(0, numpy.int32)[info_at:]
+        matrix, place = numpy.uint32(cuda.blockIdx.x), numpy.uint32(0)
+        if matrix >= batch:
+            later = numpy.uint32(matrix - batch)
+            matrix, place = later // numpy.uint32(others), numpy.uint32(later % numpy.uint32(others) + 1)
+        # Tiles are numbered row by row through the triangle; `i` is the row of number `place`.
+        i = numpy.int32((math.sqrt(numpy.float32(8 * place + 2)) - numpy.float32(1)) * numpy.float32(0.5))
+        top, left, start = size * (step + i), size * (step + place - (i * (i + 1) >> 1)), matrix * n * n
+        load(tile, source, start, n, top, left)
+        if step > 0:
+            load_operand(rows, output, start, n, top, size * (step - 1))
+            load_operand(columns, output, start, n, left, size * (step - 1))
+            cuda.syncthreads()
+            gemm.execute(real(-1), rows, columns, real(1), tile)
+        cuda.syncthreads()
+        failed = 0
+        if place == 0:
+            potrf.factorize(tile, info)
+            cuda.syncthreads()
+            failed = info[0]
+        store(tile, output, start, n, top, left, failed)
+
+    return kernel
+
+
+def dx_solve_kernel(layout: DxLayout, target: Any) -> Any:
+    """A block solves one of the `below` tiles under the diagonal tile `step`, and zeroes its mirror image."""
+    import numpy
+    from numba import cuda
+    from nvmath.device import TriangularSolver
+
+    size, stride, real = layout.size, layout.stride, getattr(numpy, layout.dtype)
+    load, store = dx_tile_loader(layout, stride), dx_tile_storer(layout)
+    trsm = TriangularSolver(
+        size=(size, size),
+        precision=real,
+        execution="Block",
+        side="right",
+        fill_mode="lower",
+        diag="non_unit",
+        transpose_mode="transposed",
+        sm=target,
+        arrangement=("row_major", "row_major"),
+        leading_dimensions=(stride, stride),
+        block_dim=(layout.threads, 1, 1),
+    )
+
+    def kernel(source: Any, output: Any, n: Any, step: Any, below: Any) -> None:
+        diagonal = cuda.shared.array(0, real, alignment=16)
+        tile = diagonal[size * stride :]
+        block = numpy.uint32(cuda.blockIdx.x)
+        start, left = block // numpy.uint32(below) * n * n, size * step
+        top = left + size * (block % numpy.uint32(below) + 1)
+        load(diagonal, output, start, n, left, left)
+        load(tile, source, start, n, top, left)
+        cuda.syncthreads()
+        trsm.solve(diagonal, tile)
+        cuda.syncthreads()
+        store(tile, output, start, n, top, left, 0)
+        store(tile, output, start, n, left, top, 0)
+
+    return kernel
+
+
+# ======================================================================================================================
+# fastchol.engines.mathdx.build
+#
+# Compiles the MathDx engine's kernels to cubins, behind the on-disk cache. Needs a CUDA driver, but no GPU.
+# ======================================================================================================================
+
+_DX_KERNELS = {"block": dx_block_kernel, "update": dx_update_kernel, "solve": dx_solve_kernel}
+
+
+@contextlib.contextmanager
+def _dx_compiling_for(target: Any) -> Iterator[None]:
+    """Numba and nvmath ask the current GPU what to compile for. While this holds Numba's lock, `target` answers."""
+    from unittest import mock
+
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+    from nvmath.device import CodeType
+
+    device = SimpleNamespace(compute_capability=(target.major, target.minor))
+    code_type = CodeType("lto", target)
+    with (
+        global_compiler_lock,
+        mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device),
+        mock.patch("nvmath.device.cublasdx_numba.get_default_code_type", lambda: code_type),
+        mock.patch("nvmath.device.cusolverdx_numba.get_default_code_type", lambda: code_type),
+    ):
+        yield
+
+
+def _dx_compile(name: str, layout: DxLayout, architecture: str) -> bytes:
+    from cuda.core import Linker, LinkerOptions, ObjectCode
+    from numba import cuda, types
+    from nvmath.device import ComputeCapability
+
+    major, minor = divmod(int(architecture.removeprefix("sm_").removesuffix("a")), 10)
+    target = ComputeCapability(major, minor, "a" if architecture.endswith("a") else "")
+    with _dx_compiling_for(target):
+        kernel = _DX_KERNELS[name](layout, target)
+        pointer = types.CPointer(getattr(types, layout.dtype))
+        numbers = [types.int64] * (len(inspect.signature(kernel).parameters) - 2)
+        (own, *libraries), _ = cuda.compile_all(
+            kernel,
+            types.void(pointer, pointer, *numbers),
+            device=False,
+            cc=(major, minor),
+            abi="numba",
+            abi_info={"abi_name": f"mathdx_{name}"},
+            output="ltoir",
+            launch_bounds=layout.threads,
+        )
+    parts = [ObjectCode.from_ltoir(own)]
+    for library in libraries:
+        wrap = ObjectCode.from_fatbin if isinstance(library, cuda.Fatbin) else ObjectCode.from_ltoir
+        parts.append(wrap(library.data))
+    linking = LinkerOptions(arch=architecture, link_time_optimization=True, optimize_unused_variables=True)
+    return bytes(Linker(*parts, options=linking).link("cubin").code)
+
+
+@functools.cache
+def _dx_source() -> str:
+    functions: tuple[Any, ...] = (dx_tile_loader, dx_tile_storer, dx_potrf, *_DX_KERNELS.values(), _dx_compile)
+    return "".join(map(inspect.getsource, functions))
+
+
+@dataclass(frozen=True)
+class MathdxKernel:
+    """The kernel `block`, `update` or `solve` for one layout."""
+
+    name: str
+    layout: DxLayout
+
+    @property
+    def entry(self) -> str:
+        """The function's name in the cubin."""
+        return f"mathdx_{self.name}"
+
+    def build(self, architecture: str) -> bytes:
+        """The cubin. It stands alone, so its key names no compiler, and a cached one needs no import."""
+        recipe = (self, self.layout.stride, self.layout.operand_stride, architecture, _dx_source())
+        return cached_build(recipe, lambda: self._compile(architecture))
+
+    def _compile(self, architecture: str) -> bytes:
+        try:
+            return _dx_compile(self.name, self.layout, architecture)
+        except ImportError as error:
+            raise BuildError(f"the MathDx engine needs `pip install 'fastchol[mathdx]'`: {error}") from error
+        except Exception as error:  # Numba, nvmath and cuda.core share no base class
+            needs = "it needs an NVIDIA driver and the versions in fastchol[mathdx]"
+            raise BuildError(f"cannot compile {self} for {architecture} ({needs}): {error}") from error
+
+
+# ======================================================================================================================
+# fastchol.engines.mathdx.engine
+#
+# The Numba/MathDx engine: one block a matrix while it fits shared memory, and a chain of tile kernels beyond.
+# ======================================================================================================================
+
+DX_LARGEST_N = 2048  # here torch is already as fast on a single matrix
+# For each compiled size, the threads and matrices of a block. With 128 threads, size 128 takes 30 times as long.
+_DX_BLOCKS = {8: (64, 16), 16: (128, 8), 32: (128, 4), 64: (128, 1), 96: (256, 1), 128: (256, 1), 160: (512, 1)}
+_DX_BLOCK_WINS_UP_TO = {"float32": 160, "float64": 96}
+_DX_INPUT, _DX_OUTPUT = Address(Buffer.INPUT), Address(Buffer.OUTPUT)
+
+
+def _dx_block_bytes(layout: DxLayout) -> int:
+    return layout.matrices * (layout.size * layout.stride * layout.entry_bytes + 4)
+
+
+def _dx_update_bytes(layout: DxLayout) -> int:
+    return layout.size * (2 * layout.operand_stride + layout.stride) * layout.entry_bytes + 4
+
+
+def _dx_block_layout(problem: Problem, card: Card) -> DxLayout | None:
+    """The smallest compiled size that holds the matrix. The last is the largest that fits the card."""
+    layouts = [DxLayout(problem.dtype, size, *block) for size, block in _DX_BLOCKS.items()]
+    largest = math.isqrt(card.shared_bytes // layouts[0].entry_bytes)
+    layouts += [DxLayout(problem.dtype, size, 1024) for size in (largest, largest - 1)]
+    return next(
+        (each for each in layouts if each.size >= problem.n and _dx_block_bytes(each) <= card.shared_bytes), None
+    )
+
+
+def _dx_block_plan(problem: Problem, layout: DxLayout) -> Plan:
+    kernel, blocks = MathdxKernel("block", layout), -(-problem.batch // layout.matrices)
+    arguments = (_DX_INPUT, _DX_OUTPUT, problem.batch, problem.n)
+    return Plan("mathdx/block", (Launch(kernel, blocks, layout.threads, _dx_block_bytes(layout), arguments),))
+
+
+def _dx_tiled_plan(problem: Problem, card: Card) -> Plan:
+    """Right-looking, in place in the output: two launches for each column of tiles."""
+    layout = DxLayout(problem.dtype, 64, 256)
+    if _dx_update_bytes(layout) > card.shared_bytes:
+        layout = DxLayout(problem.dtype, 32, 128)
+    batch, n, tiles = problem.batch, problem.n, -(-problem.n // layout.size)
+    update, solve = MathdxKernel("update", layout), MathdxKernel("solve", layout)
+    solve_bytes = 2 * layout.size * layout.stride * layout.entry_bytes
+    launches = []
+    for step in range(tiles):
+        below = tiles - step - 1
+        others = below * (below + 3) // 2 if step else 0
+        # The update at step 1 is the first to touch most tiles, so it reads the input: there is no copy pass.
+        updating = (_DX_INPUT if step <= 1 else _DX_OUTPUT, _DX_OUTPUT, batch, n, step, others)
+        launches.append(Launch(update, batch * (1 + others), layout.threads, _dx_update_bytes(layout), updating))
+        if below:
+            solving = (_DX_OUTPUT if step else _DX_INPUT, _DX_OUTPUT, n, step, below)
+            launches.append(Launch(solve, batch * below, layout.threads, solve_bytes, solving))
+    return Plan("mathdx/tiled", tuple(launches))
+
+
+class MathdxEngine:
+    """float32 and float64 up to n = 2048, always in full precision, on the cards that MathDx knows."""
+
+    def candidates(self, problem: Problem, card: Card) -> list[Options]:
+        """The choices worth timing, the default first."""
+        known = (7, 5) <= card.capability <= (12, 1)
+        if not known or problem.dtype not in _DX_BLOCK_WINS_UP_TO or problem.n > DX_LARGEST_N:
+            return []
+        families = ["tiled"] if problem.n > 64 else []
+        if _dx_block_layout(problem, card):
+            families.insert(0 if problem.n <= _DX_BLOCK_WINS_UP_TO[problem.dtype] else 1, "block")
+        return [{"family": family} for family in families]
+
+    def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
+        """The plan for the family `block` or `tiled`."""
+        family = options.get("family")
+        if family == "tiled":
+            return _dx_tiled_plan(problem, card)
+        if family == "block" and (layout := _dx_block_layout(problem, card)):
+            return _dx_block_plan(problem, layout)
+        raise ValueError(f"the MathDx engine has no kernel family {family!r} for n = {problem.n} on this card")
+
+
+# ======================================================================================================================
+# fastchol.engines.triton.toolchain
+#
+# Triton as an offline compiler. Its cubins are cached and launched like any other kernel's.
+#
+# Kernels are plain functions written against the `tl` below, so that importing them does not import Triton.
+# ======================================================================================================================
+
+# Enough of `triton.language` for annotations. The compiler sees the real module in its place.
+tl: Any = SimpleNamespace(tensor="tensor", constexpr="constexpr", tuple="tuple")
+
+DESCRIPTOR_BYTES = 128
+DEVICE_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+_DeviceFunction = TypeVar("_DeviceFunction", bound=Callable[..., Any])
+
+
+def device_function(function: _DeviceFunction) -> _DeviceFunction:
+    """Stands where `@triton.jit` would. The function may use `tl` and other such functions, but no other global."""
+    DEVICE_FUNCTIONS[function.__name__] = function
+    return function
+
+
+def matrix_types(aligned: bool) -> tuple[str, str]:
+    """The types of a pointer to matrices and of their order, with the promises that allow 16-byte accesses."""
+    return ("*fp32:16", "i64:4") if aligned else ("*fp32", "i64")
+
+
+def _load_triton() -> Any:
+    try:
+        import triton
+    except ImportError as error:
+        raise BuildError(f"the Triton engine needs triton: pip install 'fastchol[triton]' ({error})") from error
+    return triton
+
+
+def triton_version() -> str:
+    """The installed release. Triton is imported only if it came under another name, as in torch's nightly builds."""
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        return str(_load_triton().__version__)
+
+
+@functools.cache
+def _device_source() -> str:
+    """It is the same in the package and in the bundle."""
+    return "".join(inspect.getsource(function) for _, function in sorted(DEVICE_FUNCTIONS.items()))
+
+
+def _jit_function(name: str) -> Any:
+    """A device function as `triton.jit` would make it, but with the real `tl` and the other such functions in scope."""
+    triton = _load_triton()
+    scope: dict[str, Any] = {"tl": triton.language}
+
+    class Scoped(triton.JITFunction):  # type: ignore[misc, name-defined]
+        cache_key = hashlib.sha256((name + _device_source()).encode()).hexdigest()
+
+        def get_capture_scope(self) -> dict[str, Any]:
+            return scope
+
+    scope.update((key, Scoped(function)) for key, function in DEVICE_FUNCTIONS.items())
+    return scope[name]
+
+
+@dataclass(frozen=True)
+class TritonKernel:
+    """One specialisation of a kernel.
+
+    A plan is made before anything is compiled, so it states what a block may use, and a build that needs more fails.
+    """
+
+    function: Callable[..., None]
+    types: tuple[str, ...]  # of the run-time arguments, all 64 bits wide; "i64:4" promises a multiple of 4
+    constants: tuple[tuple[str, int], ...]
+    warps: int
+    stages: int
+    shared_bytes: int
+    descriptors: int = 0  # tensor descriptors, which each block builds in global scratch memory
+
+    @property
+    def entry(self) -> str:
+        """The function's name in the cubin."""
+        return self.function.__name__
+
+    def launch(self, blocks: int, *arguments: int | Address, scratch: Address | int = 0) -> Launch:
+        """Triton appends two arguments of its own: the descriptors' scratch memory, and its profiler's."""
+        return Launch(self, blocks, 32 * self.warps, self.shared_bytes, (*arguments, scratch, 0))
+
+    def build(self, architecture: str) -> bytes:
+        """The cubin, from the cache if it is there. Triton is imported only if it is not."""
+        settings = [value for name, value in vars(self).items() if name != "function"]
+        recipe = (triton_version(), architecture, self.entry, settings, _device_source())
+        return cached_build(recipe, lambda: bytes(self.compile(architecture).asm["cubin"]))
+
+    def compile(self, architecture: str) -> Any:
+        """Triton's compiled kernel, with its PTX and metadata. Needs no GPU."""
+        triton = _load_triton()
+        function = _jit_function(self.entry)
+        kinds = [kind.partition(":") for kind in self.types]
+        signature = dict.fromkeys(function.arg_names, "constexpr")
+        signature.update(zip(function.arg_names, (kind for kind, _, _ in kinds), strict=False))
+        hints = {(i,): [["tt.divisibility", int(factor)]] for i, (_, _, factor) in enumerate(kinds) if factor}
+        source = triton.compiler.ASTSource(function, signature, dict(self.constants), hints)
+        capability = int(architecture.removeprefix("sm_").removesuffix("a"))
+        target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+        what = f"{self.entry} {dict(self.constants)} for {architecture} with Triton {triton.__version__}"
+        try:
+            compiled = triton.compile(source, target, {"num_warps": self.warps, "num_stages": self.stages})
+        except (triton.TritonError, RuntimeError, OSError) as error:
+            raise BuildError(f"{what}: {error}") from error
+        used = compiled.metadata
+        for name, needed, planned in (
+            ("warps", used.num_warps, self.warps),
+            ("bytes of shared memory", used.shared, self.shared_bytes),
+            ("bytes of scratch memory", used.global_scratch_size, DESCRIPTOR_BYTES * self.descriptors),
+            ("bytes for the profiler", used.profile_scratch_size, 0),
+        ):
+            if needed > planned:
+                raise BuildError(f"{what} needs {needed} {name}, and its plan gives it {planned}")
+        return compiled
+
+
+# ======================================================================================================================
+# fastchol.engines.triton.update
+#
+# The product over a lower trapezoid (see `Update`): wgmma on Hopper and tcgen05 on Blackwell, from one source.
+#
+# Persistent blocks take the tiles that reach the lower triangle, row by row, so that the blocks of a wave share their
+# operands in L2. No block waits for another, and each entry is summed by one block in one order.
+# ======================================================================================================================
+
+_MOST_RESIDENT = 3
+
+
+@device_function
+def diagonal_scales(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """The powers of two that bring these diagonal entries into [2^12, 2^14), applied to row and column alike."""
+    diagonal = tl.load(matrix + indices * (n + 1), indices < n, 1.0)
+    exponent = (diagonal.to(tl.int32, bitcast=True) >> 23) & 255
+    return ((197 - ((exponent + 1) >> 1)) << 23).to(tl.float32, bitcast=True)
+
+
+@device_function
+def load_lower(matrix: tl.tensor, n: tl.tensor, rows: tl.tensor, columns: tl.tensor, POLICY: tl.constexpr) -> tl.tensor:
+    """A tile with anything above the diagonal. Columns are masked in fours, which keeps the loads 16 bytes wide."""
+    wanted = (rows < n)[:, None] & (columns < n)[None, :] & (columns[None, :] < (rows // 4 * 4 + 4)[:, None])
+    return tl.load(matrix + rows[:, None] * n + columns[None, :], wanted, 0.0, eviction_policy=POLICY)
+
+
+@device_function
+def load_scaled(matrix: tl.tensor, n: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """A tile of the input, scaled. It is read once, so it should not push the operands out of L2."""
+    tile = load_lower(matrix, n, rows, columns, "evict_first")
+    return tile * diagonal_scales(matrix, n, rows)[:, None] * diagonal_scales(matrix, n, columns)[None, :]
+
+
+@device_function
+def column_halves(tile: tl.tensor) -> tl.tuple:
+    """The left and the right half of a tile."""
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@device_function
+def trapezoid_update(
+    source: tl.tensor,
+    target: tl.tensor,
+    operands: tl.tensor,
+    batch: tl.tensor,
+    n: tl.tensor,
+    side: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    tiles: tl.tensor,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """`tiles` is their number in one matrix. COLUMNS is a multiple of ROWS."""
+    batch, plane, first, tiles = batch.to(tl.int32), side.to(tl.int32), first.to(tl.int32), tiles.to(tl.int32)
+    lefts = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [side, 1], [ROWS, DEPTH])
+    rights = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [side, 1], [COLUMNS, DEPTH])
+    across = (end.to(tl.int32) - first + COLUMNS - 1) // COLUMNS
+    for ticket in range(tl.program_id(0), batch * tiles, tl.num_programs(0)):
+        member, place = ticket // tiles, ticket % tiles
+        # Rows of tiles come in groups of COLUMNS // ROWS, each a tile longer than the last until they span the panel.
+        length = tl.minimum((tl.sqrt(place // (COLUMNS // ROWS) * 2.0 + 1.0) + 0.5).to(tl.int32), across)
+        place -= COLUMNS // ROWS * (length * (length - 1) // 2)
+        top = first + (length - 1) * COLUMNS + place // length * ROWS
+        left = first + place % length * COLUMNS
+        rows, matrix, base = top + tl.arange(0, ROWS), source + member * n * n, member * PARTS * plane
+        product = tl.full([ROWS, COLUMNS], 0, tl.float32)
+        if PARTS == 1:
+            for k in range(0, first, DEPTH):
+                product = tl.dot(lefts.load([base + top, k]), rights.load([base + left, k]).T, product)
+            # The registers cannot hold the input's tile beside the product.
+            halves = column_halves(product)
+            pieces = column_halves(halves[0]) + column_halves(halves[1])
+        else:
+            # Tensor cores truncate as they add, so every three steps (low·high, high·low, high·high) are added in
+            # fp32. One `dot` a step keeps Blackwell's accumulator in tensor memory, which a chain of three does not.
+            total = load_scaled(matrix, n, rows, left + tl.arange(0, COLUMNS))
+            for step in range(0, 3 * (first // DEPTH)):
+                depth, term = step // 3 * DEPTH, step % 3
+                one = lefts.load([base + tl.where(term == 0, plane, 0) + top, depth])
+                other = rights.load([base + tl.where(term == 1, plane, 0) + left, depth])
+                product = tl.dot(one, other.T, product)
+                if term == 2:
+                    total -= product
+                    product = tl.full([ROWS, COLUMNS], 0, tl.float32)
+            pieces = (total,)
+        for index in tl.static_range(len(pieces)):
+            piece = pieces[index]
+            columns = left + index * piece.shape[1] + tl.arange(0, piece.shape[1])
+            if PARTS == 1:
+                piece = load_scaled(matrix, n, rows, columns) - piece
+            inside = (rows < n)[:, None] & (columns < end)[None, :]
+            tl.store(target + member * n * n + rows[:, None] * n + columns[None, :], piece, inside)
+
+
+@dataclass(frozen=True)
+class UpdateTiling:
+    """A block's tile, and how many steps of 64 in depth it has in flight."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    staged_tile: bool = False  # on Blackwell, the input's tile changes layout through shared memory beside the stages
+    depth: int = 64
+
+    @property
+    def shared_bytes(self) -> int:
+        """What a block may use."""
+        stage, tile = 2 * (self.rows + self.columns) * self.depth, 4 * self.rows * self.columns
+        return self.stages * stage + self.staged_tile * tile + 1024
+
+    def count(self, rows: int, columns: int) -> int:
+        """How many tiles of such a trapezoid reach its lower triangle."""
+        down, across = -(-rows // self.rows), -(-columns // self.columns)
+        return down * across - self.columns // self.rows * across * (across - 1) // 2
+
+
+def has_wide_products(card: Card) -> bool:
+    """Whether `tl.dot` becomes wgmma or tcgen05. These cards also have the shared memory for large tiles."""
+    return card.capability[0] in (9, 10)
+
+
+def wide_tiling(card: Card, parts: int) -> UpdateTiling:
+    """The largest tiles, for a card that `has_wide_products`."""
+    blackwell = card.capability[0] == 10
+    if parts == 2:
+        return UpdateTiling(128, 128, 8, 5 if blackwell else 6, staged_tile=blackwell)
+    # Blackwell's tensor cores empty a stage in half the time.
+    return UpdateTiling(128, 256, 8, 4 if blackwell else 3)
+
+
+def _tiling_for(update: Update, card: Card) -> UpdateTiling:
+    """In full precision, small tiles where wide ones would leave a quarter of the card idle."""
+    wide = wide_tiling(card, update.parts)
+    tiles = update.batch * wide.count(update.n - update.first, update.end - update.first)
+    if update.parts == 1 or (has_wide_products(card) and 4 * tiles >= 3 * card.multiprocessors):
+        return wide
+    return UpdateTiling(64, 64, 4, 3 if wide.staged_tile or card.capability < (8, 0) else 4, wide.staged_tile)
+
+
+def update_scratch_bytes(card: Card) -> int:
+    """What an update needs in the workspace, just after the operands."""
+    return _MOST_RESIDENT * card.multiprocessors * 2 * DESCRIPTOR_BYTES
+
+
+def update_launch(update: Update, card: Card) -> Launch:
+    """The launch for one update. Its `first` need only be a multiple of 64, and its `side` of 32."""
+    batch, n, parts, side = update.batch, update.n, update.parts, update.side
+    tiling = _tiling_for(update, card)
+    floats, length = matrix_types(update.aligned)
+    kernel = TritonKernel(
+        trapezoid_update,
+        (floats, floats, "*fp16:16", "i64", length, "i64:32", "i64:64", length, "i64"),
+        (("PARTS", parts), ("ROWS", tiling.rows), ("COLUMNS", tiling.columns), ("DEPTH", tiling.depth)),
+        tiling.warps,
+        tiling.stages,
+        tiling.shared_bytes,
+        descriptors=2,
+    )
+    tiles = tiling.count(n - update.first, update.end - update.first)
+    blocks = min(batch * tiles, min(card.shared_bytes // tiling.shared_bytes, _MOST_RESIDENT) * card.multiprocessors)
+    places = (Address(Buffer.INPUT), Address(Buffer.OUTPUT), update.operands)
+    scratch = Address(Buffer.WORKSPACE, update.operands.offset + 2 * batch * parts * side * side)
+    return kernel.launch(blocks, *places, batch, n, side, update.first, update.end, tiles, scratch=scratch)
+
+
+# ======================================================================================================================
+# fastchol.engines.triton.registers
+#
+# Elimination by one warp with a row in every lane, and the kernel for n <= 32 that is little else.
+#
+# A tile is taken apart into a tuple of columns. Triton then keeps each column in one register of every lane, and turns
+# `tl.gather` into one shuffle.
+# ======================================================================================================================
+
+@device_function
+def to_columns(tile: tl.tensor) -> tl.tuple:
+    """The columns of a tile."""
+    if tile.shape[1] == 1:
+        columns: tl.tuple = (tile.reshape(tile.shape[0]),)
+    else:
+        first, second = column_halves(tile)
+        columns = to_columns(first) + to_columns(second)
+    return columns
+
+
+@device_function
+def from_columns(columns: tl.tuple) -> tl.tensor:
+    """Undoes `to_columns`."""
+    if len(columns) == 1:
+        tile = columns[0][:, None]
+    else:
+        pairs = tl.join(from_columns(columns[::2]), from_columns(columns[1::2]))
+        tile = pairs.reshape(pairs.shape[0], len(columns))
+    return tile
+
+
+@device_function
+def eliminate_columns(square: tl.tuple, below: tl.tuple, origins: tl.tensor, DENORMALS: tl.constexpr) -> tl.tuple:
+    """Factors the columns `square`, a multiple of eight, and solves the columns `below` against them.
+
+    `origins` holds, for each lane, the lane with the first row of its matrix. Entries above the diagonal may hold
+    anything, and so may trailing rows: neither reaches an earlier row.
+
+    A loop cannot index registers, so each pivot shifts the columns by one, and every eighth drops the spent ones.
+    """
+    factor, solved = square[:0], below[:0]
+    for start in tl.static_range(0, len(square), 8):
+        done, done_below = square[:8], below[:8]
+        for j in range(start, start + 8):
+            pivot = tl.gather(square[0], origins + j, 0)
+            root = tl.rsqrt(pivot)
+            if DENORMALS:  # which that instruction takes for zero
+                root = tl.where(pivot < 2.0**-100, tl.rsqrt(pivot * 2.0**64) * 2.0**32, root)
+            column, column_below = square[0] * root, below[0] * root
+            rest, rest_below = square[:0], below[:0]
+            for k in tl.static_range(1, len(square)):
+                multiplier = tl.gather(column, (origins + (j + k)) & 31, 0)
+                rest += (square[k] - column * multiplier,)
+                rest_below += (below[k] - column_below * multiplier,)
+            square, below = rest + (column,), rest_below + (column_below,)  # noqa: RUF005 (Triton has no stars)
+            done, done_below = done[1:] + (column,), done_below[1:] + (column_below,)  # noqa: RUF005
+        factor, solved = factor + done, solved + done_below
+        square, below = square[:-8], below[:-8]
+    return factor, solved
+
+
+@device_function
+def factor_in_registers(
+    source: tl.tensor, target: tl.tensor, batch: tl.tensor, n: tl.tensor, SIZE: tl.constexpr
+) -> None:
+    """For n <= SIZE: a block is one warp, and holds 32 // SIZE matrices."""
+    lanes, columns = tl.arange(0, 32), tl.arange(0, SIZE)[None, :]
+    members, rows = tl.program_id(0).to(tl.int64) * (32 // SIZE) + lanes // SIZE, lanes % SIZE
+    places = ((members * n + rows) * n)[:, None] + columns
+    inside = ((members < batch) & (rows < n))[:, None] & (columns < n)
+    square = to_columns(tl.load(source + places, inside & (columns < (rows // 4 * 4 + 4)[:, None]), 0.0))
+    factor = eliminate_columns(square, square, lanes - rows, True)[0]  # the unused solve costs nothing
+    tl.store(target + places, tl.where(columns <= rows[:, None], from_columns(factor), 0.0), inside)
+
+
+def triton_registers_plan(problem: Problem) -> Plan:
+    """For n <= 32, in one launch."""
+    batch, n = problem.batch, problem.n
+    size = 8 if n <= 8 else 16 if n <= 16 else 32
+    floats, length = matrix_types(problem.aligned and n % 4 == 0)
+    kernel = TritonKernel(factor_in_registers, (floats, floats, "i64", length), (("SIZE", size),), 1, 1, 4096)
+    launch = kernel.launch(-(-batch * size // 32), Address(Buffer.INPUT), Address(Buffer.OUTPUT), batch, n)
+    return Plan("triton/registers", (launch,))
+
+
+# ======================================================================================================================
+# fastchol.engines.triton.blocked
+#
+# A whole factorization in Triton, left-looking at two levels and always in full precision.
+#
+# `trapezoid_update` brings a panel up to date, and one launch factors each 32 of its columns. There a block is one warp.
+# It solves 32 rows, and factors the diagonal block for itself, so that no block waits for another. Since they all read
+# that block, its factor stays in the workspace until the next step.
+# ======================================================================================================================
+
+@device_function
+def split_product(high: tl.tensor, low: tl.tensor, other_high: tl.tensor, other_low: tl.tensor) -> tl.tensor:
+    """Tensor cores truncate as they add: the small terms go first, and the caller adds up these products in fp32."""
+    return tl.dot(high, other_high.T, tl.dot(high, other_low.T, tl.dot(low, other_high.T)))
+
+
+@device_function
+def factor_step(
+    source: tl.tensor,
+    updated: tl.tensor,
+    target: tl.tensor,
+    operands: tl.tensor,
+    corners: tl.tensor,
+    n: tl.tensor,
+    side: tl.tensor,
+    first: tl.tensor,
+    left: tl.tensor,
+    strips: tl.tensor,
+) -> None:
+    """Factors 32 columns from `left`, in the panel that starts at `first`, with `strips` blocks for each matrix.
+
+    `updated` is the input in the first panel, and after that the output, where the update has left the panel scaled.
+    `corners` has two 32×32 slots for each matrix, which the steps use in turn.
+    """
+    member, strip = (tl.program_id(0) // strips.to(tl.int32)).to(tl.int64), tl.program_id(0) % strips.to(tl.int32)
+    source, updated, target = source + member * n * n, updated + member * n * n, target + member * n * n
+    lanes, plane, last = tl.arange(0, 32), side * side, left + 32 >= n
+    columns = left + lanes
+    rows = columns + 32 * (strip + 1)
+    present = (rows < n)[:, None]
+    square = load_lower(updated, n, columns, columns, "")
+    below = tl.load(updated + rows[:, None] * n + columns, present, 0.0)
+    row_scales, column_scales = diagonal_scales(source, n, rows), diagonal_scales(source, n, columns)
+    across = tl.where(first == 0, column_scales, 1.0)
+    square = square * across[:, None] * across[None, :]
+    below = below * tl.where(first == 0, row_scales, 1.0)[:, None] * across[None, :]
+
+    # The last step has no rows below, and repeats its own so as to stay inside the operands.
+    lefts = operands + member * 2 * plane + tl.where(last, columns, rows)[:, None] * side + lanes
+    rights = operands + member * 2 * plane + columns[:, None] * side + lanes
+    for k in range(first, left, 32):
+        high, low = tl.load(rights + k), tl.load(rights + k + plane)
+        square -= split_product(high, low, high, low)
+        below -= split_product(tl.load(lefts + k), tl.load(lefts + k + plane), high, low)
+
+    factor, solved = eliminate_columns(to_columns(square), to_columns(below), tl.full([32], 0, tl.int32), False)
+    below = from_columns(solved)
+    rounded = below.to(tl.float16)
+    tl.store(lefts + left, rounded, present)
+    tl.store(lefts + left + plane, (below - rounded.to(tl.float32)).to(tl.float16), present)
+    tl.store(target + rows[:, None] * n + columns, below * (1 / row_scales)[:, None], present)
+    tl.store(target + columns[:, None] * n + rows, 0.0, (rows < n)[None, :])
+    if strip == 0:
+        square = tl.where(lanes <= lanes[:, None], from_columns(factor) * (1 / column_scales)[:, None], 0.0)
+        slots, turn = corners + member * 2048 + lanes[:, None] * 32 + lanes, left // 32 % 2 * 1024
+        corner = target + columns[:, None] * n + columns
+        if left > 0:
+            tl.store(corner - 32 * (n + 1), tl.load(slots + (1024 - turn)))
+        if last:
+            tl.store(corner, square, (columns < n)[:, None] & (columns < n))
+        else:
+            tl.store(slots + turn, square)
+
+
+def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
+    """For any n, in panels of `width` columns, a multiple of 64."""
+    batch, n = problem.batch, problem.n
+    aligned, side = problem.aligned and n % 4 == 0, -(-n // 32) * 32
+    floats, length = matrix_types(aligned)
+    types = (floats, floats, floats, "*fp16:16", "*fp32:16", length, "i64:32", "i64:32", "i64:32", "i64")
+    step = TritonKernel(factor_step, types, (), 1, 3, 16384)
+    source, target, corners = Address(Buffer.INPUT), Address(Buffer.OUTPUT), Address(Buffer.WORKSPACE)
+    operands = Address(Buffer.WORKSPACE, batch * 2 * 32 * 32 * 4)
+    launches = []
+    for first in range(0, n, width):
+        end = min(first + width, n)
+        if first:
+            launches.append(update_launch(Update(batch, n, first, end, side, 2, operands, aligned), card))
+        places = (source, target if first else source, target, operands, corners)
+        for left in range(first, end, 32):
+            strips = max(1, (side - left) // 32 - 1)
+            launches.append(step.launch(batch * strips, *places, n, side, first, left, strips))
+    workspace_bytes = operands.offset + 4 * batch * side * side + update_scratch_bytes(card)
+    return Plan("triton/blocked", tuple(launches), workspace_bytes)
+
+
+# ======================================================================================================================
+# fastchol.engines.triton.widths
+#
+# Uneven panel widths for the large route: each update ends on a nearly full wave, and the last panel is wide.
+#
+# The constants are fitted to an H100's launches. On Blackwell the update is taken to be 1.7 times as quick, which is a
+# guess; the waves, which matter more, come from the card's own multiprocessor count.
+# ======================================================================================================================
+
+def _estimated_microseconds(dataflow: Dataflow, first: int, end: int) -> float:
+    """To update and factor these columns of tiles."""
+    problem, card, rows, width = dataflow.problem, dataflow.card, dataflow.tiles - first, end - first
+    hopper = card.capability == (9, 0)
+    # A wave of the update at a depth of one tile; a tile's solve, and its product with each tile to its left (by
+    # mma.sync, then by wgmma); a tile of the pivot chain.
+    deep, solve, products, chain = (1.39, 12.0, (1.3, 0.95), 10.0) if dataflow.fast else (2.3, 15.0, (3.7, 2.8), 10.6)
+    pairs = width * (width - 1) * (3 * rows - 2 * width + 1) // 6
+    work = solve * (width * rows - width * (width - 1) // 2) + products[hopper and not problem.portable] * pairs
+    work *= problem.batch / card.multiprocessors
+    panel = max(chain * width + 0.15 * work, work + 0.3 * chain * width)
+    if not first:
+        return panel
+    tiling = wide_tiling(card, 1 if dataflow.fast else 2)
+    load = problem.batch * tiling.count(TILE * rows, TILE * width) / card.multiprocessors
+    # A wave that is partly empty runs at a higher clock.
+    update = deep * first * (0.83 * math.ceil(load) + 0.17 * load) + tiling.columns / 21 * load
+    return panel + 5 + update / (1 if hopper else 1.7)
+
+
+@functools.lru_cache(maxsize=64)
+def triton_widths(dataflow: Dataflow, widest: int) -> tuple[int, ...]:
+    """The widths, of at most `widest`, with the least estimated time. They add up to n rounded up to whole tiles."""
+    least = 6  # a narrower update would be bound by reading its operands
+    return cheapest_widths(dataflow.tiles, least, widest // TILE, functools.partial(_estimated_microseconds, dataflow))
+
+
+# ======================================================================================================================
+# fastchol.engines.triton.engine
+#
+# The Triton engine: which of its three families serves a problem, and with which settings.
+# ======================================================================================================================
+
+TRITON_PANELS_ABOVE = 8192
+
+
+class TritonEngine:
+    """float32, any batch and n, on Turing and later."""
+
+    def candidates(self, problem: Problem, card: Card) -> list[Options]:
+        """The choices worth timing, the default first."""
+        n = problem.n
+        if problem.dtype != "float32" or card.capability < (7, 5):
+            return []
+        if n <= 32:
+            return [{"family": "registers"}]
+        widths = (256,) if n <= 128 else (256, 128) if n < 8192 else (512, 256) if n <= 8192 else (512,)
+        blocked: list[Options] = [{"family": "blocked", "width": width} for width in widths]
+        if n <= TRITON_PANELS_ABOVE or not has_wide_products(card):
+            return blocked
+        panels = {**dataflow_options(problem, card), "family": "panels"}
+        choices = ((8192, 1), (4096, 1), (2048, 1), (2048, 0))
+        return [*({**panels, "width": width, "fitted": fitted} for width, fitted in choices), *blocked]
+
+    def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
+        """The plan for a candidate, or for any other width. With `fitted`, that is the widest of uneven panels."""
+        family, width = options.get("family"), options.get("width")
+        if family == "registers" and problem.n <= 32:
+            return triton_registers_plan(problem)
+        if family != "blocked" and not (family == "panels" and has_wide_products(card)):
+            raise ValueError(f"the Triton engine has no family {family!r} for n = {problem.n} on {card.architecture}")
+        multiple = TILE if family == "panels" else 64
+        if not isinstance(width, int) or width <= 0 or width % multiple:
+            raise ValueError(f"expected a width that is a positive multiple of {multiple}, got {width!r}")
+        if family == "blocked":
+            return triton_blocked_plan(problem, card, width)
+        dataflow = dataflow_from(problem, card, {**dataflow_options(problem, card), **options})
+        widths = triton_widths(dataflow, width) if options.get("fitted") else width
+        plan = panels_plan("triton/panels", dataflow, widths, lambda update: update_launch(update, card))
+        return replace(plan, workspace_bytes=plan.workspace_bytes + update_scratch_bytes(card))
+
+
+# ======================================================================================================================
+# fastchol.routes.shipped
+#
+# The route tables: those that come with the package, and one that goes before them.
+# ======================================================================================================================
+
+SHIPPED_TABLES: dict[str, str] = {
+    "b200.json": r"""{
+ "format_version": 1,
+ "note": "B200. Not measured on that card: it names only kernels whose source has also run on Hopper.",
+ "rules": [
+  {"architecture": "sm_100", "dtype": "float32", "n": [11264, null], "engine": "triton"},
+  {"architecture": "sm_100", "dtype": "float32", "precision": "full", "n": [8192, null], "engine": "triton", "options": {"family": "panels", "width": 8192, "fitted": 1}},
+  {"architecture": "sm_100", "dtype": "float32", "batch": [4, null], "n": [8192, null], "engine": "triton", "options": {"family": "panels", "width": 8192, "fitted": 1}},
+  {"architecture": "sm_100", "dtype": "float32", "engine": "cuda"}
+ ]
+}
+""",
+    "h100.json": r"""{
+ "format_version": 1,
+ "note": "H100. The CUDA engine is the fastest up to about n = 16384 in fast precision, and 8192 in full.",
+ "rules": [
+  {"architecture": "sm_90", "dtype": "float32", "precision": "fast", "n": [23171, null], "engine": "cute"},
+  {"architecture": "sm_90", "dtype": "float32", "precision": "fast", "n": [23171, null], "engine": "triton", "note": "without CuTe"},
+  {"architecture": "sm_90", "dtype": "float32", "precision": "full", "n": [11586, null], "engine": "cute"},
+  {"architecture": "sm_90", "dtype": "float32", "engine": "cuda"}
+ ]
+}
+""",
+}
+BUNDLED_TABLE: str | None = None
+
+
+# ======================================================================================================================
+# fastchol.routes.table
+#
+# The route table's format. It imports only the standard library, so that the bundler can load it without torch.
+# ======================================================================================================================
+
+TABLE_VERSION = 1
+ENGINE_NAMES = ("cuda", "triton", "mathdx", "cute")
+
+Span = tuple[int, int | None]  # both ends included; None leaves the top open
+
+
+class TableError(ValueError):
+    """A route table that cannot be used. The message names the file and the rule."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An engine and its options, for the problems that meet every condition. A condition left out always holds."""
+
+    engine: str
+    options: Mapping[str, int | str] = field(default_factory=dict)  # empty: the engine's default
+    architecture: str | None = None
+    dtype: str | None = None
+    precision: str | None = None
+    batch: Span = (1, None)
+    n: Span = (1, None)
+    note: str = ""
+
+    def covers(self, architecture: str, dtype: str, precision: str, batch: int, n: int) -> bool:
+        """Whether such a problem meets the conditions."""
+        labels = ((self.architecture, architecture), (self.dtype, dtype), (self.precision, precision))
+        return all(wanted in (None, actual) for wanted, actual in labels) and all(
+            low <= size <= (high or size) for (low, high), size in ((self.batch, batch), (self.n, n))
+        )
+
+
+def _is_span(value: Any) -> bool:
+    if not isinstance(value, list) or len(value) != 2:
+        return False
+    low, high = value
+    return type(low) is int and low >= 1 and (high is None or (type(high) is int and high >= low))
+
+
+_SPAN_FORM = "[lowest, highest] with 1 <= lowest <= highest, or [lowest, null]"
+_RULE_KEYS: dict[str, tuple[Any, str]] = {  # a test for each key's value, and what it expects
+    "architecture": (
+        lambda value: isinstance(value, str) and re.fullmatch(r"sm_[0-9]{2,3}", value),
+        'a compute capability with no suffix, such as "sm_90" or "sm_100"',
+    ),
+    "dtype": (lambda value: value in ("float32", "float64"), '"float32" or "float64"'),
+    "precision": (lambda value: value in ("fast", "full"), '"fast" or "full"'),
+    "batch": (_is_span, _SPAN_FORM),
+    "n": (_is_span, _SPAN_FORM),
+    "engine": (lambda value: value in ENGINE_NAMES, f"one of {', '.join(ENGINE_NAMES)}"),
+    "options": (
+        lambda value: isinstance(value, dict) and all(type(each) in (int, str) for each in value.values()),
+        "an object of integers and strings",
+    ),
+    "note": (lambda value: isinstance(value, str), "a string"),
+}
+
+
+def _parse_rule(entry: Any, where: str) -> Rule:
+    if not isinstance(entry, dict) or "engine" not in entry:
+        raise TableError(f'{where}: expected an object with an "engine", got {json.dumps(entry)}')
+    for key, value in entry.items():
+        if key not in _RULE_KEYS:
+            raise TableError(f"{where}: unknown key {key!r}: expected one of {', '.join(_RULE_KEYS)}")
+        accepts, expected = _RULE_KEYS[key]
+        if not accepts(value):
+            raise TableError(f"{where}: {key} must be {expected}, got {json.dumps(value)}")
+    entry.update({key: tuple(entry[key]) for key in ("batch", "n") if key in entry})
+    return Rule(**entry)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"the key {max(keys, key=keys.count)!r} is given twice")
+    return dict(pairs)
+
+
+def parse_table(text: str, origin: str) -> tuple[Rule, ...]:
+    """The rules of a table, in order. One bad rule refuses the whole table; `origin` names it in the error."""
+    try:
+        table = json.loads(text.removeprefix("\ufeff"), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise TableError(f"{origin} is not valid JSON: {error}") from error
+    if not isinstance(table, dict) or type(table.get("format_version")) is not int:
+        raise TableError(f'{origin} is not a route table: expected an object with an integer "format_version"')
+    if table["format_version"] != TABLE_VERSION:
+        raise TableError(
+            f"{origin} has format version {table['format_version']}, and this release reads version {TABLE_VERSION}: "
+            "upgrade fastchol, or tune again"
+        )
+    if unknown := sorted(table.keys() - {"format_version", "note", "rules"}):
+        raise TableError(f"{origin}: unknown key {unknown[0]!r}: expected format_version, note or rules")
+    if not isinstance(table.get("rules"), list):
+        raise TableError(f'{origin}: expected a list under "rules"')
+    return tuple(_parse_rule(entry, f"{origin}, rule {number}") for number, entry in enumerate(table["rules"], 1))
+
+
+def read_table(path: Path) -> tuple[Rule, ...]:
+    """The rules in a file."""
+    try:
+        text = path.read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise TableError(f"cannot read the route table {path} as UTF-8 text: {error}") from error
+    return parse_table(text, str(path))
+
+
+def format_table(rules: Sequence[Rule], note: str = "") -> str:
+    """The text of a table, one rule a line."""
+    blank = vars(Rule(""))
+    entries = ({key: vars(rule)[key] for key in _RULE_KEYS if vars(rule)[key] != blank[key]} for rule in rules)
+    lines = ",".join(f"\n  {json.dumps(entry)}" for entry in entries)
+    return f'{{\n "format_version": {TABLE_VERSION},\n "note": {json.dumps(note)},\n "rules": [{lines}\n ]\n}}\n'
+
+
+# ======================================================================================================================
 # fastchol.dispatch
 #
-# From a problem and a card to a plan. Pure: it needs no GPU and compiles nothing.
+# From a problem and a card to a plan. It needs no GPU, compiles nothing and imports no compiler.
 # ======================================================================================================================
 
 LARGEST_N = 1 << 18
 LARGEST_BATCH = (1 << 31) - 1
 
-ENGINES: dict[str, Engine] = {"cuda": CudaEngine()}
+ENGINES: dict[str, Engine] = {
+    "cuda": CudaEngine(),
+    "triton": TritonEngine(),
+    "mathdx": MathdxEngine(),
+    "cute": CuteEngine(),
+}
+
+# Who is asked, in turn, for a problem that no rule covers.
+DEFAULT_ENGINES = {"float32": ("cuda", "triton"), "float64": ("mathdx",)}
+_COMPILER_MODULES = {"cuda": (), "triton": ("triton",), "mathdx": ("nvmath", "numba_cuda"), "cute": ("cutlass",)}
 
 
-def choose_plan(problem: Problem, card: Card) -> Plan:
-    """The default plan for a problem with at least one entry."""
+class NoRouteError(RuntimeError):
+    """No engine, or not the one that was forced, can solve the problem on this card."""
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The user's say in dispatch."""
+
+    rules: tuple[Rule, ...] = ()  # tried before the shipped ones
+    engine: str | None = None  # use no other
+
+    def __post_init__(self) -> None:
+        if self.engine is not None and self.engine not in ENGINES:
+            raise ValueError(f"unknown engine {self.engine!r}: expected one of {', '.join(ENGINES)}")
+
+
+@dataclass(frozen=True)
+class Route:
+    """What dispatch chose."""
+
+    engine: str
+    options: Options
+    plan: Plan
+
+
+@functools.cache
+def _routing_from(table_path: str, engine: str) -> Routing:
+    rules = read_table(Path(table_path)) if table_path else ()
+    if BUNDLED_TABLE is not None:
+        rules += parse_table(BUNDLED_TABLE, "the bundled route table")
+    return Routing(rules, engine.strip().lower() or None)
+
+
+def current_routing() -> Routing:
+    """The table named by `FASTCHOL_ROUTES`, which is read once, and the engine named by `FASTCHOL_ENGINE`."""
+    return _routing_from(os.environ.get("FASTCHOL_ROUTES", ""), os.environ.get("FASTCHOL_ENGINE", ""))
+
+
+@functools.cache
+def shipped_rules() -> tuple[Rule, ...]:
+    """The rules of every table that comes with the package."""
+    return tuple(rule for name, text in SHIPPED_TABLES.items() for rule in parse_table(text, name))
+
+
+def is_installed(engine: str) -> bool:
+    """Whether the engine's optional packages can be found. None of them is imported."""
+    return all(importlib.util.find_spec(module) is not None for module in _COMPILER_MODULES[engine])
+
+
+def table_architecture(problem: Problem, card: Card) -> str:
+    """Whose rules apply: the card's own, but the B200's for a portable problem on Hopper."""
+    major, minor = (10, 0) if problem.portable and card.capability == (9, 0) else card.capability
+    return f"sm_{major}{minor}"
+
+
+def _rules_for(problem: Problem, card: Card, routing: Routing) -> Iterator[Rule]:
+    facts = (table_architecture(problem, card), problem.dtype, problem.precision, problem.batch, problem.n)
+    yield from (rule for rule in routing.rules if rule.covers(*facts))
+    # A shipped rule only gains speed, so it must not make an optional package necessary.
+    yield from (rule for rule in shipped_rules() if rule.covers(*facts) and is_installed(rule.engine))
+    yield from map(Rule, (routing.engine,) if routing.engine else DEFAULT_ENGINES.get(problem.dtype, ()))
+
+
+def find_route(problem: Problem, card: Card, routing: Routing | None = None) -> Route | None:
+    """The first of the user's rules, the shipped rules and the defaults that its engine can serve, if there is one."""
+    routing = routing or current_routing()
+    if not (0 < problem.n <= LARGEST_N and 0 < problem.batch <= LARGEST_BATCH):
+        return None
+    for rule in _rules_for(problem, card, routing):
+        engine = ENGINES.get(rule.engine)
+        if engine is None or routing.engine not in (None, rule.engine):
+            continue
+        if not (candidates := engine.candidates(problem, card)):
+            continue
+        if not rule.options:
+            return Route(rule.engine, candidates[0], engine.plan(problem, card, candidates[0]))
+        try:
+            return Route(rule.engine, rule.options, engine.plan(problem, card, rule.options))
+        except ValueError as error:
+            if rule in routing.rules:
+                warnings.warn(f"passing over the rule for {rule.engine} {dict(rule.options)}: {error}", stacklevel=2)
+    return None
+
+
+def can_serve(problem: Problem, card: Card, routing: Routing | None = None) -> bool:
+    """Whether `choose_plan` has an answer. Building it may still need an extra: see `is_installed`."""
+    return find_route(problem, card, routing) is not None
+
+
+def choose_plan(problem: Problem, card: Card, routing: Routing | None = None) -> Plan:
+    """The plan for a problem with at least one entry."""
     if problem.n > LARGEST_N or problem.batch > LARGEST_BATCH:
         raise ValueError(
             f"expected n <= {LARGEST_N} and batch <= {LARGEST_BATCH}, got n = {problem.n} and batch = {problem.batch}"
         )
-    for engine in ENGINES.values():
-        if candidates := engine.candidates(problem, card):
-            return engine.plan(problem, card, candidates[0])
-    raise RuntimeError(f"no engine factors {problem.dtype} matrices of n = {problem.n} on {card.architecture}")
+    routing = routing or current_routing()
+    if route := find_route(problem, card, routing):
+        return route.plan
+    subject = f"the {routing.engine} engine does not factor" if routing.engine else "no engine factors"
+    raise NoRouteError(f"{subject} {problem.batch} {problem.dtype} matrices of n = {problem.n} on {card.architecture}")
 
 
 # ======================================================================================================================
@@ -1767,21 +4143,14 @@ class GraphCache:
         driver = self._driver
         graph = driver_result(driver.cuGraphCreate(0))
         try:
-            previous = None
+            previous: list[Any] = []
             for bound in steps:
                 bound.point_at(buffers)
                 node = driver.CUDA_KERNEL_NODE_PARAMS()
                 node.func, node.gridDimX, node.gridDimY, node.gridDimZ = bound.shape[:4]
                 node.blockDimX, node.blockDimY, node.blockDimZ, node.sharedMemBytes = bound.shape[4:]
                 node.kernelParams = bound.parameters
-                added = driver_result(driver.cuGraphAddKernelNode(graph, None, 0, node))
-                if previous is not None:
-                    edge = driver.CUgraphEdgeData()
-                    if isinstance(bound.step, Launch) and bound.step.early:
-                        edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
-                        edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-                    driver_result(driver.cuGraphAddDependencies(graph, [previous], [added], [edge], 1))
-                previous = added
+                previous = [driver_result(driver.cuGraphAddKernelNode(graph, previous, len(previous), node))]
             return driver_result(driver.cuGraphInstantiate(graph, 0))
         finally:
             driver_result(driver.cuGraphDestroy(graph))

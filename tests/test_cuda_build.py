@@ -15,11 +15,12 @@ from matrices import A100, B200, H100
 def kernels_for(card):
     engine, launches = CudaEngine(), []
     for aligned in (True, False):
-        for n in (8, 16, 32, 48, 64, 80, 96, 112, 128, 1024):
+        for n in (8, 16, 32, 48, 64, 80, 96, 112, 128, 256, 1024):
             problem = Problem(1, n, precision="fast", aligned=aligned)
             choices = engine.candidates(problem, card)
             if n > 128:
                 choices = [{"family": "dataflow", "fast": f, "express": e} for f in (0, 1) for e in (0, 1)]
+            if n > 256:
                 launches += [dataflow_from(problem, card, options).launch((0, 2)) for options in choices]
             launches += [launch for options in choices for launch in engine.plan(problem, card, options).launches]
     assert all(launch.shared_bytes <= card.shared_bytes for launch in launches)

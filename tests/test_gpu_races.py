@@ -51,7 +51,8 @@ def test_alternating_inputs_give_the_same_bits(case, debug):
 
 def test_the_same_while_another_process_keeps_the_gpu_busy():
     script = (
-        "import time, torch; a = torch.randn(4096, 4096, device='cuda'); a @ a; print(flush=True); end = time.time() + 60\n"
+        "import time, torch; a = torch.randn(4096, 4096, device='cuda'); a @ a\n"
+        "print(flush=True); end = time.time() + 60\n"
         "while time.time() < end: (a @ a).sum().item()"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as rival:
@@ -74,4 +75,4 @@ def test_compute_sanitizer_is_clean():
 
     with ThreadPoolExecutor() as pool:
         for result in pool.map(sanitize, ("memcheck", "racecheck", "synccheck")):
-            assert result.returncode == 0 and "all factored" in result.stdout, result.stdout[:4000] + result.stderr
+            assert result.returncode == 0 and "all factored" in result.stdout, result.stdout + result.stderr

@@ -33,7 +33,8 @@ def arguments(tmp_path, output):
 def test_sections_run_under_their_own_settings_and_share_torchs_times(arguments, output, monkeypatch):
     monkeypatch.setenv("FASTCHOL_PRECISION", "from-the-shell")
     monkeypatch.setenv("FASTCHOL_CACHE_DIR", "warm")
-    assert record.main([*arguments, "--quick", "--skip", "gpu_tests", "audit", "validate"]) == 0
+    slow = [name for name in record.SECTIONS if name != "cold_start" and not name.startswith("score")]
+    assert record.main([*arguments, "--quick", "--skip", *slow]) == 0
     written = record.load_record(output)
     assert written["submission_sha256"] == hashlib.sha256(ENTRY.encode()).hexdigest()
     assert "audit" not in written

@@ -27,6 +27,8 @@ FORMAT_VERSION = 1
 # Settings of the caller's shell that would change what is measured.
 IGNORED_VARIABLES = ("FASTCHOL_PRECISION", "FASTCHOL_PORTABLE", "FASTCHOL_ENGINE", "FASTCHOL_ROUTES", "POPCORN_SEED")
 
+GUARD_VERDICT = "const bool weak ="  # in dataflow.cu
+
 Record = dict[str, Any]
 
 
@@ -120,6 +122,7 @@ class Recorder:
     def __init__(self, record: Record, submission: Path, scratch: Path, eval_options: Sequence[str]) -> None:
         self.record = record
         self.scratch = scratch
+        self.submission = submission.resolve()
         self.eval_command = [str(ROOT / "eval.py"), "--submission", str(submission.resolve()), *eval_options]
         self.environment = {key: value for key, value in os.environ.items() if key not in IGNORED_VARIABLES}
 
@@ -127,11 +130,14 @@ class Recorder:
         return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=self.environment | variables).returncode
 
     def evaluate(self, *arguments: str, **variables: str) -> Record:
+        return self.report_of(*self.eval_command, *arguments, **variables)
+
+    def report_of(self, script: str, *arguments: str, **variables: str) -> Record:
         results = self.scratch / "results.json"
         results.unlink(missing_ok=True)
-        exit_code = self.python(*self.eval_command, *arguments, "--json", str(results), **variables)
+        exit_code = self.python(script, *arguments, "--json", str(results), **variables)
         if not results.is_file():
-            return {"passed": False, "error": f"eval.py ended with exit code {exit_code} and no results"}
+            return {"passed": False, "error": f"{Path(script).name} ended with exit code {exit_code} and no results"}
         report = json.loads(results.read_text(encoding="utf-8"))
         return {key: value for key, value in report.items() if key not in ("mode", "device", "torch")}
 
@@ -158,6 +164,20 @@ class Recorder:
             table["geomean_torch_us"] = round(statistics.geometric_mean(row["torch_us"] for row in rows), 3)
         return table
 
+    def sweeps(self) -> Record:
+        return self.report_of(str(ROOT / "tools" / "sweeps.py"), "--submission", str(self.submission))
+
+    def audit_unguarded(self) -> Record:
+        """Passes if the audit catches a copy of the submission whose guard never asks for a redo."""
+        source = self.submission.read_text(encoding="utf-8")
+        if source.count(GUARD_VERDICT) != 1:
+            return {"passed": False, "error": "the submission has no guard to switch off"}
+        copy = self.scratch / "unguarded.py"
+        copy.write_text(source.replace(GUARD_VERDICT, "const bool weak = false &&"), encoding="utf-8")
+        report = self.evaluate("audit", "--submission", str(copy), "--shapes", "16x512,4x1024")
+        failures = [failure["name"] for failure in report.get("failures", [])]
+        return {"passed": 0 < len(failures) < report["counted"], "counted": report.get("counted"), "failures": failures}
+
     def gpu_tests(self) -> Record:
         junit = self.scratch / "junit.xml"
         exit_code = self.python("-m", "pytest", "-m", "gpu", "-q", "--tb=short", f"--junitxml={junit}")
@@ -174,6 +194,9 @@ SECTIONS: dict[str, Callable[[Recorder], Record]] = {
     "audit": lambda recorder: recorder.evaluate("audit"),
     "score_full_precision": lambda recorder: recorder.variant_score(FASTCHOL_PRECISION="full"),
     "score_portable": lambda recorder: recorder.variant_score(FASTCHOL_PORTABLE="1"),
+    "audit_full_precision": lambda recorder: recorder.evaluate("audit", FASTCHOL_PRECISION="full"),
+    "audit_unguarded": Recorder.audit_unguarded,
+    "sweeps": Recorder.sweeps,
     "gpu_tests": Recorder.gpu_tests,
 }
 

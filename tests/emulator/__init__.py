@@ -41,10 +41,11 @@ def build(kernel):
     return launch
 
 
-def emulate(plan, data, resident=3, seed=0, blank=255):
+def emulate(plan, data, resident=3, seed=0, blank=255, workspace=None):
     """The plan's output. Writes past output or workspace, and dirty control words, are errors.
 
     Both start with every byte `blank`, which is NaN by default. At most `resident` blocks run at once.
+    `workspace` receives a copy of the final workspace.
     """
     sizes = {
         Buffer.OUTPUT: 4 * data.numel(),
@@ -68,4 +69,6 @@ def emulate(plan, data, resident=3, seed=0, blank=255):
         assert (whole[:GUARD] == 255).all() and (whole[-GUARD:] == 255).all(), f"wrote outside {buffer}"
     assert not memory[Buffer.CONTROL].any(), "control words were left dirty"
     assert torch.equal(memory[Buffer.INPUT].view(torch.int32), before.view(torch.int32)), "the input was changed"
+    if workspace is not None:
+        workspace.copy_(memory[Buffer.WORKSPACE])
     return memory[Buffer.OUTPUT].view(torch.float32).view(data.shape)

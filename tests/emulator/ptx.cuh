@@ -27,25 +27,29 @@ inline float2 unpack_halves(u32 pair) {
   return {float(halves.first), float(halves.second)};
 }
 
-inline double dot(u32 a, u32 b) {
-  const float2 x = unpack_halves(a), y = unpack_halves(b);
-  return double(x.x) * y.x + double(x.y) * y.y;
+// start + the dot product of eight pairs of fp16, as Hopper's tensor cores form it: the terms are cut off 25 bits below the
+// largest one's leading bit, and the sum is rounded toward zero.
+inline float tensor_sum(float start, const u32 (&a)[8], const u32 (&b)[8], float sign = 1) {
+  float terms[17] = {start}, largest = 0;
+  for (int k = 0; k < 8; ++k) {
+    const float2 x = unpack_halves(a[k]), y = unpack_halves(b[k]);
+    terms[1 + 2 * k] = sign * x.x * y.x, terms[2 + 2 * k] = sign * x.y * y.y;
+  }
+  for (float term : terms) largest = std::max(largest, std::fabs(term));
+  const double unit = std::max<double>(__uint_as_float(__float_as_uint(largest) & 0x7f800000), 0x1p-126) * 0x1p-25;
+  double sum = 0, per_unit = 1 / unit;
+  for (float term : terms) sum += std::trunc(term * per_unit);
+  return __builtin_bit_cast(double, __builtin_bit_cast(u64, sum * unit) & ~0x1fffffffull);
 }
-
-// Tensor cores round toward zero.
-inline float truncated(double sum) { return __builtin_bit_cast(double, __builtin_bit_cast(u64, sum) & ~0x1fffffffull); }
 
 inline void mma(float* d, const uint4& a, u32 b0, u32 b1) {
   struct Operands { u32 a[4], b[2]; };
   const auto of = machine::exchange(Operands{{a.x, a.y, a.z, a.w}, {b0, b1}});
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 4; ++i) {
-    double sum = d[i];
-    for (int k = 0; k < 4; ++k) {
-      const Operands row = of(4 * g + k), column = of(4 * (2 * t + i % 2) + k);
-      sum += dot(row.a[i / 2], column.b[0]) + dot(row.a[2 + i / 2], column.b[1]);
-    }
-    d[i] = truncated(sum);
+    u32 row[8], column[8];
+    for (int k = 0; k < 8; ++k) row[k] = of(4 * g + k % 4).a[k / 4 * 2 + i / 2], column[k] = of(8 * t + i % 2 * 4 + k % 4).b[k / 4];
+    d[i] = tensor_sum(d[i], row, column);
   }
 }
 
@@ -82,9 +86,9 @@ void warpgroup_mma(float* d, u32 left, u32 right) {
     };
     for (int i = 0; i < 64; ++i) {
       const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
-      double sum = ADD ? d[i] : 0;
-      for (int k = 0; k < 8; ++k) sum -= dot(pair(left, row, k), pair(right, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k));
-      d[i] = truncated(sum);
+      u32 a[8], b[8];
+      for (int k = 0; k < 8; ++k) a[k] = pair(left, row, k), b[k] = pair(right, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
+      d[i] = tensor_sum(ADD ? d[i] : 0, a, b, -1);
     }
   });
 }
@@ -94,13 +98,14 @@ inline void barrier_arrive(int name, int threads) { machine::meet(name, threads,
 
 struct alignas(8) PhaseBarrier {
   unsigned phase;
-  unsigned char arrivals, pending, copies;
+  unsigned arrivals : 12, pending : 12, copies : 8;
 
   void init(int count) { phase = copies = 0, arrivals = pending = count; }
   void settle() {
     if (pending == 0 && copies == 0) ++phase, pending = arrivals;
   }
   void arrive() { machine::require(pending > 0, "too many arrivals in one phase"), --pending, settle(); }
+  void arrive_32_times() { pending -= 31, arrive(); }
   bool passed(u32 parity) { return phase % 2 != parity; }
   void wait(u32 parity) {
     while (!passed(parity)) machine::sleep_while(phase, phase);

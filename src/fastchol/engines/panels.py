@@ -30,6 +30,20 @@ class Update:
     aligned: bool  # rows of the input start on 16 bytes
 
 
+def cheapest_widths(tiles: int, least: int, most: int, cost: Callable[[int, int], float]) -> tuple[int, ...]:
+    """Uneven widths of `least` to `most` tiles with the least sum of `cost(first tile, end tile)`, in columns.
+
+    Updates run in waves and pay in full for a half-empty last one, so the best widths depend on the card.
+    """
+    rest: dict[int, tuple[float, tuple[int, ...]]] = {tiles: (0.0, ())}
+    for first in reversed(range(tiles)):
+        # An update's tiles are two of these wide; the first panel has no update.
+        ends = {min(first + width, tiles) for width in range(min(least, most), most + 1, 2 if first else 1)}
+        time, end = min((cost(first, end) + rest[end][0], end) for end in ends)
+        rest[first] = (time, (TILE * (end - first), *rest[end][1]))
+    return rest[0][1]
+
+
 def panels_plan(
     name: str, dataflow: Dataflow, width: int | Sequence[int], update: Callable[[Update], Launch | HostCall]
 ) -> Plan:

@@ -1,13 +1,14 @@
 // n <= 16 * STRIPS <= 128. One block factors one matrix as a single diagonal tile.
 //
-// Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), ALIGNED (rows start on 16 bytes).
+// Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), FOUR_PRODUCTS (fragment.cuh),
+// GATHER (see below), ALIGNED (rows start on 16 bytes).
 #include "diagonal.cuh"
 
 struct Shared {
   DiagonalScratch<STRIPS> scratch;
   Transposer transposers[STRIPS];
   alignas(16) float scales[16 * STRIPS];
-#if !ALIGNED
+#if GATHER
   // Ragged stores cost a read of each sector that they cut, so a strip gathers here and leaves as one run.
   alignas(16) float gathered[STRIPS][16 * 16 * STRIPS + 4];
 #endif
@@ -33,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   const int warp = warp_index(), n = args.n, top = 16 * warp, row = top + lane_index() % 16;
   const float* input = args.input + blockIdx.x * args.n * args.n;
   float* output = args.output + blockIdx.x * args.n * args.n + top * n;
-#if ALIGNED
+#if !GATHER
   float* target = output;
 #else
   float* target = shared.gathered[warp] + reinterpret_cast<u64>(output) / 4 % 4;
@@ -49,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   strip.scale(blocks, shared.scales + top, shared.scales);
   factor_tile<true>(blocks, shared.scratch, warp, STRIPS, [](int, const Split&) {}, [] {},
                     [&](int p, const Block& block) { strip.store(p, block); });
-  if constexpr (!ALIGNED) {
+  if constexpr (GATHER) {
     __syncwarp();
     copy_run(output, target, min(16, n - top) * n);
   }

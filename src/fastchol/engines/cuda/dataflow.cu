@@ -10,6 +10,7 @@
 //   PANELS      some columns of tiles only            EXPRESS     a shorter pivot chain (express.cuh)
 //   WARPGROUPS  wgmma                                 STAGES      the ring's length
 //   ALIGNED     rows start on 16 bytes                STAMPS      record a timeline
+//   FOUR_PRODUCTS  also multiply the two low parts
 #include "diagonal.cuh"
 #include "express.cuh"
 #include "ring.cuh"
@@ -117,7 +118,7 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
     failed = !watch.await(1);
   }
   if (lane_index() == 0) mailbox.failed = failed;
-  warp_arrive(mailbox.briefed);
+  mailbox.briefed.arrive();
 }
 
 DEVICE void run_loader(Turn turn, u32 members) {
@@ -196,7 +197,7 @@ DEVICE void run_herald(Turn turn, u32 members) {
     stamp(turn, PUBLISHED);
     warp_arrive(mailbox.published);
     zero_mirror(turn);
-    warp_arrive(mailbox.vacated);
+    mailbox.vacated.arrive();
   }
   depart(args, members);
 }
@@ -225,7 +226,8 @@ DEVICE void finish_diagonal(const Turn& turn, Block (&blocks)[TILE_STEPS], const
     warp_arrive(mailbox.step_done[warp]);
   };
 #if EXPRESS
-  auto* stash = turn.shared.stash + triangle(warp);
+  // Warp 0 may get here while the others still read the inbox, so its block lies at the far end.
+  auto* stash = turn.shared.stash + triangle(WORKERS) - triangle(warp + 1);
   factor_tile<!FAST>(blocks, turn.shared.scratch, warp, warps, solved, factored, [&](int p, const Block& block) {
     if (wanted) stash[p][0][lane] = block.row(0), stash[p][1][lane] = block.row(1);
     else strip.store(p, block);
@@ -284,7 +286,7 @@ DEVICE void finish_below(const Turn& turn, Block (&blocks)[TILE_STEPS], const St
     if (PANELS && turn.task.row >= turn.args.end) export_operand(turn, warp, p, left);
     advance<!FAST>(blocks, TILE_STEPS - 1 - p, left, step + block_below(0, 1));
     done();
-    strip.store(p, x);
+    strip.store(p, stored<!FAST>(x, left));
   }
 }
 
@@ -348,7 +350,7 @@ DEVICE void run_worker(Turn turn, int warp) {
     // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
     turn.wait(mailbox.published);
     stamp(turn, FINISHED, warp == WORKERS - 1);
-    warp_arrive(mailbox.vacated);
+    mailbox.vacated.arrive();
   }
 }
 
@@ -358,9 +360,9 @@ extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 2), 1) cholesky_dat
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index(), lane = lane_index();
   Mailbox& mailbox = shared.mailboxes[lane % 2];
-  if (warp == 0 && lane < STAGES) shared.ring.filled[lane].init(1), shared.ring.emptied[lane].init(WORKERS);
-  if (warp == 1 && lane < 2) mailbox.posted.init(1), mailbox.briefed.init(1), mailbox.published.init(1);
-  if (warp == 2 && lane < 2) mailbox.marked.init(WORKERS), mailbox.vacated.init(WORKERS + 1);
+  if (warp == 0 && lane < STAGES) shared.ring.filled[lane].init(1), shared.ring.emptied[lane].init(32 * WORKERS);
+  if (warp == 1 && lane < 2) mailbox.posted.init(1), mailbox.briefed.init(32), mailbox.published.init(1);
+  if (warp == 2 && lane < 2) mailbox.marked.init(WORKERS), mailbox.vacated.init(32 * (WORKERS + 1));
   if (warp == 3 && lane < 2 * TILE_STEPS) mailbox.step_done[lane / 2].init(WORKERS);
   fence_async_shared();
   __syncthreads();

@@ -28,12 +28,12 @@ struct PivotBlock {
 #pragma unroll
     for (int half = 0; half < 2; ++half) four_at(cell + fragment_row(half) * ROW_PITCH + fragment_column()) = block.row(half);
     __syncwarp();
-    const float first_pivot = cell[0];
-    float a[1][16], diagonal[1] = {cell[lane_index() % 16 * (ROW_PITCH + 1)]};
+    const float first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
+    float a[16];
 #pragma unroll
-    for (int k = 0; k < 16; k += 4) load_four(a[0] + k, cell + lane_index() * ROW_PITCH + k);
+    for (int k = 0; k < 16; k += 4) load_four(a + k, cell + lane_index() * ROW_PITCH + k);
     __syncwarp();
-    eliminate<16, 32, 1, COLUMN_PITCH, false>(a, diagonal, first_pivot, cell);
+    eliminate<16, 32, COLUMN_PITCH, false>(a, diagonal, first_pivot, cell);
   }
 
   DEVICE float diagonal(int i) const { return cell[i * (COLUMN_PITCH + 1)]; }
@@ -59,9 +59,9 @@ struct PivotBlock {
   }
 };
 
-// Whether any entry of a scaled inverse reaches 8. Adding 0x3800 carries such an fp16 magnitude into the sign bit.
+// Whether any entry of a scaled inverse reaches 4. Adding 0x3c00 carries such an fp16 magnitude into the sign bit.
 DEVICE bool amplifies(const uint4& inverse) {
-  const auto carry = [](u32 pair) { return (pair & 0x7fff7fff) + 0x38003800; };
+  const auto carry = [](u32 pair) { return (pair & 0x7fff7fff) + 0x3c003c00; };
   return __any_sync(ALL_LANES, (carry(inverse.x) | carry(inverse.y) | carry(inverse.z) | carry(inverse.w)) & 0x80008000);
 }
 
@@ -74,8 +74,18 @@ template <bool FULL, class Lower>
 DEVICE Block solve(const Block& b, const Split& side, const Split& inverse, Lower lower) {
   const Block x = prompt_product(side, inverse);
   if (!FULL || __builtin_expect(!amplifies(inverse.high), 1)) return x;
-  return sum_of(x, product(right_hand_side(sum_of(b, product(split(x), lower()))), inverse));
+  const Split parts = split(x), factor = lower();
+  Block residual = b;  // the large terms cancel first, so that little is left to truncate
+  multiply_add(residual, parts.high, factor.high);
+  multiply_add(residual, parts.high, factor.low);
+  multiply_add(residual, parts.low, factor.high);
+  multiply_add(residual, parts.low, factor.low);
+  return sum_of(joined(parts), product(right_hand_side(residual), inverse));
 }
+
+// In full precision the output is exactly what the updates used, so that their residuals do not see the split's error.
+template <bool FULL>
+DEVICE Block stored(const Block& x, const Split& parts) { return FULL ? joined(parts) : x; }
 
 // Drops a strip's first block and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so on.
 // Loops over steps then stay rolled, which the instruction cache needs. Blocks go several to a branch, so some past the end
@@ -119,7 +129,7 @@ DEVICE void factor_tile(Block (&blocks)[WARPS], DiagonalScratch<WARPS>& scratch,
         solved(p, right);
       } else {
         solved(p, right);
-        keep(p, x);
+        keep(p, stored<FULL>(x, left));
         barrier_sync(PANEL_READY, 32 * (warps - p - 1));
         advance<FULL>(blocks, warp - p, left, scratch.panel);
         x = {};  // frees its registers during the update
@@ -129,6 +139,6 @@ DEVICE void factor_tile(Block (&blocks)[WARPS], DiagonalScratch<WARPS>& scratch,
   scratch.pivots[warp].factor(blocks[0]);
   barrier_arrive(PIVOTS_READY, 32 * (warps - warp));
   factored();
-  if (warp > 0) keep(warp - 1, x);
+  if (warp > 0) keep(warp - 1, stored<FULL>(x, split(x)));
   keep(warp, scratch.pivots[warp].lower());
 }

@@ -6,6 +6,7 @@ from fastchol.runtime.plan import Card, Plan
 
 # Rounding errors of single fp16 products can line up to 2^-10, which the leaderboard's tolerance covers from n = 410.
 FAST_FROM = 512
+EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
 
 
 def dataflow_options(problem: Problem, card: Card) -> dict[str, int | str]:
@@ -31,7 +32,9 @@ def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:
     group, band = int(chosen["group"]), int(chosen["band"])
     if group < 1 or band < 1:
         raise ValueError(f"expected a group and a band of at least 1, got {group} and {band}")
-    return Dataflow(problem, card, fast, group, band, bool(chosen["express"]))
+    return Dataflow(
+        problem, card, fast, group, band, bool(chosen["express"]) and card.shared_bytes >= EXPRESS_SHARED_BYTES
+    )
 
 
 class CudaEngine:
@@ -42,7 +45,7 @@ class CudaEngine:
         if problem.dtype != "float32" or card.capability < (8, 0):
             return []
         if problem.n <= 32:
-            return [{"family": "registers", "lanes": lanes} for lanes in (32, 16)]
+            return [{"family": "registers"}]
         if problem.n <= TILE:
             return [{"family": "block"}]
         default = dataflow_options(problem, card)
@@ -57,9 +60,9 @@ class CudaEngine:
         """The plan for one of the candidates."""
         family = options.get("family")
         if family == "registers" and problem.n <= 32:
-            return registers_plan(problem, int(options.get("lanes", 32)))
+            return registers_plan(problem)
         if family == "block" and problem.n <= TILE:
-            return block_plan(problem)
+            return block_plan(problem, card)
         if family == "dataflow":
             return dataflow_from(problem, card, options).plan()
         raise ValueError(f"the CUDA engine has no kernel family {family!r} for n = {problem.n}")

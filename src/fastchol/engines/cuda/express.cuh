@@ -62,36 +62,33 @@ DEVICE void accumulate_express(Block (&blocks)[TILE_STEPS], const Slab* slabs, S
   }
 }
 
-// Reads the steps of a diagonal tile as it is factored. Their blocks lie in one run, and each warp takes every eighth, so
-// that it can ask for its next one steps ahead.
+// Reads the steps of a diagonal tile as it is factored. Warp 0 fetches the inverse and the pivot block, warp q the block q
+// places below them.
 struct ExpressSteps {
-  const StoredSplit* blocks;
-  int index;
-  Split held = {};
+  const StoredSplit* step;
+  int warp;
+  Split held = {}, pivot_block = {};
 
-  DEVICE ExpressSteps(const StoredSplit* blocks, int warp) : blocks(blocks), index(warp) { fetch(); }
+  DEVICE ExpressSteps(const StoredSplit* first, int warp) : step(first), warp(warp) { fetch(0); }
 
-  // Bit i says whether block i is the first of a step.
-  static DEVICE constexpr u64 inverses(int p = 0) { return p == TILE_STEPS ? 0 : u64(1) << blocks_before_step(p) | inverses(p + 1); }
-
-  // Fast precision publishes no pivot blocks, and low parts only of the inverses.
-  DEVICE void fetch() {
-    constexpr u64 INVERSES = inverses();
-    held = {};
-    if (index >= blocks_before_step(TILE_STEPS)) return;
-    if (!FAST || INVERSES >> index & 1) held = blocks[index].peek<true>();
-    else if (!(INVERSES << PIVOT_BLOCK >> index & 1)) held = blocks[index].peek<false>();
+  DEVICE void fetch(int p) {
+    if (warp == 0) {
+      held = step[INVERSE].peek<true>();
+      if (!FAST) pivot_block = step[PIVOT_BLOCK].peek<true>();
+    } else if (p + warp < TILE_STEPS) {
+      held = step[block_below(0, warp)].peek<!FAST>();
+    }
   }
 
   DEVICE const StoredSplit* receive(int p, StoredSplit (&inbox)[2][TILE_STEPS + 1]) {
     StoredSplit* shared = inbox[p % 2];
-#pragma unroll 1
-    while (index < blocks_before_step(p + 1)) {
-      poll([&] { return unwritten(held); }, [&] { fetch(); });
-      shared[index - blocks_before_step(p)].store<true>(held);
-      index += TILE_STEPS;
-      fetch();
+    if (p + warp < TILE_STEPS) {
+      poll([&] { return unwritten(held) || unwritten(pivot_block); }, [&] { fetch(p); });
+      shared[warp == 0 ? INVERSE : block_below(0, warp)].store<true>(held);
+      if (!FAST && warp == 0) shared[PIVOT_BLOCK].store<true>(pivot_block);
     }
+    step += blocks_in_step(p);
+    if (p + 1 < TILE_STEPS) fetch(p + 1);
     barrier_sync(EXPRESS_READY, 32 * TILE_STEPS);
     return shared;
   }

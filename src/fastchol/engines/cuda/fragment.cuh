@@ -42,6 +42,19 @@ DEVICE Split split(const Block& block) {
   return parts;
 }
 
+// The block that a left operand stands for, which differs from the one it was split from in the last two bits.
+DEVICE Block joined(const Split& parts) {
+  const u32 high[4] = {parts.high.x, parts.high.y, parts.high.z, parts.high.w};
+  const u32 low[4] = {parts.low.x, parts.low.y, parts.low.z, parts.low.w};
+  Block block;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 large = unpack_halves(high[i]), small = unpack_halves(low[i]);
+    block.v[2 * i] = large.x + small.x, block.v[2 * i + 1] = large.y + small.y;
+  }
+  return block;
+}
+
 // Turns a left operand into a right one, and back.
 DEVICE uint4 other_side(const uint4& part) { return make_uint4(part.x, part.z, part.y, part.w); }
 DEVICE Split other_side(const Split& parts) { return {other_side(parts.high), other_side(parts.low)}; }
@@ -82,9 +95,11 @@ DEVICE void multiply_add(Block& sum, const uint4& left, const uint4& right) {
   mma(sum.v + 4, left, right.z, right.w);
 }
 
-// Tensor cores truncate as they add. Small terms first and a fresh sum leave one truncation that matters.
+// Tensor cores truncate as they add. Small terms first and a fresh sum leave one truncation that matters. The product
+// of the low parts is worth an ulp or two, which shows only beside the small residuals of small matrices.
 DEVICE Block product(const Split& left, const Split& right) {
   Block sum = {};
+  if (FOUR_PRODUCTS) multiply_add(sum, left.low, right.low);
   multiply_add(sum, left.low, right.high);
   multiply_add(sum, left.high, right.low);
   multiply_add(sum, left.high, right.high);
@@ -111,9 +126,10 @@ DEVICE Block updated(Block block, const Split& left, const Split& right) {
   return block;
 }
 
-// start + `product`, for the pivot chain: two products deep instead of three.
+// start + `product`, for the pivot chain: fewer products wait for each other.
 DEVICE Block prompt_product(const Split& left, const Split& right, Block start = {}) {
   Block small = {};
+  if (FOUR_PRODUCTS) multiply_add(small, left.low, right.low);
   multiply_add(small, left.low, right.high);
   multiply_add(start, left.high, right.high);
   multiply_add(small, left.high, right.low);

@@ -12,6 +12,7 @@ STAMP_WORDS = 14
 _SLAB_BYTES = 4096
 _STAGE_BYTES = 4 * _SLAB_BYTES
 _MOST_STAGES = 7  # a longer ring would shrink L1, which holds the input loads that are in flight
+_FOUR_PRODUCTS_BELOW = 384
 _STASH_BYTES = 36 * 1024
 _DIAGONAL_STEPS_BYTES = 44 * 1024
 _MAILBOX_AND_BARRIER_BYTES = 512 + 3072
@@ -28,23 +29,28 @@ def _strip_bytes(problem: Problem) -> int:
     return 3072 + 1024 + (16 if problem.rows_aligned else 1024)
 
 
-def registers_plan(problem: Problem, lanes: int = 32, warps: int = 4) -> Plan:
-    """For n <= 32: up to `lanes` lanes a matrix."""
-    batch, n = problem.batch, problem.n
+def registers_plan(problem: Problem) -> Plan:
+    """For n <= 32: one lane a row."""
+    batch, n, warps = problem.batch, problem.n, 4
     size = 8 if n <= 8 else 16 if n <= 16 else 32
-    lanes = min(lanes, size)
-    matrices = warps * 32 // lanes
-    shared = 4 * matrices * (size * (size + 4) + lanes)
-    kernel = _cuda_kernel("registers", problem, SIZE=size, GROUP=lanes, WARPS=warps, SHARED_BYTES=shared)
+    matrices = warps * 32 // size
+    shared = 4 * matrices * size * (size + 5)
+    resident = 4 if size == 16 else 0  # 0 leaves the registers to the assembler, whose choice spills at 16
+    kernel = _cuda_kernel("registers", problem, SIZE=size, WARPS=warps, RESIDENT=resident, SHARED_BYTES=shared)
     return Plan("registers", (Launch(kernel, -(-batch // matrices), 32 * warps, shared, (*_MATRICES, batch, n)),))
 
 
-def block_plan(problem: Problem, resident: int = 0) -> Plan:
+def block_plan(problem: Problem, card: Card) -> Plan:
     """For n <= 128: one block a matrix, one warp for every 16 rows."""
     strips = -(-problem.n // 16)
-    shared = strips * (_strip_bytes(problem) + 64 + (0 if problem.rows_aligned else 1024 * strips + 16))
-    resident = resident or {1: 16, 2: 10, 3: 6, 4: 5, 5: 3, 6: 2, 7: 2, 8: 2}[strips]
-    kernel = _cuda_kernel("block", problem, STRIPS=strips, RESIDENT=resident, SHARED_BYTES=shared)
+    shared = strips * (_strip_bytes(problem) + 64)
+    gathered = strips * (1024 * strips + 16)
+    gather = not problem.rows_aligned and strips > 3 and shared + gathered <= card.shared_bytes
+    shared += gather * gathered
+    resident = {1: 16, 2: 10, 3: 6, 4: 5, 5: 3, 6: 2, 7: 2, 8: 2}[strips]  # the most that leave no spills
+    kernel = _cuda_kernel(
+        "block", problem, STRIPS=strips, RESIDENT=resident, GATHER=gather, FOUR_PRODUCTS=1, SHARED_BYTES=shared
+    )
     return Plan("block", (Launch(kernel, problem.batch, 32 * strips, shared, (*_MATRICES, problem.n)),))
 
 
@@ -107,6 +113,7 @@ class Dataflow:
             PANELS=panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable,
             STAGES=stages,
+            FOUR_PRODUCTS=problem.n < _FOUR_PRODUCTS_BELOW and not fast,
             STAMPS=self.stamps and not redo,
             SHARED_BYTES=shared,
             **dict(self.debug),

@@ -126,6 +126,13 @@ struct PhaseBarrier {
     asm volatile("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }" ::"r"(shared_address(this)) : "memory");
   }
 
+  // Counts for a whole warp.
+  DEVICE void arrive_32_times() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], 32;" ::"r"(shared_address(this)) : "memory");
+#endif
+  }
+
   DEVICE bool passed(u32 parity) {
     u32 done;
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"

@@ -45,8 +45,17 @@ struct Cursor {
     return stage;
   }
 
-  // Hands back the stage taken last, or `older` stages before it.
-  DEVICE void release(int older = 0) { warp_arrive(ring.emptied[(count - 1 - older) % STAGES]); }
+  // Hands back the stage taken last. Every lane that read it arrives, which is the order that racecheck can follow.
+  DEVICE void release() {
+    ring.emptied[(count - 1) % STAGES].arrive();
+    dawdle();
+  }
+
+  // The same for a stage that only wgmma read, `older` stages before the last.
+  DEVICE void release_operands(int older = 0) {
+    if (lane_index() == 0) ring.emptied[(count - 1 - older) % STAGES].arrive_32_times();
+    dawdle();
+  }
 };
 
 DEVICE void pin(Block (&blocks)[TILE_STEPS]) {
@@ -75,11 +84,11 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
     for (int k = 0; k < DEPTH; ++k) warpgroup_mma<true>(blocks[0].v, stage + left + k * SLAB, stage + RIGHT + k * SLAB);
     warpgroup_commit();
     warpgroup_wait<1>();
-    if (step > 0) cursor.release(1);
+    if (step > 0) cursor.release_operands(1);
   } while ((step += DEPTH) < steps);
   warpgroup_wait<0>();
   pin(blocks);
-  cursor.release();
+  cursor.release_operands();
 #elif WARPGROUPS
   static_assert(DEPTH == 1, "a longer sum would let the tensor cores' truncation build up");
   Block terms[TILE_STEPS] = {};
@@ -88,13 +97,14 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
     const u32 stage = shared_address(&cursor.next_filled()) / 16;
     pin(terms);
     warpgroup_begin();
-    warpgroup_mma<false>(terms[0].v, stage + left + SLAB, stage + RIGHT);
+    if (FOUR_PRODUCTS) warpgroup_mma<false>(terms[0].v, stage + left + SLAB, stage + RIGHT + SLAB);
+    warpgroup_mma<FOUR_PRODUCTS>(terms[0].v, stage + left + SLAB, stage + RIGHT);
     warpgroup_mma<true>(terms[0].v, stage + left, stage + RIGHT + SLAB);
     warpgroup_mma<true>(terms[0].v, stage + left, stage + RIGHT);
     warpgroup_commit();
     warpgroup_wait<0>();
     pin(terms);
-    cursor.release();
+    cursor.release_operands();
 #pragma unroll
     for (int q = 0; q < TILE_STEPS; ++q) blocks[q] = sum_of(blocks[q], terms[q]);
   }
@@ -108,7 +118,10 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
       const Slab *right = stage.slabs.right + k * PARTS, *left = diagonal ? right : stage.slabs.left + k * PARTS;
       const Split mine = opposite(operand(left, warp));
 #pragma unroll
-      for (int q = 0; q < TILE_STEPS; ++q) blocks[q] = updated<!FAST>(blocks[q], mine, operand(right, q));
+      for (int q = 0; q < TILE_STEPS; ++q) {
+        if (!FAST && q == TILE_STEPS / 2 && diagonal && warp < q) break;
+        blocks[q] = updated<!FAST>(blocks[q], mine, operand(right, q));
+      }
     }
     cursor.release();
   }

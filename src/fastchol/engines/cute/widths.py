@@ -4,6 +4,7 @@ import functools
 
 from fastchol.engines.cuda.plans import TILE, Dataflow
 from fastchol.engines.cute.tiling import CuteTiling
+from fastchol.engines.panels import cheapest_widths
 
 
 def _panel_microseconds(dataflow: Dataflow, first: int, end: int) -> float:
@@ -26,11 +27,5 @@ def _panel_microseconds(dataflow: Dataflow, first: int, end: int) -> float:
 @functools.lru_cache(maxsize=64)
 def fitted_widths(dataflow: Dataflow, widest: int) -> tuple[int, ...]:
     """The widths, of at most `widest`, with the least estimated time. They add up to n rounded up to whole tiles."""
-    tiles, most = dataflow.tiles, widest // TILE
-    least = min(4, most)  # a narrower update would be bound by reading its operands
-    rest: dict[int, tuple[float, tuple[int, ...]]] = {tiles: (0.0, ())}
-    for first in reversed(range(tiles)):
-        ends = {min(first + width, tiles) for width in range(least, most + 1, 2)}
-        time, end = min((_panel_microseconds(dataflow, first, end) + rest[end][0], end) for end in ends)
-        rest[first] = (time, (TILE * (end - first), *rest[end][1]))
-    return rest[0][1]
+    least = 4  # a narrower update would be bound by reading its operands
+    return cheapest_widths(dataflow.tiles, least, widest // TILE, functools.partial(_panel_microseconds, dataflow))

@@ -8,6 +8,7 @@ import functools
 import math
 
 from fastchol.engines.cuda.plans import TILE, Dataflow
+from fastchol.engines.panels import cheapest_widths
 from fastchol.engines.triton.update import wide_tiling
 
 
@@ -34,11 +35,5 @@ def _estimated_microseconds(dataflow: Dataflow, first: int, end: int) -> float:
 @functools.lru_cache(maxsize=64)
 def triton_widths(dataflow: Dataflow, widest: int) -> tuple[int, ...]:
     """The widths, of at most `widest`, with the least estimated time. They add up to n rounded up to whole tiles."""
-    tiles, most = dataflow.tiles, widest // TILE
-    least = min(6, most)  # a narrower update would be bound by reading its operands
-    rest: dict[int, tuple[float, tuple[int, ...]]] = {tiles: (0.0, ())}
-    for first in reversed(range(tiles)):
-        ends = {min(first + width, tiles) for width in range(least, most + 1, 2 if first else 1)}
-        time, end = min((_estimated_microseconds(dataflow, first, end) + rest[end][0], end) for end in ends)
-        rest[first] = (time, (TILE * (end - first), *rest[end][1]))
-    return rest[0][1]
+    least = 6  # a narrower update would be bound by reading its operands
+    return cheapest_widths(dataflow.tiles, least, widest // TILE, functools.partial(_estimated_microseconds, dataflow))

@@ -1,0 +1,103 @@
+"""Time submission.py away from the ranked inputs: other sizes, ill-conditioned batches and new pointers.
+
+Times are medians of rounds that are timed the leaderboard's way. The exit code says whether every limit was kept.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from eval import Kernel, benchmark_inputs, load_submission, time_round  # noqa: E402
+from reference import ref_kernel  # noqa: E402
+from task import BENCHMARKS, TestSpec  # noqa: E402
+
+SIZES = (8, 24, 33, 48, 100, 127, 200, 384, 1001, 1500, 2047, 3000, 6000)
+GRAPHED_SHAPES = ((16, 512), (4, 1024), (1, 4096), (1, 32768))
+
+Row = dict[str, Any]
+
+
+def median_us(kernel: Kernel, inputs: Sequence[torch.Tensor], rounds: int = 9, unreported: int = 3) -> float:
+    times = [time_round(kernel, inputs)[0] for _ in range(unreported + rounds)]
+    return round(statistics.median(times[unreported:]) / 1000, 1)
+
+
+def dense_inputs(batch: int, n: int) -> list[torch.Tensor]:
+    return benchmark_inputs(TestSpec(batch=batch, n=n, cond=2, seed=n))
+
+
+def size_row(kernel: Kernel, batch: int, n: int) -> Row:
+    """As fast as torch, and at most 15% slower than the next power of two, or 30% for odd n."""
+    inputs = dense_inputs(batch, n)
+    us, torch_us = median_us(kernel, inputs), median_us(ref_kernel, inputs, 3, 1)
+    power_us = median_us(kernel, dense_inputs(batch, 1 << (n - 1).bit_length())) if n & (n - 1) else us
+    passed = us <= torch_us and us <= power_us * (1.3 if n % 2 else 1.15)
+    return {"batch": batch, "n": n, "us": us, "next_power_us": power_us, "torch_us": torch_us, "passed": passed}
+
+
+def hard_row(kernel: Kernel, batch: int, n: int) -> Row:
+    """Faster than torch although the guard has every matrix redone."""
+    inputs = benchmark_inputs(TestSpec(batch=batch, n=n, cond=3, seed=n, case="lowrank"))
+    us, torch_us = median_us(kernel, inputs, 3), median_us(ref_kernel, inputs, 1, 1)
+    passed = us < torch_us and bool(kernel(inputs[0]).isfinite().all())
+    return {"batch": batch, "n": n, "us": us, "torch_us": torch_us, "passed": passed}
+
+
+def pointer_row(kernel: Kernel, batch: int, n: int) -> Row:
+    """A round of new pointers costs at most 10% more than one of cached graphs."""
+    graphs = sys.modules["submission"].open_device(torch.cuda.current_device()).graphs
+    inputs = dense_inputs(batch, n)
+    median_us(kernel, inputs, 1)
+    sightings = []
+    for _ in range(3):
+        graphs.clear()
+        sightings.append([time_round(kernel, inputs)[0] for _ in range(3)])
+    new, building, cached = (round(statistics.median(times) / 1000, 1) for times in zip(*sightings, strict=True))
+    return {
+        "batch": batch,
+        "n": n,
+        "new_us": new,
+        "building_us": building,
+        "cached_us": cached,
+        "passed": new <= 1.1 * cached,
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--submission", type=Path, default=ROOT / "submission.py", metavar="FILE")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("needs a GPU")
+    kernel = load_submission(args.submission).kernel
+    sizes = dict.fromkeys((batch, n) for n in SIZES for batch in (1, max(1, (4 << 20) // n**2)))
+    sweeps = (
+        ("sizes", size_row, list(sizes)),
+        ("hard_batches", hard_row, [(spec["batch"], spec["n"]) for spec in BENCHMARKS]),
+        ("new_pointers", pointer_row, list(GRAPHED_SHAPES)),
+    )
+    report: dict[str, list[Row]] = {}
+    for name, measure, shapes in sweeps:
+        print(f"\n{name}")
+        for shape in shapes:
+            row = measure(kernel, *shape)
+            report.setdefault(name, []).append(row)
+            print("  ".join(f"{key} {value}" for key, value in row.items()), flush=True)
+    passed = all(row["passed"] for rows in report.values() for row in rows)
+    if args.json:
+        args.json.write_text(json.dumps({"passed": passed, **report}), encoding="utf-8")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
