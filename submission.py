@@ -93,19 +93,11 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class HostCall:
-    """A step that a library launches: `run(handle, *arguments)`. A plan with one runs without a graph."""
-
-    run: Callable[..., None]
-    arguments: tuple[int | Address, ...]
-
-
-@dataclass(frozen=True)
 class Plan:
     """Launches that run one after the other."""
 
     name: str
-    launches: tuple[Launch | HostCall, ...]
+    launches: tuple[Launch, ...]
     workspace_bytes: int = 0
     control_words: int = 0
 
@@ -189,10 +181,10 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   const int warp = warp_index(), n = args.n, top = 16 * warp, row = top + lane_index() % 16;
   const float* input = args.input + blockIdx.x * args.n * args.n;
   float* output = args.output + blockIdx.x * args.n * args.n + top * n;
-#if !GATHER
-  float* target = output;
-#else
+#if GATHER
   float* target = shared.gathered[warp] + reinterpret_cast<u64>(output) / 4 % 4;
+#else
+  float* target = output;
 #endif
   const float diagonal = row < n ? __ldg(input + row * (n + 1)) : 1.0f;
   Block blocks[STRIPS];
@@ -203,8 +195,9 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   if (lane_index() < 16) shared.scales[row] = scale_for(diagonal);
   __syncthreads();
   strip.scale(blocks, shared.scales + top, shared.scales);
-  factor_tile<true>(blocks, shared.scratch, warp, STRIPS, [](int, const Split&) {}, [] {},
-                    [&](int p, const Block& block) { strip.store(p, block); });
+  factor_tile<true>(
+      blocks, shared.scratch, warp, STRIPS, [](int, const Split&) {}, [] {},
+      [&](int p, const Block& block) { strip.store(p, block); });
   if constexpr (GATHER) {
     __syncwarp();
     copy_run(output, target, min(16, n - top) * n);
@@ -214,31 +207,31 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
     "dataflow.cu": r"""// n > 128, any batch, one launch. Persistent blocks take 128x128 tiles by ticket, left-looking: a tile is read once,
 // collects its updates in registers as their operands appear, and is written once.
 //
-// The loader warp draws tickets, waits on progress counters and fills the ring. Eight worker warps hold a strip each. The
-// herald warp turns the workers' finished steps into progress, so that no worker stands at a fence, and zeroes the tile's
-// mirror image. Tasks pass from the loader to the others through two mailboxes in turn.
+// The loader warp draws tickets, waits on progress counters and fills the ring. Eight worker warps hold a strip each.
+// The herald warp turns the workers' finished steps into progress, so that no worker stands at a fence, and zeroes the
+// tile's mirror image. Tasks pass from the loader to the others through two mailboxes in turn.
 //
 // Compile-time parameters:
-//   FAST        single fp16 products, guarded         REDO        only the matrices that the guard listed
-//   PANELS      some columns of tiles only            EXPRESS     a shorter pivot chain (express.cuh)
-//   WARPGROUPS  wgmma                                 STAGES      the ring's length
-//   ALIGNED     rows start on 16 bytes                STAMPS      record a timeline
-//   FOUR_PRODUCTS  also multiply the two low parts
+//   FAST           single fp16 products, guarded      REDO      only the matrices that the guard listed
+//   FOUR_PRODUCTS  the low parts' product too         PANELS    some columns of tiles only
+//   WARPGROUPS     wgmma                              EXPRESS   a shorter pivot chain (express.cuh)
+//   ALIGNED        rows start on 16 bytes             STAGES    the ring's length
+//   STAMPS         record a timeline
 #include "diagonal.cuh"
 #include "express.cuh"
 #include "ring.cuh"
 
-// Fast precision keeps a matrix only if every pivot is at least this share of its diagonal entry.
+// The guard's first test: every pivot must be at least this share of its diagonal entry.
 constexpr float GUARD_RATIO = 0x1p-6f;
 constexpr int TASK_STARTED = 1;  // a named barrier
 
 struct Mailbox {
   Task task;
-  bool failed;  // the wait for an express writer ran out
-  PhaseBarrier posted, briefed;  // by the loader: the task, then the rest
+  bool failed;                                 // the wait for an express writer ran out
+  PhaseBarrier posted, briefed;                // by the loader: the task, then the rest
   PhaseBarrier marked, step_done[TILE_STEPS];  // by the workers
-  PhaseBarrier published;  // by the herald
-  PhaseBarrier vacated;    // by the workers and the herald
+  PhaseBarrier published;                      // by the herald
+  PhaseBarrier vacated;                        // by the workers and the herald
   alignas(16) float row_scales[TILE], column_scales[TILE], weakest_pivots[TILE];
 };
 
@@ -305,14 +298,23 @@ DEVICE void fill_stage(Cursor& cursor, Watch& watch, u32 steps, const void* firs
   ++cursor.count;
 }
 
-// Gives the workers their scales, and leave to poll what they get by express.
+// The guard's second test: whether the diagonal in a tile's rows exceeds that in its columns (n / 128)^2 times. Small
+// early rows add little to the matrix's norm, yet can fill the factor with entries whose rounding errors outweigh it.
+DEVICE bool rises_steeply(const float (&down)[4], const float (&across)[4], float n) {
+  const float least = fminf(fminf(across[0], across[1]), fminf(across[2], across[3]));
+  const float most = fmaxf(fmaxf(down[0], down[1]), fmaxf(down[2], down[3]));
+  const float floor = __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(least)));
+  return __any_sync(ALL_LANES, most > floor * fmaxf(n * n / (TILE * TILE), 16));
+}
+
+// Gives the workers their scales, once they may also poll what they get by express.
 DEVICE void brief(const Turn& turn, Watch& watch) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
   Mailbox& mailbox = turn.mailbox();
   const auto diagonal = [&](int tile, int i) {
-    const int index = TILE * tile + 32 * i + lane_index();
-    return index < args.n ? __ldg(args.input + turn.offset(index, index)) : 1.0f;
+    const int index = min(TILE * tile + 32 * i + lane_index(), int(args.n) - 1);
+    return __ldg(args.input + turn.offset(index, index));
   };
   float down[4], across[4];
 #pragma unroll
@@ -332,6 +334,7 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
   }
   if (lane_index() == 0) mailbox.failed = failed;
   mailbox.briefed.arrive();
+  if (FAST && rises_steeply(down, across, args.n) && lane_index() == 0) request_redo(args, task.matrix);
 }
 
 DEVICE void run_loader(Turn turn, u32 members) {
@@ -369,7 +372,8 @@ DEVICE void run_loader(Turn turn, u32 members) {
     watch.follow(pivot_row, pivot_row);
 #pragma unroll 1
     for (int p = 0; p < TILE_STEPS; ++p)
-      fill_stage(cursor, watch, end + p + 1, right.diagonal_step(p), blocks_in_step(p) * sizeof(StoredSplit), nullptr, 0);
+      fill_stage(cursor, watch, end + p + 1, right.diagonal_step(p), blocks_in_step(p) * sizeof(StoredSplit), nullptr,
+                 0);
   }
 }
 
@@ -472,7 +476,8 @@ DEVICE void finish_diagonal(const Turn& turn, Block (&blocks)[TILE_STEPS], const
 DEVICE void export_operand(const Turn& turn, int warp, int p, const Split& parts) {
   const Task& task = turn.task;
   const u64 side = TILE * turn.args.tiles(), pitch = 2 * side, plane = side * pitch;
-  char* row = turn.args.operands + task.member * PARTS * plane + (TILE * task.row + 16 * warp + fragment_row(0)) * pitch +
+  char* row = turn.args.operands + task.member * PARTS * plane +
+              (TILE * task.row + 16 * warp + fragment_row(0)) * pitch +
               2 * (TILE * task.column + 16 * p + fragment_column());
 #pragma unroll
   for (int part = 0; part < PARTS; ++part) {
@@ -484,13 +489,15 @@ DEVICE void export_operand(const Turn& turn, int warp, int p, const Split& parts
 
 // Solves a tile below the diagonal. `take(p)` waits for step p of the diagonal tile, and `done()` lets go of it.
 template <class Take, class Done>
-DEVICE void finish_below(const Turn& turn, Block (&blocks)[TILE_STEPS], const Strip& strip, int warp, Take take, Done done) {
+DEVICE void finish_below(const Turn& turn, Block (&blocks)[TILE_STEPS], const Strip& strip, int warp, Take take,
+                         Done done) {
   Slab* slabs = turn.side(turn.task.row).slabs(TILE_STEPS * turn.task.column);
 #pragma unroll 1
   for (int p = 0; p < TILE_STEPS; ++p, slabs += PARTS) {
     const Split side = right_hand_side(blocks[0]);
     const StoredSplit* step = take(p);
-    const Block x = solve<!FAST>(blocks[0], side, step[INVERSE].load<true>(), [&] { return step[PIVOT_BLOCK].load<true>(); });
+    const Block x =
+        solve<!FAST>(blocks[0], side, step[INVERSE].load<true>(), [&] { return step[PIVOT_BLOCK].load<true>(); });
     const Split left = split(x);
     slabs[0].publish(warp, other_side(left.high));
     if (!FAST) slabs[1].publish(warp, other_side(left.low));
@@ -499,7 +506,7 @@ DEVICE void finish_below(const Turn& turn, Block (&blocks)[TILE_STEPS], const St
     if (PANELS && turn.task.row >= turn.args.end) export_operand(turn, warp, p, left);
     advance<!FAST>(blocks, TILE_STEPS - 1 - p, left, step + block_below(0, 1));
     done();
-    strip.store(p, stored<!FAST>(x, left));
+    strip.store(p, joined<!FAST>(left));
   }
 }
 
@@ -516,7 +523,8 @@ DEVICE void mark_results(const Turn& turn, int warp) {
     mark_unwritten(side.diagonal_step(warp)[INVERSE]);
   } else {
 #pragma unroll
-    for (int i = 0; i < TILE_STEPS * PARTS; ++i) mark_unwritten(side.slabs(TILE_STEPS * turn.task.column)[i].strips[warp]);
+    for (int i = 0; i < TILE_STEPS * PARTS; ++i)
+      mark_unwritten(side.slabs(TILE_STEPS * turn.task.column)[i].strips[warp]);
   }
 }
 
@@ -546,7 +554,8 @@ DEVICE void run_worker(Turn turn, int warp) {
     const int end = ring_steps_end(args, task);
     accumulate(blocks, cursor, end - TILE_STEPS * int(args.first), task.diagonal(), warp);
 #if EXPRESS
-    if (task.diagonal() && reads_express(args, task)) accumulate_express(blocks, turn.side(task.row).slabs(end), shared.inbox, warp);
+    if (task.diagonal() && reads_express(args, task))
+      accumulate_express(blocks, turn.side(task.row).slabs(end), shared.inbox, warp);
 #endif
     stamp(turn, ACCUMULATED, warp == 0);
 
@@ -558,7 +567,8 @@ DEVICE void run_worker(Turn turn, int warp) {
       finish_below(turn, blocks, strip, warp, [&](int p) { return steps.receive(p, shared.inbox); }, [] {});
 #endif
     } else {
-      finish_below(turn, blocks, strip, warp, [&](int) { return cursor.next_filled().blocks; }, [&] { cursor.release(); });
+      finish_below(
+          turn, blocks, strip, warp, [&](int) { return cursor.next_filled().blocks; }, [&] { cursor.release(); });
     }
     // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
     turn.wait(mailbox.published);
@@ -588,8 +598,12 @@ extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 2), 1) cholesky_dat
     "diagonal.cuh": r"""// Factors a diagonal tile held as one strip a warp, 16 columns a step.
 //
 // In step p, warp p eliminates its diagonal block and inverts it on the way. Each warp below solves its block with that
-// inverse and shares it. Warp p + 1 then updates its diagonal block from its own registers and starts its elimination at
-// once; the others update the rest of their strips meanwhile.
+// inverse and shares it. Warp p + 1 then updates its diagonal block from its own registers and starts its elimination
+// at once; the others update the rest of their strips meanwhile.
+//
+// Here and below the diagonal, a solved block is stored exactly as the updates see it, after rounding to fp16 parts.
+// Its rounding error then shows in the residual of that block alone, instead of adding up in every block that it
+// updates.
 #pragma once
 #include "strip.cuh"
 
@@ -613,7 +627,8 @@ struct PivotBlock {
 
   DEVICE void factor(const Block& block) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) four_at(cell + fragment_row(half) * ROW_PITCH + fragment_column()) = block.row(half);
+    for (int half = 0; half < 2; ++half)
+      four_at(cell + fragment_row(half) * ROW_PITCH + fragment_column()) = block.row(half);
     __syncwarp();
     const float first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
     float a[16];
@@ -641,7 +656,8 @@ struct PivotBlock {
   DEVICE Split inverse() {
     Block block;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) block.set_row(half, four_at(cell + fragment_row(half) * COLUMN_PITCH + 16 + fragment_column()));
+    for (int half = 0; half < 2; ++half)
+      block.set_row(half, four_at(cell + fragment_row(half) * COLUMN_PITCH + 16 + fragment_column()));
     return other_side(split(block));
   }
 };
@@ -649,7 +665,8 @@ struct PivotBlock {
 // Whether any entry of a scaled inverse reaches 4. Adding 0x3c00 carries such an fp16 magnitude into the sign bit.
 DEVICE bool amplifies(const uint4& inverse) {
   const auto carry = [](u32 pair) { return (pair & 0x7fff7fff) + 0x3c003c00; };
-  return __any_sync(ALL_LANES, (carry(inverse.x) | carry(inverse.y) | carry(inverse.z) | carry(inverse.w)) & 0x80008000);
+  return __any_sync(ALL_LANES,
+                    (carry(inverse.x) | carry(inverse.y) | carry(inverse.z) | carry(inverse.w)) & 0x80008000);
 }
 
 // What `solve` multiplies by the inverse. It can be made before the inverse is known.
@@ -667,16 +684,12 @@ DEVICE Block solve(const Block& b, const Split& side, const Split& inverse, Lowe
   multiply_add(residual, parts.high, factor.low);
   multiply_add(residual, parts.low, factor.high);
   multiply_add(residual, parts.low, factor.low);
-  return sum_of(joined(parts), product(right_hand_side(residual), inverse));
+  return sum_of(joined<true>(parts), product(right_hand_side(residual), inverse));
 }
 
-// In full precision the output is exactly what the updates used, so that their residuals do not see the split's error.
-template <bool FULL>
-DEVICE Block stored(const Block& x, const Split& parts) { return FULL ? joined(parts) : x; }
-
-// Drops a strip's first block and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so on.
-// Loops over steps then stay rolled, which the instruction cache needs. Blocks go several to a branch, so some past the end
-// may be updated too, from whatever `right` holds there.
+// Drops a strip's first block and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so
+// on. Loops over steps then stay rolled, which the instruction cache needs. Blocks go several to a branch, so some past
+// the end may be updated too, from whatever `right` holds there.
 template <bool FULL, int COUNT>
 DEVICE void advance(Block (&blocks)[COUNT], int remaining, const Split& left, const StoredSplit* right) {
 #pragma unroll
@@ -692,13 +705,13 @@ struct DiagonalScratch {
   StoredSplit panel[WARPS];  // step p keeps the block of warp p + 1 + i at i
 };
 
-// The first `warps` warps call this, each after `prepare()` on its own PivotBlock. Without FULL, updates are single fp16
-// products. For each block that a warp finishes, `solved(p, the operand -X)` or, on the diagonal, `factored()` runs as soon
-// as can be; `keep(p, block)` follows when the chain can spare the time.
+// The first `warps` warps call this, each after `prepare()` on its own PivotBlock. Without FULL, updates are single
+// fp16 products. For each block that a warp finishes, `solved(p, the operand -X)` or, on the diagonal, `factored()`
+// runs as soon as can be; `keep(p, block)` follows when the chain can spare the time.
 template <bool FULL, int WARPS, class Solved, class Factored, class Keep>
 DEVICE void factor_tile(Block (&blocks)[WARPS], DiagonalScratch<WARPS>& scratch, int warp, int warps, Solved solved,
                         Factored factored, Keep keep) {
-  Block x = {};
+  Split left = {};
   if constexpr (WARPS > 1) {
 #pragma unroll 1
     for (int p = 0; p < warp; ++p) {
@@ -707,8 +720,9 @@ DEVICE void factor_tile(Block (&blocks)[WARPS], DiagonalScratch<WARPS>& scratch,
       // Zero, but the assembler cannot know: it would otherwise leave the split until after the wait, on the chain.
       const u32 after_split = (side.low.x | side.low.y | side.low.z | side.low.w) & warp >> 5;
       barrier_sync(PIVOTS_READY, 32 * (warps - p) + after_split);
-      x = solve<FULL>(blocks[0], side, pivots.inverse(), [&] { return opposite(split(pivots.lower())); });
-      const Split left = split(x), right = opposite(left);
+      const Block x = solve<FULL>(blocks[0], side, pivots.inverse(), [&] { return opposite(split(pivots.lower())); });
+      left = split(x);
+      const Split right = opposite(left);
       scratch.panel[warp - p - 1].template store<FULL>(right);
       if (warp == p + 1) {
         blocks[0] = FULL ? prompt_product(left, right, blocks[1]) : updated<false>(blocks[1], left, right);
@@ -716,25 +730,24 @@ DEVICE void factor_tile(Block (&blocks)[WARPS], DiagonalScratch<WARPS>& scratch,
         solved(p, right);
       } else {
         solved(p, right);
-        keep(p, stored<FULL>(x, left));
+        keep(p, joined<FULL>(left));
         barrier_sync(PANEL_READY, 32 * (warps - p - 1));
         advance<FULL>(blocks, warp - p, left, scratch.panel);
-        x = {};  // frees its registers during the update
       }
     }
   }
   scratch.pivots[warp].factor(blocks[0]);
   barrier_arrive(PIVOTS_READY, 32 * (warps - warp));
   factored();
-  if (warp > 0) keep(warp - 1, stored<FULL>(x, split(x)));
+  if (warp > 0) keep(warp - 1, joined<FULL>(left));
   keep(warp, scratch.pivots[warp].lower());
 }
 """,
-    "express.cuh": r"""// The two hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile, skip the
-// fence and the flag: their readers poll the data itself.
+    "express.cuh": r"""// The two hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile,
+// skip the fence and the flag: their readers poll the data itself.
 //
-// The writer first fills the place with a value that no result takes, and announces that the usual way. The reader's eight
-// workers then poll one block each, and pass it to the others through shared memory.
+// The writer first fills the place with a value that no result takes, and announces that the usual way. The reader's
+// eight workers then poll one block each, and pass it to the others through shared memory.
 #pragma once
 #include "protocol.cuh"
 #include "side.cuh"
@@ -764,7 +777,8 @@ DEVICE void poll(Missing missing, Fetch fetch) {
 }
 
 // Subtracts the tile left of a diagonal tile, times its transpose, step by step as it is solved.
-DEVICE void accumulate_express(Block (&blocks)[TILE_STEPS], const Slab* slabs, StoredSplit (&inbox)[2][TILE_STEPS + 1], int warp) {
+DEVICE void accumulate_express(Block (&blocks)[TILE_STEPS], const Slab* slabs, StoredSplit (&inbox)[2][TILE_STEPS + 1],
+                               int warp) {
   Split held = {};
   const auto fetch = [&] {
     held.high = slabs[0].peek(warp);
@@ -794,8 +808,8 @@ DEVICE void accumulate_express(Block (&blocks)[TILE_STEPS], const Slab* slabs, S
   }
 }
 
-// Reads the steps of a diagonal tile as it is factored. Warp 0 fetches the inverse and the pivot block, warp q the block q
-// places below them.
+// Reads the steps of a diagonal tile as it is factored. Warp 0 fetches the inverse and the pivot block, warp q the
+// block q places below them.
 struct ExpressSteps {
   const StoredSplit* step;
   int warp;
@@ -870,7 +884,8 @@ DEVICE Split split(const Block& block) {
   return parts;
 }
 
-// The block that a left operand stands for, which differs from the one it was split from in the last two bits.
+// The block that a left operand stands for; without BOTH, its high part alone.
+template <bool BOTH>
 DEVICE Block joined(const Split& parts) {
   const u32 high[4] = {parts.high.x, parts.high.y, parts.high.z, parts.high.w};
   const u32 low[4] = {parts.low.x, parts.low.y, parts.low.z, parts.low.w};
@@ -878,7 +893,7 @@ DEVICE Block joined(const Split& parts) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float2 large = unpack_halves(high[i]), small = unpack_halves(low[i]);
-    block.v[2 * i] = large.x + small.x, block.v[2 * i + 1] = large.y + small.y;
+    block.v[2 * i] = BOTH ? large.x + small.x : large.x, block.v[2 * i + 1] = BOTH ? large.y + small.y : large.y;
   }
   return block;
 }
@@ -899,7 +914,9 @@ struct StoredSplit {
   uint4 high[32], low[32];
 
   template <bool BOTH>
-  DEVICE Split load() const { return {high[lane_index()], BOTH ? low[lane_index()] : uint4{}}; }
+  DEVICE Split load() const {
+    return {high[lane_index()], BOTH ? low[lane_index()] : uint4{}};
+  }
 
   template <bool BOTH>
   DEVICE void store(const Split& parts) {
@@ -908,7 +925,9 @@ struct StoredSplit {
   }
 
   template <bool BOTH>
-  DEVICE Split peek() const { return {load_relaxed(high + lane_index()), BOTH ? load_relaxed(low + lane_index()) : uint4{}}; }
+  DEVICE Split peek() const {
+    return {load_relaxed(high + lane_index()), BOTH ? load_relaxed(low + lane_index()) : uint4{}};
+  }
 
   template <bool BOTH>
   DEVICE void publish(const Split& parts) {
@@ -964,7 +983,8 @@ DEVICE Block prompt_product(const Split& left, const Split& right, Block start =
   return sum_of(start, small);
 }
 """,
-    "pivots.cuh": r"""// The pivot chain: fp32 elimination of N columns by LANES lanes that hold a row each. Every kernel's pivots go through it.
+    "pivots.cuh": r"""// The pivot chain: fp32 elimination of N columns by LANES lanes that hold a row each. Every kernel's pivots go through
+// it.
 //
 // Rows past N are solved against the factor like any row below it. Entries above the diagonal may hold anything, and so
 // may trailing rows: neither reaches an earlier row.
@@ -1012,9 +1032,9 @@ DEVICE void eliminate(float (&a)[N], float diagonal, float first_pivot, float* c
 """,
     "protocol.cuh": r"""// What the blocks of a dataflow launch share: tickets, progress counters and the list of matrices to redo.
 //
-// Tickets name tiles in dependency order, so the oldest unfinished tile can always run, however few blocks are resident.
-// Each row of tiles has one counter: how many of its steps are in the side copy. All control words are zero between
-// calls; the last block to leave clears them.
+// Tickets name tiles in dependency order, so the oldest unfinished tile can always run, however few blocks are
+// resident. Each row of tiles has one counter: how many of its steps are in the side copy. All control words are zero
+// between calls; the last block to leave clears them.
 #pragma once
 #include "pivots.cuh"
 
@@ -1035,16 +1055,18 @@ struct Arguments {
   char* side;
   u32* redo_list;
   Control* control;
-  char* operands;    // panels only: rows of the factor as scaled fp16, PARTS square planes a matrix
-  u64* stamps;       // debug builds only
+  char* operands;  // panels only: rows of the factor as scaled fp16, PARTS square planes a matrix
+  u64* stamps;     // debug builds only
   u64 batch, n;
-  u64 group;         // how many matrices take turns in the ticket order
-  u64 band;          // how many columns of tiles go row by row together
-  u64 first, end;    // the launch's columns of tiles
+  u64 group;       // how many matrices take turns in the ticket order
+  u64 band;        // how many columns of tiles go row by row together
+  u64 first, end;  // the launch's columns of tiles
 
   DEVICE bool resumed() const { return PANELS && first > 0; }
   DEVICE int tiles() const { return (u32(n) + 127) / 128; }
-  DEVICE u32* progress(int member, int row) const { return control->words + batch + (u64(member) * tiles() + row) * WORDS_PER_ROW; }
+  DEVICE u32* progress(int member, int row) const {
+    return control->words + batch + (u64(member) * tiles() + row) * WORDS_PER_ROW;
+  }
 
   // Set once the express reader may poll what the diagonal tile of this row, or the tile left of it, will write.
   DEVICE u32* armed(int member, int row, bool diagonal) const { return progress(member, row) + 1 + diagonal; }
@@ -1066,7 +1088,9 @@ DEVICE bool has_readers(const Arguments& args, const Task& task) { return task.c
 
 // A task on the pivot chain may hand its result on, and get its last operand, by express.
 DEVICE bool on_chain(const Task& task) { return EXPRESS && task.row <= task.column + 1; }
-DEVICE bool writes_express(const Arguments& args, const Task& task) { return on_chain(task) && has_readers(args, task); }
+DEVICE bool writes_express(const Arguments& args, const Task& task) {
+  return on_chain(task) && has_readers(args, task);
+}
 DEVICE bool reads_express(const Arguments& args, const Task& task) { return on_chain(task) && task.row > args.first; }
 
 // The steps of the updates that reach a task through the ring are those from the launch's first up to this one.
@@ -1081,8 +1105,8 @@ DEVICE u32 triangle_side(u32 area) {
   return side - (triangle(side) > area);
 }
 
-// The tile at `position` in one matrix's ticket order. Columns are taken a band at a time, and a band row by row, so that
-// tiles which run together share their row's operands in L2.
+// The tile at `position` in one matrix's ticket order. Columns are taken a band at a time, and a band row by row, so
+// that tiles which run together share their row's operands in L2.
 DEVICE void locate(const Arguments& args, u32 position, Task& task) {
   const u32 tiles = args.tiles(), first = args.first, band = args.band;
   const u32 after = triangle(tiles - first) - position - 1;
@@ -1093,7 +1117,8 @@ DEVICE void locate(const Arguments& args, u32 position, Task& task) {
     const u32 row = triangle_side(within);
     task.row = left + row, task.column = left + within - triangle(row);
   } else {
-    task.row = left + width + (within - triangle(width)) / width, task.column = left + (within - triangle(width)) % width;
+    task.row = left + width + (within - triangle(width)) / width,
+    task.column = left + (within - triangle(width)) % width;
   }
 }
 
@@ -1139,7 +1164,8 @@ struct Watch {
 
 // One thread lists a matrix for the launch in full precision that follows.
 DEVICE void request_redo(const Arguments& args, int matrix) {
-  if (atomicExch(args.control->words + matrix, 1u) == 0) args.redo_list[atomicAdd(&args.control->redo_count, 1u)] = matrix;
+  if (atomicExch(args.control->words + matrix, 1u) == 0)
+    args.redo_list[atomicAdd(&args.control->redo_count, 1u)] = matrix;
 }
 
 // One warp of each block calls this once the block has stopped using tickets and counters.
@@ -1209,7 +1235,8 @@ DEVICE u32 pack_halves(float first, float second) {
 DEVICE float2 unpack_halves(u32 pair) {
   float2 values;
   asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
-      : "=f"(values.x), "=f"(values.y) : "r"(pair));
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
   return values;
 }
 
@@ -1224,15 +1251,17 @@ DEVICE void mma(float* d, const uint4& a, u32 b0, u32 b1) {
 DEVICE uint4 load_matrices(const void* row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
   return m;
 }
 
 // ---- Global memory that is touched once. Predicated here, since the compiler would branch.
 
 DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2,%3,%4,%5}; }"
-               ::"r"(u32(wanted)), "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2,%3,%4,%5}; }" ::"r"(u32(wanted)),
+               "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
 }
 
 DEVICE void store_if(bool wanted, float* to, float value) {
@@ -1245,14 +1274,17 @@ DEVICE void warpgroup_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "me
 DEVICE void warpgroup_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int PENDING>
-DEVICE void warpgroup_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+DEVICE void warpgroup_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
-// The operand at a shared address, counted in 16 bytes: unswizzled 8x8 core matrices, 128 bytes apart along the depth and
-// 256 along the rows.
+// The operand at a shared address, counted in 16 bytes: unswizzled 8x8 core matrices, 128 bytes apart along the depth
+// and 256 along the rows.
 DEVICE u64 operand_descriptor(u32 sixteens) { return u64(sixteens + (8u << 16)) | u64(16) << 32; }
 
-#define EIGHT(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define EIGHT(d, i)                                                                                           \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
+      "+f"(d[i + 7])
 
 // d[0..63] = (ADD ? d : 0) - left (64x16) times right (128x16) transposed, both in shared memory.
 template <bool ADD>
@@ -1268,7 +1300,9 @@ DEVICE void warpgroup_mma(float* d, u32 left, u32 right) {
 
 // ---- Barriers inside a block
 
-DEVICE void barrier_sync(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+DEVICE void barrier_sync(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
 
 DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
@@ -1295,14 +1329,18 @@ struct PhaseBarrier {
   DEVICE bool passed(u32 parity) {
     u32 done;
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(done) : "r"(shared_address(this)), "r"(parity) : "memory");
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
     return done;
   }
 
   DEVICE void wait(u32 parity) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }"
-                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+                     shared_address(this)),
+                 "r"(parity)
+                 : "memory");
 #else
     while (!passed(parity)) __nanosleep(20);
 #endif
@@ -1330,14 +1368,20 @@ DEVICE u32 load_relaxed(const u32* from) {
 
 DEVICE uint4 load_relaxed(const uint4* from) {
   uint4 v;
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from) : "memory");
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from)
+               : "memory");
   return v;
 }
 
-DEVICE void store_relaxed(u32* to, u32 value) { asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory"); }
+DEVICE void store_relaxed(u32* to, u32 value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
 
 DEVICE void store_relaxed(uint4* to, const uint4& v) {
-  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
 }
 
 // ---- Asynchronous copies from global to shared memory
@@ -1347,7 +1391,8 @@ DEVICE void copy_async(void* to, const void* from) {
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES)
+                 : "memory");
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -1367,13 +1412,16 @@ DEVICE bool elected() {
 
 DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& landed) {
   if (elected())
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)) : "memory");
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(&landed))
+                 : "memory");
 }
 
 DEVICE void bulk_commit(u32 bytes, PhaseBarrier& landed) {
   if (elected())
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes)
+                 : "memory");
 }
 #else
 DEVICE void fence_async_global() {}
@@ -1572,7 +1620,9 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
     for (int q = 0; q < TILE_STEPS; ++q) blocks[q] = sum_of(blocks[q], terms[q]);
   }
 #else
-  const auto operand = [](const Slab* parts, int strip) { return Split{parts[0].load(strip), FAST ? uint4{} : parts[1].load(strip)}; };
+  const auto operand = [](const Slab* parts, int strip) {
+    return Split{parts[0].load(strip), FAST ? uint4{} : parts[1].load(strip)};
+  };
 #pragma unroll 1
   for (int step = 0; step < steps; step += DEPTH) {
     const Stage& stage = cursor.next_filled();
@@ -1594,8 +1644,9 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
     "side.cuh": r"""// The side copy: finished parts of the factor as scaled fp16 operands, laid out as their readers want them in shared
 // memory, so that every read is one linear copy.
 //
-// Each row of tiles is a sequence of steps, one for every 16 columns. A step left of the diagonal tile is PARTS slabs. Step p
-// of the diagonal tile is what a solve needs: the pivot block's inverse, then that block and those below it, negated.
+// Each row of tiles is a sequence of steps, one for every 16 columns. A step left of the diagonal tile is PARTS slabs.
+// Step p of the diagonal tile is what a solve needs: the pivot block's inverse, then that block and those below it,
+// negated.
 #pragma once
 #include "fragment.cuh"
 
@@ -1609,7 +1660,8 @@ struct Slab {
   // In global memory; these two may race with each other.
   DEVICE void publish(int strip, const uint4& right) {
     u32* word = strips[strip][0] + lane_index();
-    store_relaxed(word, right.x), store_relaxed(word + 32, right.y), store_relaxed(word + 64, right.z), store_relaxed(word + 96, right.w);
+    store_relaxed(word, right.x), store_relaxed(word + 32, right.y), store_relaxed(word + 64, right.z),
+        store_relaxed(word + 96, right.w);
   }
 
   DEVICE uint4 peek(int strip) const {
@@ -1633,7 +1685,8 @@ struct SideRow {
 
   // The offset of a row of tiles. The last diagonal tile has no readers and takes no room.
   static DEVICE u64 offset(u64 row) {
-    return row * (row - 1) / 2 * TILE_STEPS * PARTS * sizeof(Slab) + row * blocks_before_step(TILE_STEPS) * sizeof(StoredSplit);
+    return row * (row - 1) / 2 * TILE_STEPS * PARTS * sizeof(Slab) +
+           row * blocks_before_step(TILE_STEPS) * sizeof(StoredSplit);
   }
 
   DEVICE SideRow(char* side, int matrix, int tiles, int row) : row(row) {
@@ -1660,10 +1713,13 @@ DEVICE float scale_for(float diagonal) {
   return __uint_as_float((197 - (exponent + 1) / 2) << 23);
 }
 
-DEVICE float reciprocal_of_power(float power_of_two) { return __uint_as_float(0x7f000000 - __float_as_uint(power_of_two)); }
+DEVICE float reciprocal_of_power(float power_of_two) {
+  return __uint_as_float(0x7f000000 - __float_as_uint(power_of_two));
+}
 
-// Where rows are ALIGNED, a lane moves its own four columns. Elsewhere it can only move single floats, so a block passes
-// through this, and neighbouring lanes touch neighbouring addresses: entry i of a lane is at 2 * i + lane / 16, lane % 16.
+// Where rows are ALIGNED, a lane moves its own four columns. Elsewhere it can only move single floats, so a block
+// passes through this, and neighbouring lanes touch neighbouring addresses: entry i of a lane is at 2 * i + lane / 16,
+// lane % 16.
 struct Transposer {
   alignas(16) float cell[ALIGNED ? 4 : 256];
 };
@@ -1748,7 +1804,8 @@ struct Strip {
     for (int i = 0; i < 8; ++i) cell[32 * i + lane_index()] = block.v[i];
     __syncwarp();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) block.set_row(half, four_at(cell + 16 * fragment_row(half) + fragment_column()));
+    for (int half = 0; half < 2; ++half)
+      block.set_row(half, four_at(cell + 16 * fragment_row(half) + fragment_column()));
     return block;
   }
 
@@ -1999,7 +2056,7 @@ class Dataflow:
 # The inline CUDA engine: which kernel family serves a problem, and with which settings.
 # ======================================================================================================================
 
-# Rounding errors of single fp16 products can line up to 2^-10, which the leaderboard's tolerance covers from n = 410.
+# Fast precision's residual can reach 2^-11 and somewhat more, and the leaderboard's tolerance grows with n.
 FAST_FROM = 512
 EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
 
@@ -2694,9 +2751,7 @@ def cheapest_widths(tiles: int, least: int, most: int, cost: Callable[[int, int]
     return rest[0][1]
 
 
-def panels_plan(
-    name: str, dataflow: Dataflow, width: int | Sequence[int], update: Callable[[Update], Launch | HostCall]
-) -> Plan:
+def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], update: Callable[[Update], Launch]) -> Plan:
     """Panels of `width` columns, or of each width in turn: multiples of 128. The last panel ends with the matrix."""
     problem, tiles = dataflow.problem, dataflow.tiles
     starts = range(0, problem.n, width) if isinstance(width, int) else accumulate(width[:-1], initial=0)
@@ -2704,7 +2759,7 @@ def panels_plan(
     # A redo starts afresh, so its larger side copy may overwrite the operands.
     operands = Address(Buffer.WORKSPACE, dataflow.side_at + dataflow.side_bytes(dataflow.fast))
     aligned = problem.rows_aligned
-    launches: list[Launch | HostCall] = []
+    launches: list[Launch] = []
     for first, end in pairwise((*(start // TILE for start in starts), tiles)):
         if first:
             columns = (TILE * first, min(TILE * end, problem.n))
@@ -4062,7 +4117,7 @@ def choose_plan(problem: Problem, card: Card, routing: Routing | None = None) ->
 # ======================================================================================================================
 # fastchol.runtime.launch
 #
-# A plan's step, made ready for the driver.
+# A launch, made ready for the driver.
 # ======================================================================================================================
 
 Buffers = tuple[int, int, int, int]  # device addresses, in the order of `Buffer`
@@ -4076,19 +4131,16 @@ def driver_result(result: tuple[Any, ...]) -> Any:
 
 
 class BoundStep:
-    """A step with its argument words laid out. `function` is a launch's loaded kernel."""
+    """A launch with its argument words laid out. `function` is its loaded kernel."""
 
-    def __init__(self, step: Launch | HostCall, function: Any = None) -> None:
+    def __init__(self, step: Launch, function: Any) -> None:
         count = len(step.arguments)
-        self.step = step
         self.words = (ctypes.c_uint64 * count)(*(0 if isinstance(a, Address) else a for a in step.arguments))
         self._places = [(i, a.buffer.value, a.offset) for i, a in enumerate(step.arguments) if isinstance(a, Address)]
         # A kernel that takes the words as one struct reads only the first of these pointers.
         self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.words) + 8 * i for i in range(count)))
         self.parameters = ctypes.addressof(self._pointers)
-        self.shape: tuple[Any, ...] = ()
-        if isinstance(step, Launch):
-            self.shape = (function, step.blocks, 1, 1, step.threads, 1, 1, step.shared_bytes)
+        self.shape = (function, step.blocks, 1, 1, step.threads, 1, 1, step.shared_bytes)
 
     def point_at(self, buffers: Buffers) -> None:
         """Fills in the arguments that are addresses."""
@@ -4248,11 +4300,8 @@ class Executor:
     def __init__(self, device: Device, plan: Plan) -> None:
         self.device = device
         self.plan = plan
-        self._steps = tuple(
-            BoundStep(step, device.function(step.kernel, step.shared_bytes) if isinstance(step, Launch) else None)
-            for step in plan.launches
-        )
-        self._graphed = len(plan.launches) > 1 and all(isinstance(step, Launch) for step in plan.launches)
+        self._steps = tuple(BoundStep(step, device.function(step.kernel, step.shared_bytes)) for step in plan.launches)
+        self._graphed = len(plan.launches) > 1
         self._context = int(device.context)
 
     def __call__(self, data: torch.Tensor, handle: int = 0, captured: bool = False) -> torch.Tensor:
@@ -4293,10 +4342,7 @@ class Executor:
             try:
                 for bound in self._steps:
                     bound.point_at(buffers)
-                    if isinstance(bound.step, HostCall):
-                        bound.step.run(handle, *bound.words)
-                    else:
-                        driver_result(driver.cuLaunchKernel(*bound.shape, handle, bound.parameters, 0))
+                    driver_result(driver.cuLaunchKernel(*bound.shape, handle, bound.parameters, 0))
             except BaseException:
                 device.release()  # a plan cut short leaves its control words dirty
                 raise

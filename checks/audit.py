@@ -9,7 +9,7 @@ import torch
 
 from checks import Kernel, Shape, describe
 from checks.inputs import AuditInputs, Maker
-from reference import RESIDUAL_TOLERANCE, Verdict, judge, ref_kernel
+from reference import Verdict, judge, ref_kernel
 from task import BENCHMARKS
 
 RAGGED_SHAPES: list[Shape] = [
@@ -52,20 +52,28 @@ def has_margin(data: torch.Tensor) -> bool:
     return bool((info == 0).all() & (factor.diagonal(dim1=-2, dim2=-1) > 0).all())
 
 
+def true_residual(data: torch.Tensor, factor: torch.Tensor) -> float:
+    """The worst ‖LLᵀ − A‖ / ‖A‖ in the 1-norm. In float64, as a float32 product's own error would be most of it."""
+    factor = factor.double()
+    error = (factor @ factor.mT).sub_(data).abs_().sum(-2).amax(-1)
+    return float((error / data.abs().sum(-2).amax(-1)).max())
+
+
 def audit_input(kernel: Kernel, name: str, make: Maker) -> Outcome:
     counted = True  # an error before the input is classed, as after a device fault, must not pass for borderline
     try:
         data = make()
-        baseline = judge(data, ref_kernel(data)) if has_margin(data) else None
-        counted = baseline is not None and baseline.passed
-        verdict = judge(data, kernel(data.clone()))
+        expected = ref_kernel(data) if has_margin(data) else None
+        counted = expected is not None and judge(data, expected).passed
+        factor = kernel(data.clone())
+        verdict = judge(data, factor)
     except Exception as error:
         return Outcome(name, counted, Verdict(False, describe(error)))
-    if baseline is None or not (counted and verdict.passed):
+    if expected is None or not (counted and verdict.passed):
         return Outcome(name, counted, verdict)
     # Torch can be exact, on a diagonal matrix for one, so its residual is taken as at least eps·‖A‖.
-    torch_share = max(baseline.share or 0.0, 1 / (RESIDUAL_TOLERANCE * data.shape[-1]))
-    return Outcome(name, counted, verdict, (verdict.share or 0.0) / torch_share)
+    floor = torch.finfo(torch.float32).eps
+    return Outcome(name, counted, verdict, true_residual(data, factor) / max(true_residual(data, expected), floor))
 
 
 def audit_shape(kernel: Kernel, batch: int, n: int) -> list[Outcome]:

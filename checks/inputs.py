@@ -60,6 +60,9 @@ class AuditInputs:
             makers[f"outliers {samples}n samples"] = partial(self.outliers, max(1, int(samples * self.n)))
         for common, own in ((1.05, 0.02), (1.05, 0.1), (0.7, 0.001)):
             makers[f"equicorrelated {common} + {own}"] = partial(self.equicorrelated, common, own)
+        for kind in ("orthogonal", "projector", "two-valued"):
+            for leading in (1, 0.1, 1e-4):
+                makers[f"coupled {kind}, leading block {leading}"] = partial(self.coupled, kind, leading)
         for name in ("dense cond 2", "lowrank cond 4"):
             for power in (40, -40):
                 makers[f"{name} times 4^{power}"] = partial(scaled, makers[name], 4.0**power)
@@ -79,6 +82,10 @@ class AuditInputs:
         if case == "spectrum":
             return self.spectrum(cond)
         return generate_input(self.batch, self.n, cond, self.n, case)
+
+    @cached_property
+    def half_orthogonal(self) -> torch.Tensor:
+        return random_orthogonal(seeded_generator(self.n), 1, self.n - self.n // 2)[0]
 
     @cached_property
     def orthogonal(self) -> torch.Tensor:
@@ -109,6 +116,33 @@ class AuditInputs:
         """common·ones + own·I, whose rounding errors line up instead of cancelling."""
         ones = torch.full((self.batch, self.n, self.n), common, device=self.device, dtype=torch.float32)
         return shift_diagonal(ones, own)
+
+    def coupled(self, kind: str, leading: float) -> torch.Tensor:
+        """[[e·I, √e·Cᵀ], [√e·C, B]] with e = `leading`, whose factor holds large terms that cancel in B.
+
+        C has nearly orthogonal rows and B = CCᵀ + 0.1·I, or CCᵀ is a dense projector and B = 1.1·I. The two-valued C is
+        a shifted Hadamard matrix, so that its rounding errors line up as well.
+        """
+        half = self.n // 2
+        rest = self.n - half
+        if kind == "two-valued":
+            signs = torch.ones(1, 1, device=self.device)
+            while len(signs) < rest:
+                signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
+            coupling = (1.048 * signs[:rest, :half] + 0.0165) / len(signs) ** 0.5
+        else:
+            coupling = self.half_orthogonal[:, :half].clone()
+        matrix = torch.eye(self.n, device=self.device)
+        if kind == "projector":
+            coupling[:, half // 2 :] = 0
+        else:
+            with ieee_products():
+                matrix[half:, half:] = coupling @ coupling.mT
+        matrix.diagonal()[:half] = leading
+        matrix.diagonal()[half:] += 0.1
+        matrix[half:, :half] = leading**0.5 * coupling
+        matrix[:half, half:] = matrix[half:, :half].mT
+        return symmetrised(matrix[None]).repeat(self.batch, 1, 1)
 
 
 def scaled(make: Maker, factor: float) -> torch.Tensor:

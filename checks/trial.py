@@ -15,7 +15,7 @@ from fastchol.engines.base import Options, Problem
 from fastchol.runtime.compiler import BuildError
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
-from fastchol.runtime.plan import Card, Launch, Plan
+from fastchol.runtime.plan import Card, Plan
 from reference import generate_input, ieee_products, judge, normal, ref_kernel, seeded_generator
 from task import TestSpec
 
@@ -41,7 +41,7 @@ def card_at_hand() -> Card:
 def build(candidate: Candidate, card: Card) -> None:
     """Fills the compile cache. What does not build is reported by `measure`."""
     try:
-        for kernel in {step.kernel for step in candidate.plan(card).launches if isinstance(step, Launch)}:
+        for kernel in {step.kernel for step in candidate.plan(card).launches}:
             kernel.build(card.architecture)
     except BuildError:
         return

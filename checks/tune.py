@@ -18,7 +18,7 @@ from fastchol.core import describe_problem
 from fastchol.dispatch import ENGINES, Routing, current_routing, find_route, table_architecture
 from fastchol.engines.base import Problem
 from fastchol.routes.table import Rule, Span, format_table
-from fastchol.runtime.plan import Card, Kernel, Launch
+from fastchol.runtime.plan import Card, Kernel
 
 MARGIN = 0.98  # a candidate must take at most this share of an earlier one's time to displace it
 REACH_IN_N = math.sqrt(2)
@@ -56,7 +56,7 @@ def build_all(candidates: Sequence[Candidate], card: Card, workers: Sequence[Wor
     seen: set[Kernel] = set()
     pending: queue.SimpleQueue[Candidate] = queue.SimpleQueue()
     for candidate in candidates:
-        kernels = {step.kernel for step in candidate.plan(card).launches if isinstance(step, Launch)}
+        kernels = {step.kernel for step in candidate.plan(card).launches}
         if not kernels <= seen:
             seen |= kernels
             pending.put(candidate)

@@ -8,12 +8,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emulator import emulate
+from checks.inputs import AuditInputs
+from emulator import HostCall, emulate
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.engine import CudaEngine
 from fastchol.engines.cuda.plans import Dataflow
-from fastchol.runtime.plan import Address, Buffer, HostCall
+from fastchol.runtime.plan import Address, Buffer
 from matrices import B200, H100, dense, first_bad_pivot, poison_upper, rbf, residual
+from reference import judge
 
 FULL, FAST = 3e-7, 3e-4
 
@@ -85,6 +87,15 @@ def test_the_guard_has_only_the_hard_matrix_redone():
     assert min(residual(data[i : i + 1], factor[i : i + 1]) for i in (0, 2)) > 10 * FULL
 
 
+@pytest.mark.parametrize(("kind", "leading"), [("two-valued", 1), ("orthogonal", 0.1), ("projector", 1e-4)])
+def test_terms_that_cancel_stay_within_the_tolerance_in_fast_precision(kind, leading):
+    """The guard redoes only the last, for its rising diagonal: all three have strong pivots."""
+    data = AuditInputs(1, 512).coupled(kind, leading).cpu()
+    factor = emulate(Dataflow(Problem(1, 512), H100, fast=True).plan(), data, resident=2)
+    assert judge(data, factor).share < 0.5
+    assert (residual(data, factor) < FULL) == (leading == 1e-4)
+
+
 @pytest.mark.parametrize("n", [20, 47, 140])
 @pytest.mark.parametrize("poison", [float("nan"), float("inf"), -1.0, 0.0])
 def test_a_bad_pivot_shows_where_it_is_and_spares_the_neighbours(n, poison):
@@ -105,7 +116,7 @@ def test_a_wait_that_runs_out_ends_in_nan(express):
 
 
 def steal_ticket():
-    def run(handle, control):
+    def run(control):
         ctypes.c_uint32.from_address(control).value = 1
 
     return HostCall(run, (Address(Buffer.CONTROL),))

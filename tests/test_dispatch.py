@@ -14,7 +14,7 @@ from fastchol import dispatch
 from fastchol.dispatch import ENGINES, NoRouteError, Routing, can_serve, choose_plan, find_route, shipped_rules
 from fastchol.engines.base import Problem
 from fastchol.routes.table import ENGINE_NAMES, Rule, TableError
-from fastchol.runtime.plan import Address, Buffer, Card, Launch
+from fastchol.runtime.plan import Address, Buffer, Card
 from matrices import A100, B200, H100
 from task import BENCHMARKS
 
@@ -43,10 +43,9 @@ def problems(draw, dtypes=("float32",)):
 def assert_fits(plan, card):
     assert plan.launches
     for step in plan.launches:
-        if isinstance(step, Launch):
-            assert 1 <= step.blocks < 1 << 31
-            assert 1 <= step.threads <= 1024
-            assert 0 <= step.shared_bytes <= card.shared_bytes
+        assert 1 <= step.blocks < 1 << 31
+        assert 1 <= step.threads <= 1024
+        assert 0 <= step.shared_bytes <= card.shared_bytes
         for argument in step.arguments:
             if isinstance(argument, Address) and argument.buffer is Buffer.WORKSPACE:
                 assert 0 <= argument.offset <= plan.workspace_bytes

@@ -5,11 +5,11 @@ import ctypes
 import numpy as np
 import pytest
 
-from emulator import emulate
+from emulator import HostCall, emulate
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.plans import Dataflow
 from fastchol.engines.panels import panels_plan
-from fastchol.runtime.plan import Address, Buffer, HostCall
+from fastchol.runtime.plan import Address, Buffer
 from matrices import H100, dense, rbf, residual
 
 
@@ -19,7 +19,7 @@ def array_at(address, dtype, *shape):
 
 
 def numpy_update(update):
-    def run(handle, source, target, operands):
+    def run(source, target, operands):
         a, out = (array_at(address, np.float32, update.batch, update.n, update.n) for address in (source, target))
         planes = array_at(operands, np.float16, update.batch, update.parts, update.side, update.side)
         rows, columns = slice(update.first, update.n), slice(update.first, update.end)

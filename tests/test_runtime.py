@@ -93,7 +93,7 @@ class RecordingDriver:
 @pytest.fixture
 def graphs():
     launches = [Launch(None, 1, 32, 0, (Address(buffer, 8), 7)) for buffer in (Buffer.INPUT, Buffer.OUTPUT)]
-    driver = RecordingDriver(tuple(map(BoundStep, launches)))
+    driver = RecordingDriver(tuple(BoundStep(launch, None) for launch in launches))
     return driver, GraphCache(driver)
 
 

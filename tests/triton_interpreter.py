@@ -8,9 +8,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from emulator import emulate
+from emulator import HostCall, emulate
 from fastchol.engines.triton.toolchain import DEVICE_FUNCTIONS, TritonKernel
-from fastchol.runtime.plan import HostCall
 
 
 @functools.cache
@@ -35,7 +34,7 @@ def interpreted(launch):
     if not isinstance(kernel, TritonKernel):
         return launch
 
-    def run(handle, *words):
+    def run(*words):
         function = rewritten_functions()[kernel.entry]
         arguments = map(typed, kernel.types, words)
         with np.errstate(all="ignore"):

@@ -21,7 +21,7 @@ from fastchol.engines.base import Problem
 from fastchol.engines.cute.engine import CuteEngine, CuteKernel
 from fastchol.runtime.device import Device, open_device
 from fastchol.runtime.executor import Executor
-from fastchol.runtime.plan import Address, Launch, Plan
+from fastchol.runtime.plan import Address, Plan
 
 EVENT: Any = torch.cuda.Event  # untyped
 
@@ -53,7 +53,7 @@ def measure(device: Device, plan: Plan, data: torch.Tensor) -> str:
     """One row of the table."""
     n = data.shape[-1]
     output, workspace = torch.empty_like(data), data.new_empty(plan.workspace_bytes, dtype=torch.uint8)
-    updates = [step for step in plan.launches if isinstance(step, Launch) and isinstance(step.kernel, CuteKernel)]
+    updates = [step for step in plan.launches if isinstance(step.kernel, CuteKernel)]
     whole, alone = Executor(device, plan), Executor(device, replace(plan, launches=tuple(updates)))
     total = microseconds(lambda: whole.run(data, output, workspace))
     ours = microseconds(lambda: alone.run(data, output, workspace))

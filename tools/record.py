@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 # Settings of the caller's shell that would change what is measured.
 IGNORED_VARIABLES = ("FASTCHOL_PRECISION", "FASTCHOL_PORTABLE", "FASTCHOL_ENGINE", "FASTCHOL_ROUTES", "POPCORN_SEED")
 
-GUARD_VERDICT = "const bool weak ="  # in dataflow.cu
+GUARD_VERDICT = "if (atomicExch(args.control->words + matrix"  # request_redo, in protocol.cuh
 
 Record = dict[str, Any]
 
@@ -173,7 +173,7 @@ class Recorder:
         if source.count(GUARD_VERDICT) != 1:
             return {"passed": False, "error": "the submission has no guard to switch off"}
         copy = self.scratch / "unguarded.py"
-        copy.write_text(source.replace(GUARD_VERDICT, "const bool weak = false &&"), encoding="utf-8")
+        copy.write_text(source.replace(GUARD_VERDICT, f"return; {GUARD_VERDICT}"), encoding="utf-8")
         report = self.evaluate("audit", "--submission", str(copy), "--shapes", "16x512,4x1024")
         failures = [failure["name"] for failure in report.get("failures", [])]
         return {"passed": 0 < len(failures) < report["counted"], "counted": report.get("counted"), "failures": failures}

@@ -6,16 +6,24 @@ import platform
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from fastchol.runtime.compiler import cached_build
-from fastchol.runtime.plan import Address, Buffer, HostCall
+from fastchol.runtime.plan import Address, Buffer
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++20", "-O2", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fno-gnu-unique"]
 FLAGS += ["-mf16c", "-mfma", "-fcf-protection=none"] if platform.machine() == "x86_64" else []
 GUARD = 4096
+
+
+class HostCall(NamedTuple):
+    """Stands in a plan for a launch that a test writes in Python: `run(*arguments)`."""
+
+    run: object
+    arguments: tuple
 
 
 @functools.cache
@@ -60,7 +68,7 @@ def emulate(plan, data, resident=3, seed=0, blank=255, workspace=None):
     for launch in plan.launches:
         words = [memory[a.buffer].data_ptr() + a.offset if isinstance(a, Address) else a for a in launch.arguments]
         if isinstance(launch, HostCall):
-            launch.run(0, *words)
+            launch.run(*words)
             continue
         packed = (ctypes.c_uint64 * len(words))(*words)
         fault = build(launch.kernel)(packed, launch.blocks, launch.threads, launch.shared_bytes, resident, seed)

@@ -9,11 +9,19 @@
 
 using std::max, std::min;
 
-struct float2 { float x, y; };
-struct alignas(8) uint2 { unsigned x, y; };
+struct float2 {
+  float x, y;
+};
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
@@ -25,8 +33,14 @@ T* aligned(T* pointer, size_t bytes = sizeof(T)) {
   return pointer;
 }
 
-template <class T> T __ldg(const T* from) { return *aligned(from); }
-template <class T> T __ldcs(const T* from) { return *aligned(from); }
+template <class T>
+T __ldg(const T* from) {
+  return *aligned(from);
+}
+template <class T>
+T __ldcs(const T* from) {
+  return *aligned(from);
+}
 inline unsigned atomicAdd(unsigned* word, unsigned by) { return (*word += by) - by; }
 inline unsigned atomicExch(unsigned* word, unsigned value) { return std::swap(*word, value), value; }
 inline void __threadfence() {}

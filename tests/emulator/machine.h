@@ -16,7 +16,9 @@
 #include <random>
 #include <vector>
 
-struct Index { unsigned x; };
+struct Index {
+  unsigned x;
+};
 inline Index threadIdx, blockIdx, gridDim;
 
 namespace machine {
@@ -41,7 +43,9 @@ struct Warp {
   uint64_t slots[2][32][4];
 };
 
-struct NamedBarrier { unsigned arrived = 0, expected = 0, generation = 0; };
+struct NamedBarrier {
+  unsigned arrived = 0, expected = 0, generation = 0;
+};
 
 struct ThreadBlock {
   unsigned index, running;
@@ -80,7 +84,11 @@ auto exchange(const T& value) {
   memcpy(slots[threadIdx.x % 32], &value, sizeof(T));
   if (++warp->arrived == 32) warp->arrived = 0, ++warp->generation;
   else sleep_while(warp->generation, generation);
-  return [slots](int lane) { T other; memcpy(&other, slots[lane], sizeof(T)); return other; };
+  return [slots](int lane) {
+    T other;
+    memcpy(&other, slots[lane], sizeof(T));
+    return other;
+  };
 }
 
 inline void meet(int name, unsigned threads, bool wait) {
@@ -117,8 +125,8 @@ inline const char* run(unsigned blocks, unsigned threads, unsigned shared_bytes,
   gridDim.x = blocks, fault = nullptr, copies_in_flight.clear();
   while (launched < blocks || !alive.empty()) {
     while (launched < blocks && alive.size() < resident)
-      alive.emplace_back(new ThreadBlock{launched++, threads, std::vector<Warp>(threads / 32),
-                                         std::vector<__int128>(shared_bytes / 16 + 1, -1), {}});
+      alive.emplace_back(new ThreadBlock{
+          launched++, threads, std::vector<Warp>(threads / 32), std::vector<__int128>(shared_bytes / 16 + 1, -1), {}});
     bool moved = false;
     for (auto& each : alive) {
       block = each.get(), blockIdx.x = block->index;

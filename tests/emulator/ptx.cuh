@@ -7,7 +7,9 @@ using u64 = unsigned long long;
 #define DEVICE inline
 
 template <class Layout>
-Layout& shared_memory() { return *reinterpret_cast<Layout*>(machine::block->shared.data()); }
+Layout& shared_memory() {
+  return *reinterpret_cast<Layout*>(machine::block->shared.data());
+}
 
 inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - &shared_memory<char>(); }
 
@@ -17,18 +19,24 @@ inline u64 nanoseconds() {
 }
 
 template <bool DENORMALS>
-float inverse_root(float x) { return 1 / std::sqrt(double(!DENORMALS && std::fabs(x) < 0x1p-126f ? 0 : x)); }
+float inverse_root(float x) {
+  return 1 / std::sqrt(double(!DENORMALS && std::fabs(x) < 0x1p-126f ? 0 : x));
+}
 
-struct Halves { _Float16 first, second; };
-inline u32 pack_halves(float first, float second) { return __builtin_bit_cast(u32, Halves{_Float16(first), _Float16(second)}); }
+struct Halves {
+  _Float16 first, second;
+};
+inline u32 pack_halves(float first, float second) {
+  return __builtin_bit_cast(u32, Halves{_Float16(first), _Float16(second)});
+}
 
 inline float2 unpack_halves(u32 pair) {
   const Halves halves = __builtin_bit_cast(Halves, pair);
   return {float(halves.first), float(halves.second)};
 }
 
-// start + the dot product of eight pairs of fp16, as Hopper's tensor cores form it: the terms are cut off 25 bits below the
-// largest one's leading bit, and the sum is rounded toward zero.
+// start + the dot product of eight pairs of fp16, as Hopper's tensor cores form it: the terms are cut off 25 bits below
+// the largest one's leading bit, and the sum is rounded toward zero.
 inline float tensor_sum(float start, const u32 (&a)[8], const u32 (&b)[8], float sign = 1) {
   float terms[17] = {start}, largest = 0;
   for (int k = 0; k < 8; ++k) {
@@ -43,12 +51,15 @@ inline float tensor_sum(float start, const u32 (&a)[8], const u32 (&b)[8], float
 }
 
 inline void mma(float* d, const uint4& a, u32 b0, u32 b1) {
-  struct Operands { u32 a[4], b[2]; };
+  struct Operands {
+    u32 a[4], b[2];
+  };
   const auto of = machine::exchange(Operands{{a.x, a.y, a.z, a.w}, {b0, b1}});
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 4; ++i) {
     u32 row[8], column[8];
-    for (int k = 0; k < 8; ++k) row[k] = of(4 * g + k % 4).a[k / 4 * 2 + i / 2], column[k] = of(8 * t + i % 2 * 4 + k % 4).b[k / 4];
+    for (int k = 0; k < 8; ++k)
+      row[k] = of(4 * g + k % 4).a[k / 4 * 2 + i / 2], column[k] = of(8 * t + i % 2 * 4 + k % 4).b[k / 4];
     d[i] = tensor_sum(d[i], row, column);
   }
 }
@@ -87,7 +98,8 @@ void warpgroup_mma(float* d, u32 left, u32 right) {
     for (int i = 0; i < 64; ++i) {
       const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
       u32 a[8], b[8];
-      for (int k = 0; k < 8; ++k) a[k] = pair(left, row, k), b[k] = pair(right, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
+      for (int k = 0; k < 8; ++k)
+        a[k] = pair(left, row, k), b[k] = pair(right, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
       d[i] = tensor_sum(ADD ? d[i] : 0, a, b, -1);
     }
   });
@@ -112,8 +124,14 @@ struct alignas(8) PhaseBarrier {
   }
 };
 
-template <class T> T load_relaxed(const T* from) { return *aligned(from); }
-template <class T> void store_relaxed(T* to, const T& value) { *aligned(to) = value; }
+template <class T>
+T load_relaxed(const T* from) {
+  return *aligned(from);
+}
+template <class T>
+void store_relaxed(T* to, const T& value) {
+  *aligned(to) = value;
+}
 inline u32 load_acquire(const u32* flag) { return *flag; }
 inline void raise_release(u32* flag, u32 value) { machine::yield(), *flag = std::max(*flag, value); }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from fastchol.engines.cuda.plans import TILE, Dataflow
-from fastchol.runtime.plan import Address, Buffer, HostCall, Launch, Plan
+from fastchol.runtime.plan import Address, Buffer, Launch, Plan
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,7 @@ def cheapest_widths(tiles: int, least: int, most: int, cost: Callable[[int, int]
     return rest[0][1]
 
 
-def panels_plan(
-    name: str, dataflow: Dataflow, width: int | Sequence[int], update: Callable[[Update], Launch | HostCall]
-) -> Plan:
+def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], update: Callable[[Update], Launch]) -> Plan:
     """Panels of `width` columns, or of each width in turn: multiples of 128. The last panel ends with the matrix."""
     problem, tiles = dataflow.problem, dataflow.tiles
     starts = range(0, problem.n, width) if isinstance(width, int) else accumulate(width[:-1], initial=0)
@@ -54,7 +52,7 @@ def panels_plan(
     # A redo starts afresh, so its larger side copy may overwrite the operands.
     operands = Address(Buffer.WORKSPACE, dataflow.side_at + dataflow.side_bytes(dataflow.fast))
     aligned = problem.rows_aligned
-    launches: list[Launch | HostCall] = []
+    launches: list[Launch] = []
     for first, end in pairwise((*(start // TILE for start in starts), tiles)):
         if first:
             columns = (TILE * first, min(TILE * end, problem.n))

@@ -4,7 +4,7 @@ import torch
 
 from fastchol.runtime.device import Device
 from fastchol.runtime.launch import BoundStep, driver_result
-from fastchol.runtime.plan import HostCall, Launch, Plan
+from fastchol.runtime.plan import Plan
 
 
 class Executor:
@@ -17,11 +17,8 @@ class Executor:
     def __init__(self, device: Device, plan: Plan) -> None:
         self.device = device
         self.plan = plan
-        self._steps = tuple(
-            BoundStep(step, device.function(step.kernel, step.shared_bytes) if isinstance(step, Launch) else None)
-            for step in plan.launches
-        )
-        self._graphed = len(plan.launches) > 1 and all(isinstance(step, Launch) for step in plan.launches)
+        self._steps = tuple(BoundStep(step, device.function(step.kernel, step.shared_bytes)) for step in plan.launches)
+        self._graphed = len(plan.launches) > 1
         self._context = int(device.context)
 
     def __call__(self, data: torch.Tensor, handle: int = 0, captured: bool = False) -> torch.Tensor:
@@ -62,10 +59,7 @@ class Executor:
             try:
                 for bound in self._steps:
                     bound.point_at(buffers)
-                    if isinstance(bound.step, HostCall):
-                        bound.step.run(handle, *bound.words)
-                    else:
-                        driver_result(driver.cuLaunchKernel(*bound.shape, handle, bound.parameters, 0))
+                    driver_result(driver.cuLaunchKernel(*bound.shape, handle, bound.parameters, 0))
             except BaseException:
                 device.release()  # a plan cut short leaves its control words dirty
                 raise

@@ -1,9 +1,9 @@
-"""A plan's step, made ready for the driver."""
+"""A launch, made ready for the driver."""
 
 import ctypes
 from typing import Any
 
-from fastchol.runtime.plan import Address, HostCall, Launch
+from fastchol.runtime.plan import Address, Launch
 
 Buffers = tuple[int, int, int, int]  # device addresses, in the order of `Buffer`
 
@@ -16,19 +16,16 @@ def driver_result(result: tuple[Any, ...]) -> Any:
 
 
 class BoundStep:
-    """A step with its argument words laid out. `function` is a launch's loaded kernel."""
+    """A launch with its argument words laid out. `function` is its loaded kernel."""
 
-    def __init__(self, step: Launch | HostCall, function: Any = None) -> None:
+    def __init__(self, step: Launch, function: Any) -> None:
         count = len(step.arguments)
-        self.step = step
         self.words = (ctypes.c_uint64 * count)(*(0 if isinstance(a, Address) else a for a in step.arguments))
         self._places = [(i, a.buffer.value, a.offset) for i, a in enumerate(step.arguments) if isinstance(a, Address)]
         # A kernel that takes the words as one struct reads only the first of these pointers.
         self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.words) + 8 * i for i in range(count)))
         self.parameters = ctypes.addressof(self._pointers)
-        self.shape: tuple[Any, ...] = ()
-        if isinstance(step, Launch):
-            self.shape = (function, step.blocks, 1, 1, step.threads, 1, 1, step.shared_bytes)
+        self.shape = (function, step.blocks, 1, 1, step.threads, 1, 1, step.shared_bytes)
 
     def point_at(self, buffers: Buffers) -> None:
         """Fills in the arguments that are addresses."""

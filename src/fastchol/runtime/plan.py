@@ -1,6 +1,5 @@
 """What an engine hands to the runtime: plain data that needs no GPU to build or inspect."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Protocol
@@ -61,18 +60,10 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class HostCall:
-    """A step that a library launches: `run(handle, *arguments)`. A plan with one runs without a graph."""
-
-    run: Callable[..., None]
-    arguments: tuple[int | Address, ...]
-
-
-@dataclass(frozen=True)
 class Plan:
     """Launches that run one after the other."""
 
     name: str
-    launches: tuple[Launch | HostCall, ...]
+    launches: tuple[Launch, ...]
     workspace_bytes: int = 0
     control_words: int = 0

@@ -34,10 +34,10 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   const int warp = warp_index(), n = args.n, top = 16 * warp, row = top + lane_index() % 16;
   const float* input = args.input + blockIdx.x * args.n * args.n;
   float* output = args.output + blockIdx.x * args.n * args.n + top * n;
-#if !GATHER
-  float* target = output;
-#else
+#if GATHER
   float* target = shared.gathered[warp] + reinterpret_cast<u64>(output) / 4 % 4;
+#else
+  float* target = output;
 #endif
   const float diagonal = row < n ? __ldg(input + row * (n + 1)) : 1.0f;
   Block blocks[STRIPS];
@@ -48,8 +48,9 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   if (lane_index() < 16) shared.scales[row] = scale_for(diagonal);
   __syncthreads();
   strip.scale(blocks, shared.scales + top, shared.scales);
-  factor_tile<true>(blocks, shared.scratch, warp, STRIPS, [](int, const Split&) {}, [] {},
-                    [&](int p, const Block& block) { strip.store(p, block); });
+  factor_tile<true>(
+      blocks, shared.scratch, warp, STRIPS, [](int, const Split&) {}, [] {},
+      [&](int p, const Block& block) { strip.store(p, block); });
   if constexpr (GATHER) {
     __syncwarp();
     copy_run(output, target, min(16, n - top) * n);

@@ -1,31 +1,31 @@
 // n > 128, any batch, one launch. Persistent blocks take 128x128 tiles by ticket, left-looking: a tile is read once,
 // collects its updates in registers as their operands appear, and is written once.
 //
-// The loader warp draws tickets, waits on progress counters and fills the ring. Eight worker warps hold a strip each. The
-// herald warp turns the workers' finished steps into progress, so that no worker stands at a fence, and zeroes the tile's
-// mirror image. Tasks pass from the loader to the others through two mailboxes in turn.
+// The loader warp draws tickets, waits on progress counters and fills the ring. Eight worker warps hold a strip each.
+// The herald warp turns the workers' finished steps into progress, so that no worker stands at a fence, and zeroes the
+// tile's mirror image. Tasks pass from the loader to the others through two mailboxes in turn.
 //
 // Compile-time parameters:
-//   FAST        single fp16 products, guarded         REDO        only the matrices that the guard listed
-//   PANELS      some columns of tiles only            EXPRESS     a shorter pivot chain (express.cuh)
-//   WARPGROUPS  wgmma                                 STAGES      the ring's length
-//   ALIGNED     rows start on 16 bytes                STAMPS      record a timeline
-//   FOUR_PRODUCTS  also multiply the two low parts
+//   FAST           single fp16 products, guarded      REDO      only the matrices that the guard listed
+//   FOUR_PRODUCTS  the low parts' product too         PANELS    some columns of tiles only
+//   WARPGROUPS     wgmma                              EXPRESS   a shorter pivot chain (express.cuh)
+//   ALIGNED        rows start on 16 bytes             STAGES    the ring's length
+//   STAMPS         record a timeline
 #include "diagonal.cuh"
 #include "express.cuh"
 #include "ring.cuh"
 
-// Fast precision keeps a matrix only if every pivot is at least this share of its diagonal entry.
+// The guard's first test: every pivot must be at least this share of its diagonal entry.
 constexpr float GUARD_RATIO = 0x1p-6f;
 constexpr int TASK_STARTED = 1;  // a named barrier
 
 struct Mailbox {
   Task task;
-  bool failed;  // the wait for an express writer ran out
-  PhaseBarrier posted, briefed;  // by the loader: the task, then the rest
+  bool failed;                                 // the wait for an express writer ran out
+  PhaseBarrier posted, briefed;                // by the loader: the task, then the rest
   PhaseBarrier marked, step_done[TILE_STEPS];  // by the workers
-  PhaseBarrier published;  // by the herald
-  PhaseBarrier vacated;    // by the workers and the herald
+  PhaseBarrier published;                      // by the herald
+  PhaseBarrier vacated;                        // by the workers and the herald
   alignas(16) float row_scales[TILE], column_scales[TILE], weakest_pivots[TILE];
 };
 
@@ -92,14 +92,23 @@ DEVICE void fill_stage(Cursor& cursor, Watch& watch, u32 steps, const void* firs
   ++cursor.count;
 }
 
-// Gives the workers their scales, and leave to poll what they get by express.
+// The guard's second test: whether the diagonal in a tile's rows exceeds that in its columns (n / 128)^2 times. Small
+// early rows add little to the matrix's norm, yet can fill the factor with entries whose rounding errors outweigh it.
+DEVICE bool rises_steeply(const float (&down)[4], const float (&across)[4], float n) {
+  const float least = fminf(fminf(across[0], across[1]), fminf(across[2], across[3]));
+  const float most = fmaxf(fmaxf(down[0], down[1]), fmaxf(down[2], down[3]));
+  const float floor = __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(least)));
+  return __any_sync(ALL_LANES, most > floor * fmaxf(n * n / (TILE * TILE), 16));
+}
+
+// Gives the workers their scales, once they may also poll what they get by express.
 DEVICE void brief(const Turn& turn, Watch& watch) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
   Mailbox& mailbox = turn.mailbox();
   const auto diagonal = [&](int tile, int i) {
-    const int index = TILE * tile + 32 * i + lane_index();
-    return index < args.n ? __ldg(args.input + turn.offset(index, index)) : 1.0f;
+    const int index = min(TILE * tile + 32 * i + lane_index(), int(args.n) - 1);
+    return __ldg(args.input + turn.offset(index, index));
   };
   float down[4], across[4];
 #pragma unroll
@@ -119,6 +128,7 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
   }
   if (lane_index() == 0) mailbox.failed = failed;
   mailbox.briefed.arrive();
+  if (FAST && rises_steeply(down, across, args.n) && lane_index() == 0) request_redo(args, task.matrix);
 }
 
 DEVICE void run_loader(Turn turn, u32 members) {
@@ -156,7 +166,8 @@ DEVICE void run_loader(Turn turn, u32 members) {
     watch.follow(pivot_row, pivot_row);
 #pragma unroll 1
     for (int p = 0; p < TILE_STEPS; ++p)
-      fill_stage(cursor, watch, end + p + 1, right.diagonal_step(p), blocks_in_step(p) * sizeof(StoredSplit), nullptr, 0);
+      fill_stage(cursor, watch, end + p + 1, right.diagonal_step(p), blocks_in_step(p) * sizeof(StoredSplit), nullptr,
+                 0);
   }
 }
 
@@ -259,7 +270,8 @@ DEVICE void finish_diagonal(const Turn& turn, Block (&blocks)[TILE_STEPS], const
 DEVICE void export_operand(const Turn& turn, int warp, int p, const Split& parts) {
   const Task& task = turn.task;
   const u64 side = TILE * turn.args.tiles(), pitch = 2 * side, plane = side * pitch;
-  char* row = turn.args.operands + task.member * PARTS * plane + (TILE * task.row + 16 * warp + fragment_row(0)) * pitch +
+  char* row = turn.args.operands + task.member * PARTS * plane +
+              (TILE * task.row + 16 * warp + fragment_row(0)) * pitch +
               2 * (TILE * task.column + 16 * p + fragment_column());
 #pragma unroll
   for (int part = 0; part < PARTS; ++part) {
@@ -271,13 +283,15 @@ DEVICE void export_operand(const Turn& turn, int warp, int p, const Split& parts
 
 // Solves a tile below the diagonal. `take(p)` waits for step p of the diagonal tile, and `done()` lets go of it.
 template <class Take, class Done>
-DEVICE void finish_below(const Turn& turn, Block (&blocks)[TILE_STEPS], const Strip& strip, int warp, Take take, Done done) {
+DEVICE void finish_below(const Turn& turn, Block (&blocks)[TILE_STEPS], const Strip& strip, int warp, Take take,
+                         Done done) {
   Slab* slabs = turn.side(turn.task.row).slabs(TILE_STEPS * turn.task.column);
 #pragma unroll 1
   for (int p = 0; p < TILE_STEPS; ++p, slabs += PARTS) {
     const Split side = right_hand_side(blocks[0]);
     const StoredSplit* step = take(p);
-    const Block x = solve<!FAST>(blocks[0], side, step[INVERSE].load<true>(), [&] { return step[PIVOT_BLOCK].load<true>(); });
+    const Block x =
+        solve<!FAST>(blocks[0], side, step[INVERSE].load<true>(), [&] { return step[PIVOT_BLOCK].load<true>(); });
     const Split left = split(x);
     slabs[0].publish(warp, other_side(left.high));
     if (!FAST) slabs[1].publish(warp, other_side(left.low));
@@ -286,7 +300,7 @@ DEVICE void finish_below(const Turn& turn, Block (&blocks)[TILE_STEPS], const St
     if (PANELS && turn.task.row >= turn.args.end) export_operand(turn, warp, p, left);
     advance<!FAST>(blocks, TILE_STEPS - 1 - p, left, step + block_below(0, 1));
     done();
-    strip.store(p, stored<!FAST>(x, left));
+    strip.store(p, joined<!FAST>(left));
   }
 }
 
@@ -303,7 +317,8 @@ DEVICE void mark_results(const Turn& turn, int warp) {
     mark_unwritten(side.diagonal_step(warp)[INVERSE]);
   } else {
 #pragma unroll
-    for (int i = 0; i < TILE_STEPS * PARTS; ++i) mark_unwritten(side.slabs(TILE_STEPS * turn.task.column)[i].strips[warp]);
+    for (int i = 0; i < TILE_STEPS * PARTS; ++i)
+      mark_unwritten(side.slabs(TILE_STEPS * turn.task.column)[i].strips[warp]);
   }
 }
 
@@ -333,7 +348,8 @@ DEVICE void run_worker(Turn turn, int warp) {
     const int end = ring_steps_end(args, task);
     accumulate(blocks, cursor, end - TILE_STEPS * int(args.first), task.diagonal(), warp);
 #if EXPRESS
-    if (task.diagonal() && reads_express(args, task)) accumulate_express(blocks, turn.side(task.row).slabs(end), shared.inbox, warp);
+    if (task.diagonal() && reads_express(args, task))
+      accumulate_express(blocks, turn.side(task.row).slabs(end), shared.inbox, warp);
 #endif
     stamp(turn, ACCUMULATED, warp == 0);
 
@@ -345,7 +361,8 @@ DEVICE void run_worker(Turn turn, int warp) {
       finish_below(turn, blocks, strip, warp, [&](int p) { return steps.receive(p, shared.inbox); }, [] {});
 #endif
     } else {
-      finish_below(turn, blocks, strip, warp, [&](int) { return cursor.next_filled().blocks; }, [&] { cursor.release(); });
+      finish_below(
+          turn, blocks, strip, warp, [&](int) { return cursor.next_filled().blocks; }, [&] { cursor.release(); });
     }
     // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
     turn.wait(mailbox.published);

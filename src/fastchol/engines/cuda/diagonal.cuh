@@ -1,8 +1,12 @@
 // Factors a diagonal tile held as one strip a warp, 16 columns a step.
 //
 // In step p, warp p eliminates its diagonal block and inverts it on the way. Each warp below solves its block with that
-// inverse and shares it. Warp p + 1 then updates its diagonal block from its own registers and starts its elimination at
-// once; the others update the rest of their strips meanwhile.
+// inverse and shares it. Warp p + 1 then updates its diagonal block from its own registers and starts its elimination
+// at once; the others update the rest of their strips meanwhile.
+//
+// Here and below the diagonal, a solved block is stored exactly as the updates see it, after rounding to fp16 parts.
+// Its rounding error then shows in the residual of that block alone, instead of adding up in every block that it
+// updates.
 #pragma once
 #include "strip.cuh"
 
@@ -26,7 +30,8 @@ struct PivotBlock {
 
   DEVICE void factor(const Block& block) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) four_at(cell + fragment_row(half) * ROW_PITCH + fragment_column()) = block.row(half);
+    for (int half = 0; half < 2; ++half)
+      four_at(cell + fragment_row(half) * ROW_PITCH + fragment_column()) = block.row(half);
     __syncwarp();
     const float first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
     float a[16];
@@ -54,7 +59,8 @@ struct PivotBlock {
   DEVICE Split inverse() {
     Block block;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) block.set_row(half, four_at(cell + fragment_row(half) * COLUMN_PITCH + 16 + fragment_column()));
+    for (int half = 0; half < 2; ++half)
+      block.set_row(half, four_at(cell + fragment_row(half) * COLUMN_PITCH + 16 + fragment_column()));
     return other_side(split(block));
   }
 };
@@ -62,7 +68,8 @@ struct PivotBlock {
 // Whether any entry of a scaled inverse reaches 4. Adding 0x3c00 carries such an fp16 magnitude into the sign bit.
 DEVICE bool amplifies(const uint4& inverse) {
   const auto carry = [](u32 pair) { return (pair & 0x7fff7fff) + 0x3c003c00; };
-  return __any_sync(ALL_LANES, (carry(inverse.x) | carry(inverse.y) | carry(inverse.z) | carry(inverse.w)) & 0x80008000);
+  return __any_sync(ALL_LANES,
+                    (carry(inverse.x) | carry(inverse.y) | carry(inverse.z) | carry(inverse.w)) & 0x80008000);
 }
 
 // What `solve` multiplies by the inverse. It can be made before the inverse is known.
@@ -80,16 +87,12 @@ DEVICE Block solve(const Block& b, const Split& side, const Split& inverse, Lowe
   multiply_add(residual, parts.high, factor.low);
   multiply_add(residual, parts.low, factor.high);
   multiply_add(residual, parts.low, factor.low);
-  return sum_of(joined(parts), product(right_hand_side(residual), inverse));
+  return sum_of(joined<true>(parts), product(right_hand_side(residual), inverse));
 }
 
-// In full precision the output is exactly what the updates used, so that their residuals do not see the split's error.
-template <bool FULL>
-DEVICE Block stored(const Block& x, const Split& parts) { return FULL ? joined(parts) : x; }
-
-// Drops a strip's first block and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so on.
-// Loops over steps then stay rolled, which the instruction cache needs. Blocks go several to a branch, so some past the end
-// may be updated too, from whatever `right` holds there.
+// Drops a strip's first block and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so
+// on. Loops over steps then stay rolled, which the instruction cache needs. Blocks go several to a branch, so some past
+// the end may be updated too, from whatever `right` holds there.
 template <bool FULL, int COUNT>
 DEVICE void advance(Block (&blocks)[COUNT], int remaining, const Split& left, const StoredSplit* right) {
 #pragma unroll
@@ -105,13 +108,13 @@ struct DiagonalScratch {
   StoredSplit panel[WARPS];  // step p keeps the block of warp p + 1 + i at i
 };
 
-// The first `warps` warps call this, each after `prepare()` on its own PivotBlock. Without FULL, updates are single fp16
-// products. For each block that a warp finishes, `solved(p, the operand -X)` or, on the diagonal, `factored()` runs as soon
-// as can be; `keep(p, block)` follows when the chain can spare the time.
+// The first `warps` warps call this, each after `prepare()` on its own PivotBlock. Without FULL, updates are single
+// fp16 products. For each block that a warp finishes, `solved(p, the operand -X)` or, on the diagonal, `factored()`
+// runs as soon as can be; `keep(p, block)` follows when the chain can spare the time.
 template <bool FULL, int WARPS, class Solved, class Factored, class Keep>
 DEVICE void factor_tile(Block (&blocks)[WARPS], DiagonalScratch<WARPS>& scratch, int warp, int warps, Solved solved,
                         Factored factored, Keep keep) {
-  Block x = {};
+  Split left = {};
   if constexpr (WARPS > 1) {
 #pragma unroll 1
     for (int p = 0; p < warp; ++p) {
@@ -120,8 +123,9 @@ DEVICE void factor_tile(Block (&blocks)[WARPS], DiagonalScratch<WARPS>& scratch,
       // Zero, but the assembler cannot know: it would otherwise leave the split until after the wait, on the chain.
       const u32 after_split = (side.low.x | side.low.y | side.low.z | side.low.w) & warp >> 5;
       barrier_sync(PIVOTS_READY, 32 * (warps - p) + after_split);
-      x = solve<FULL>(blocks[0], side, pivots.inverse(), [&] { return opposite(split(pivots.lower())); });
-      const Split left = split(x), right = opposite(left);
+      const Block x = solve<FULL>(blocks[0], side, pivots.inverse(), [&] { return opposite(split(pivots.lower())); });
+      left = split(x);
+      const Split right = opposite(left);
       scratch.panel[warp - p - 1].template store<FULL>(right);
       if (warp == p + 1) {
         blocks[0] = FULL ? prompt_product(left, right, blocks[1]) : updated<false>(blocks[1], left, right);
@@ -129,16 +133,15 @@ DEVICE void factor_tile(Block (&blocks)[WARPS], DiagonalScratch<WARPS>& scratch,
         solved(p, right);
       } else {
         solved(p, right);
-        keep(p, stored<FULL>(x, left));
+        keep(p, joined<FULL>(left));
         barrier_sync(PANEL_READY, 32 * (warps - p - 1));
         advance<FULL>(blocks, warp - p, left, scratch.panel);
-        x = {};  // frees its registers during the update
       }
     }
   }
   scratch.pivots[warp].factor(blocks[0]);
   barrier_arrive(PIVOTS_READY, 32 * (warps - warp));
   factored();
-  if (warp > 0) keep(warp - 1, stored<FULL>(x, split(x)));
+  if (warp > 0) keep(warp - 1, joined<FULL>(left));
   keep(warp, scratch.pivots[warp].lower());
 }

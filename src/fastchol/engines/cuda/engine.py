@@ -4,7 +4,7 @@ from fastchol.engines.base import Options, Problem
 from fastchol.engines.cuda.plans import TILE, Dataflow, block_plan, registers_plan
 from fastchol.runtime.plan import Card, Plan
 
-# Rounding errors of single fp16 products can line up to 2^-10, which the leaderboard's tolerance covers from n = 410.
+# Fast precision's residual can reach 2^-11 and somewhat more, and the leaderboard's tolerance grows with n.
 FAST_FROM = 512
 EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
 

@@ -1,8 +1,8 @@
-// The two hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile, skip the
-// fence and the flag: their readers poll the data itself.
+// The two hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile,
+// skip the fence and the flag: their readers poll the data itself.
 //
-// The writer first fills the place with a value that no result takes, and announces that the usual way. The reader's eight
-// workers then poll one block each, and pass it to the others through shared memory.
+// The writer first fills the place with a value that no result takes, and announces that the usual way. The reader's
+// eight workers then poll one block each, and pass it to the others through shared memory.
 #pragma once
 #include "protocol.cuh"
 #include "side.cuh"
@@ -32,7 +32,8 @@ DEVICE void poll(Missing missing, Fetch fetch) {
 }
 
 // Subtracts the tile left of a diagonal tile, times its transpose, step by step as it is solved.
-DEVICE void accumulate_express(Block (&blocks)[TILE_STEPS], const Slab* slabs, StoredSplit (&inbox)[2][TILE_STEPS + 1], int warp) {
+DEVICE void accumulate_express(Block (&blocks)[TILE_STEPS], const Slab* slabs, StoredSplit (&inbox)[2][TILE_STEPS + 1],
+                               int warp) {
   Split held = {};
   const auto fetch = [&] {
     held.high = slabs[0].peek(warp);
@@ -62,8 +63,8 @@ DEVICE void accumulate_express(Block (&blocks)[TILE_STEPS], const Slab* slabs, S
   }
 }
 
-// Reads the steps of a diagonal tile as it is factored. Warp 0 fetches the inverse and the pivot block, warp q the block q
-// places below them.
+// Reads the steps of a diagonal tile as it is factored. Warp 0 fetches the inverse and the pivot block, warp q the
+// block q places below them.
 struct ExpressSteps {
   const StoredSplit* step;
   int warp;

@@ -42,7 +42,8 @@ DEVICE Split split(const Block& block) {
   return parts;
 }
 
-// The block that a left operand stands for, which differs from the one it was split from in the last two bits.
+// The block that a left operand stands for; without BOTH, its high part alone.
+template <bool BOTH>
 DEVICE Block joined(const Split& parts) {
   const u32 high[4] = {parts.high.x, parts.high.y, parts.high.z, parts.high.w};
   const u32 low[4] = {parts.low.x, parts.low.y, parts.low.z, parts.low.w};
@@ -50,7 +51,7 @@ DEVICE Block joined(const Split& parts) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float2 large = unpack_halves(high[i]), small = unpack_halves(low[i]);
-    block.v[2 * i] = large.x + small.x, block.v[2 * i + 1] = large.y + small.y;
+    block.v[2 * i] = BOTH ? large.x + small.x : large.x, block.v[2 * i + 1] = BOTH ? large.y + small.y : large.y;
   }
   return block;
 }
@@ -71,7 +72,9 @@ struct StoredSplit {
   uint4 high[32], low[32];
 
   template <bool BOTH>
-  DEVICE Split load() const { return {high[lane_index()], BOTH ? low[lane_index()] : uint4{}}; }
+  DEVICE Split load() const {
+    return {high[lane_index()], BOTH ? low[lane_index()] : uint4{}};
+  }
 
   template <bool BOTH>
   DEVICE void store(const Split& parts) {
@@ -80,7 +83,9 @@ struct StoredSplit {
   }
 
   template <bool BOTH>
-  DEVICE Split peek() const { return {load_relaxed(high + lane_index()), BOTH ? load_relaxed(low + lane_index()) : uint4{}}; }
+  DEVICE Split peek() const {
+    return {load_relaxed(high + lane_index()), BOTH ? load_relaxed(low + lane_index()) : uint4{}};
+  }
 
   template <bool BOTH>
   DEVICE void publish(const Split& parts) {

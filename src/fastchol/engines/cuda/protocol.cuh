@@ -1,8 +1,8 @@
 // What the blocks of a dataflow launch share: tickets, progress counters and the list of matrices to redo.
 //
-// Tickets name tiles in dependency order, so the oldest unfinished tile can always run, however few blocks are resident.
-// Each row of tiles has one counter: how many of its steps are in the side copy. All control words are zero between
-// calls; the last block to leave clears them.
+// Tickets name tiles in dependency order, so the oldest unfinished tile can always run, however few blocks are
+// resident. Each row of tiles has one counter: how many of its steps are in the side copy. All control words are zero
+// between calls; the last block to leave clears them.
 #pragma once
 #include "pivots.cuh"
 
@@ -23,16 +23,18 @@ struct Arguments {
   char* side;
   u32* redo_list;
   Control* control;
-  char* operands;    // panels only: rows of the factor as scaled fp16, PARTS square planes a matrix
-  u64* stamps;       // debug builds only
+  char* operands;  // panels only: rows of the factor as scaled fp16, PARTS square planes a matrix
+  u64* stamps;     // debug builds only
   u64 batch, n;
-  u64 group;         // how many matrices take turns in the ticket order
-  u64 band;          // how many columns of tiles go row by row together
-  u64 first, end;    // the launch's columns of tiles
+  u64 group;       // how many matrices take turns in the ticket order
+  u64 band;        // how many columns of tiles go row by row together
+  u64 first, end;  // the launch's columns of tiles
 
   DEVICE bool resumed() const { return PANELS && first > 0; }
   DEVICE int tiles() const { return (u32(n) + 127) / 128; }
-  DEVICE u32* progress(int member, int row) const { return control->words + batch + (u64(member) * tiles() + row) * WORDS_PER_ROW; }
+  DEVICE u32* progress(int member, int row) const {
+    return control->words + batch + (u64(member) * tiles() + row) * WORDS_PER_ROW;
+  }
 
   // Set once the express reader may poll what the diagonal tile of this row, or the tile left of it, will write.
   DEVICE u32* armed(int member, int row, bool diagonal) const { return progress(member, row) + 1 + diagonal; }
@@ -54,7 +56,9 @@ DEVICE bool has_readers(const Arguments& args, const Task& task) { return task.c
 
 // A task on the pivot chain may hand its result on, and get its last operand, by express.
 DEVICE bool on_chain(const Task& task) { return EXPRESS && task.row <= task.column + 1; }
-DEVICE bool writes_express(const Arguments& args, const Task& task) { return on_chain(task) && has_readers(args, task); }
+DEVICE bool writes_express(const Arguments& args, const Task& task) {
+  return on_chain(task) && has_readers(args, task);
+}
 DEVICE bool reads_express(const Arguments& args, const Task& task) { return on_chain(task) && task.row > args.first; }
 
 // The steps of the updates that reach a task through the ring are those from the launch's first up to this one.
@@ -69,8 +73,8 @@ DEVICE u32 triangle_side(u32 area) {
   return side - (triangle(side) > area);
 }
 
-// The tile at `position` in one matrix's ticket order. Columns are taken a band at a time, and a band row by row, so that
-// tiles which run together share their row's operands in L2.
+// The tile at `position` in one matrix's ticket order. Columns are taken a band at a time, and a band row by row, so
+// that tiles which run together share their row's operands in L2.
 DEVICE void locate(const Arguments& args, u32 position, Task& task) {
   const u32 tiles = args.tiles(), first = args.first, band = args.band;
   const u32 after = triangle(tiles - first) - position - 1;
@@ -81,7 +85,8 @@ DEVICE void locate(const Arguments& args, u32 position, Task& task) {
     const u32 row = triangle_side(within);
     task.row = left + row, task.column = left + within - triangle(row);
   } else {
-    task.row = left + width + (within - triangle(width)) / width, task.column = left + (within - triangle(width)) % width;
+    task.row = left + width + (within - triangle(width)) / width,
+    task.column = left + (within - triangle(width)) % width;
   }
 }
 
@@ -127,7 +132,8 @@ struct Watch {
 
 // One thread lists a matrix for the launch in full precision that follows.
 DEVICE void request_redo(const Arguments& args, int matrix) {
-  if (atomicExch(args.control->words + matrix, 1u) == 0) args.redo_list[atomicAdd(&args.control->redo_count, 1u)] = matrix;
+  if (atomicExch(args.control->words + matrix, 1u) == 0)
+    args.redo_list[atomicAdd(&args.control->redo_count, 1u)] = matrix;
 }
 
 // One warp of each block calls this once the block has stopped using tickets and counters.

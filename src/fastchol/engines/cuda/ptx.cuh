@@ -50,7 +50,8 @@ DEVICE u32 pack_halves(float first, float second) {
 DEVICE float2 unpack_halves(u32 pair) {
   float2 values;
   asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
-      : "=f"(values.x), "=f"(values.y) : "r"(pair));
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
   return values;
 }
 
@@ -65,15 +66,17 @@ DEVICE void mma(float* d, const uint4& a, u32 b0, u32 b1) {
 DEVICE uint4 load_matrices(const void* row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
   return m;
 }
 
 // ---- Global memory that is touched once. Predicated here, since the compiler would branch.
 
 DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2,%3,%4,%5}; }"
-               ::"r"(u32(wanted)), "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2,%3,%4,%5}; }" ::"r"(u32(wanted)),
+               "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
 }
 
 DEVICE void store_if(bool wanted, float* to, float value) {
@@ -86,14 +89,17 @@ DEVICE void warpgroup_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "me
 DEVICE void warpgroup_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int PENDING>
-DEVICE void warpgroup_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+DEVICE void warpgroup_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
-// The operand at a shared address, counted in 16 bytes: unswizzled 8x8 core matrices, 128 bytes apart along the depth and
-// 256 along the rows.
+// The operand at a shared address, counted in 16 bytes: unswizzled 8x8 core matrices, 128 bytes apart along the depth
+// and 256 along the rows.
 DEVICE u64 operand_descriptor(u32 sixteens) { return u64(sixteens + (8u << 16)) | u64(16) << 32; }
 
-#define EIGHT(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define EIGHT(d, i)                                                                                           \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
+      "+f"(d[i + 7])
 
 // d[0..63] = (ADD ? d : 0) - left (64x16) times right (128x16) transposed, both in shared memory.
 template <bool ADD>
@@ -109,7 +115,9 @@ DEVICE void warpgroup_mma(float* d, u32 left, u32 right) {
 
 // ---- Barriers inside a block
 
-DEVICE void barrier_sync(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+DEVICE void barrier_sync(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
 
 DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
@@ -136,14 +144,18 @@ struct PhaseBarrier {
   DEVICE bool passed(u32 parity) {
     u32 done;
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(done) : "r"(shared_address(this)), "r"(parity) : "memory");
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
     return done;
   }
 
   DEVICE void wait(u32 parity) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }"
-                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+                     shared_address(this)),
+                 "r"(parity)
+                 : "memory");
 #else
     while (!passed(parity)) __nanosleep(20);
 #endif
@@ -171,14 +183,20 @@ DEVICE u32 load_relaxed(const u32* from) {
 
 DEVICE uint4 load_relaxed(const uint4* from) {
   uint4 v;
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from) : "memory");
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from)
+               : "memory");
   return v;
 }
 
-DEVICE void store_relaxed(u32* to, u32 value) { asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory"); }
+DEVICE void store_relaxed(u32* to, u32 value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
 
 DEVICE void store_relaxed(uint4* to, const uint4& v) {
-  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
 }
 
 // ---- Asynchronous copies from global to shared memory
@@ -188,7 +206,8 @@ DEVICE void copy_async(void* to, const void* from) {
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES)
+                 : "memory");
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -208,13 +227,16 @@ DEVICE bool elected() {
 
 DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& landed) {
   if (elected())
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)) : "memory");
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(&landed))
+                 : "memory");
 }
 
 DEVICE void bulk_commit(u32 bytes, PhaseBarrier& landed) {
   if (elected())
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes)
+                 : "memory");
 }
 #else
 DEVICE void fence_async_global() {}

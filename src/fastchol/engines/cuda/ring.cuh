@@ -109,7 +109,9 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
     for (int q = 0; q < TILE_STEPS; ++q) blocks[q] = sum_of(blocks[q], terms[q]);
   }
 #else
-  const auto operand = [](const Slab* parts, int strip) { return Split{parts[0].load(strip), FAST ? uint4{} : parts[1].load(strip)}; };
+  const auto operand = [](const Slab* parts, int strip) {
+    return Split{parts[0].load(strip), FAST ? uint4{} : parts[1].load(strip)};
+  };
 #pragma unroll 1
   for (int step = 0; step < steps; step += DEPTH) {
     const Stage& stage = cursor.next_filled();

@@ -1,8 +1,9 @@
 // The side copy: finished parts of the factor as scaled fp16 operands, laid out as their readers want them in shared
 // memory, so that every read is one linear copy.
 //
-// Each row of tiles is a sequence of steps, one for every 16 columns. A step left of the diagonal tile is PARTS slabs. Step p
-// of the diagonal tile is what a solve needs: the pivot block's inverse, then that block and those below it, negated.
+// Each row of tiles is a sequence of steps, one for every 16 columns. A step left of the diagonal tile is PARTS slabs.
+// Step p of the diagonal tile is what a solve needs: the pivot block's inverse, then that block and those below it,
+// negated.
 #pragma once
 #include "fragment.cuh"
 
@@ -16,7 +17,8 @@ struct Slab {
   // In global memory; these two may race with each other.
   DEVICE void publish(int strip, const uint4& right) {
     u32* word = strips[strip][0] + lane_index();
-    store_relaxed(word, right.x), store_relaxed(word + 32, right.y), store_relaxed(word + 64, right.z), store_relaxed(word + 96, right.w);
+    store_relaxed(word, right.x), store_relaxed(word + 32, right.y), store_relaxed(word + 64, right.z),
+        store_relaxed(word + 96, right.w);
   }
 
   DEVICE uint4 peek(int strip) const {
@@ -40,7 +42,8 @@ struct SideRow {
 
   // The offset of a row of tiles. The last diagonal tile has no readers and takes no room.
   static DEVICE u64 offset(u64 row) {
-    return row * (row - 1) / 2 * TILE_STEPS * PARTS * sizeof(Slab) + row * blocks_before_step(TILE_STEPS) * sizeof(StoredSplit);
+    return row * (row - 1) / 2 * TILE_STEPS * PARTS * sizeof(Slab) +
+           row * blocks_before_step(TILE_STEPS) * sizeof(StoredSplit);
   }
 
   DEVICE SideRow(char* side, int matrix, int tiles, int row) : row(row) {

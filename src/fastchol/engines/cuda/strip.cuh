@@ -11,10 +11,13 @@ DEVICE float scale_for(float diagonal) {
   return __uint_as_float((197 - (exponent + 1) / 2) << 23);
 }
 
-DEVICE float reciprocal_of_power(float power_of_two) { return __uint_as_float(0x7f000000 - __float_as_uint(power_of_two)); }
+DEVICE float reciprocal_of_power(float power_of_two) {
+  return __uint_as_float(0x7f000000 - __float_as_uint(power_of_two));
+}
 
-// Where rows are ALIGNED, a lane moves its own four columns. Elsewhere it can only move single floats, so a block passes
-// through this, and neighbouring lanes touch neighbouring addresses: entry i of a lane is at 2 * i + lane / 16, lane % 16.
+// Where rows are ALIGNED, a lane moves its own four columns. Elsewhere it can only move single floats, so a block
+// passes through this, and neighbouring lanes touch neighbouring addresses: entry i of a lane is at 2 * i + lane / 16,
+// lane % 16.
 struct Transposer {
   alignas(16) float cell[ALIGNED ? 4 : 256];
 };
@@ -99,7 +102,8 @@ struct Strip {
     for (int i = 0; i < 8; ++i) cell[32 * i + lane_index()] = block.v[i];
     __syncwarp();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) block.set_row(half, four_at(cell + 16 * fragment_row(half) + fragment_column()));
+    for (int half = 0; half < 2; ++half)
+      block.set_row(half, four_at(cell + 16 * fragment_row(half) + fragment_column()));
     return block;
   }
 
