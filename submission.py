@@ -577,7 +577,7 @@ DEVICE void run_worker(Turn turn, int warp) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 2), 1) cholesky_dataflow(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 4), 1) cholesky_dataflow(const Arguments args) {
   const u32 members = REDO ? args.control->redo_count : args.batch;
   if (members == 0) return;
   Shared& shared = shared_memory<Shared>();
@@ -590,9 +590,15 @@ extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 2), 1) cholesky_dat
   fence_async_shared();
   __syncthreads();
   const Turn turn{args, shared};
-  if (warp < WORKERS) run_worker(turn, warp);
-  else if (warp == WORKERS) run_loader(turn, members);
-  else run_herald(turn, members);
+  // The third warpgroup, half of it idle, gives the workers part of its 168 registers.
+  if (warp < WORKERS) {
+    set_registers<208, true>();
+    run_worker(turn, warp);
+  } else {
+    set_registers<88, false>();
+    if (warp == WORKERS) run_loader(turn, members);
+    if (warp == WORKERS + 1) run_herald(turn, members);
+  }
 }
 """,
     "diagonal.cuh": r"""// Factors a diagonal tile held as one strip a warp, 16 columns a step.
@@ -1298,6 +1304,15 @@ DEVICE void warpgroup_mma(float* d, u32 left, u32 right) {
       : "l"(operand_descriptor(left)), "l"(operand_descriptor(right)), "n"(int(ADD)));
 }
 
+// Sets the registers of each thread in a warpgroup. Elsewhere than on sm_90a and sm_100a, they stay as launched.
+template <int COUNT, bool MORE>
+DEVICE void set_registers() {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(__CUDA_ARCH_FEAT_SM100_ALL)
+  if constexpr (MORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+#endif
+}
+
 // ---- Barriers inside a block
 
 DEVICE void barrier_sync(int name, int threads) {
@@ -1939,7 +1954,7 @@ def _strip_bytes(problem: Problem) -> int:
     return 3072 + 1024 + (16 if problem.rows_aligned else 1024)
 
 
-def registers_plan(problem: Problem) -> Plan:
+def registers_plan(problem: Problem, card: Card) -> Plan:
     """For n <= 32: one lane a row."""
     batch, n, warps = problem.batch, problem.n, 4
     size = 8 if n <= 8 else 16 if n <= 16 else 32
@@ -1947,6 +1962,8 @@ def registers_plan(problem: Problem) -> Plan:
     shared = 4 * matrices * size * (size + 5)
     resident = 4 if size == 16 else 0  # 0 leaves the registers to the assembler, whose choice spills at 16
     kernel = _cuda_kernel("registers", problem, SIZE=size, WARPS=warps, RESIDENT=resident, SHARED_BYTES=shared)
+    if size == 32 and card.capability == (9, 0):
+        shared = card.shared_bytes // 6 - 1024  # six blocks at a time stagger loads and stores best: 5% over seven
     return Plan("registers", (Launch(kernel, -(-batch // matrices), 32 * warps, shared, (*_MATRICES, batch, n)),))
 
 
@@ -2034,7 +2051,7 @@ class Dataflow:
         places = (*_MATRICES, side, redo_list, Address(Buffer.CONTROL), operands, stamps)
         numbers = (problem.batch, problem.n, min(problem.batch, self.group), self.band, first, end)
         blocks = min(self.tickets(first, end), card.multiprocessors)
-        return Launch(kernel, blocks, 320, shared, (*places, *numbers))
+        return Launch(kernel, blocks, 384, shared, (*places, *numbers))
 
     def redo_launches(self) -> tuple[Launch, ...]:
         """What must end a plan that used `launch`: in fast precision, the redo of flagged matrices."""
@@ -2112,7 +2129,7 @@ class CudaEngine:
         """The plan for one of the candidates."""
         family = options.get("family")
         if family == "registers" and problem.n <= 32:
-            return registers_plan(problem)
+            return registers_plan(problem, card)
         if family == "block" and problem.n <= TILE:
             return block_plan(problem, card)
         if family == "dataflow":

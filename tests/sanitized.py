@@ -9,7 +9,7 @@ from fastchol.runtime.executor import Executor
 from matrices import dense, rbf, residual
 
 device = open_device(0)
-plans = [(n, registers_plan(Problem(2, n))) for n in (7, 32)] + [
+plans = [(n, registers_plan(Problem(2, n), device.card)) for n in (7, 32)] + [
     (n, block_plan(Problem(2, n), device.card)) for n in (64, 127)
 ]
 for n, fast, express in ((300, True, True), (257, False, True), (260, True, False)):

@@ -37,6 +37,8 @@ def test_every_kernel_compiles(card):
         assert "Performance Loss" not in log, (kernel, log)
         if card is not A100:
             assert re.findall(r"(\d+) bytes spill", log) == ["0", "0"], (kernel, log)
+            # With fewer at launch, the workers would wait for ever for the registers that they ask for.
+            assert kernel.file != "dataflow.cu" or "Used 168 registers" in log
 
 
 @pytest.mark.parametrize("n", [127, 1024, 1023])

@@ -81,6 +81,8 @@ inline void store_if(bool wanted, float* to, float value) {
 inline void warpgroup_begin() {}
 inline void pin(float&) {}
 inline void dawdle() {}
+template <int COUNT, bool MORE>
+void set_registers() {}
 inline void warpgroup_commit() { machine::fiber->groups.push_back(std::move(machine::fiber->open_group)); }
 
 template <int PENDING>

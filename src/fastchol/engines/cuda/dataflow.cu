@@ -371,7 +371,7 @@ DEVICE void run_worker(Turn turn, int warp) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 2), 1) cholesky_dataflow(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 4), 1) cholesky_dataflow(const Arguments args) {
   const u32 members = REDO ? args.control->redo_count : args.batch;
   if (members == 0) return;
   Shared& shared = shared_memory<Shared>();
@@ -384,7 +384,13 @@ extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 2), 1) cholesky_dat
   fence_async_shared();
   __syncthreads();
   const Turn turn{args, shared};
-  if (warp < WORKERS) run_worker(turn, warp);
-  else if (warp == WORKERS) run_loader(turn, members);
-  else run_herald(turn, members);
+  // The third warpgroup, half of it idle, gives the workers part of its 168 registers.
+  if (warp < WORKERS) {
+    set_registers<208, true>();
+    run_worker(turn, warp);
+  } else {
+    set_registers<88, false>();
+    if (warp == WORKERS) run_loader(turn, members);
+    if (warp == WORKERS + 1) run_herald(turn, members);
+  }
 }

@@ -60,7 +60,7 @@ class CudaEngine:
         """The plan for one of the candidates."""
         family = options.get("family")
         if family == "registers" and problem.n <= 32:
-            return registers_plan(problem)
+            return registers_plan(problem, card)
         if family == "block" and problem.n <= TILE:
             return block_plan(problem, card)
         if family == "dataflow":

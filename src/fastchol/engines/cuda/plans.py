@@ -29,7 +29,7 @@ def _strip_bytes(problem: Problem) -> int:
     return 3072 + 1024 + (16 if problem.rows_aligned else 1024)
 
 
-def registers_plan(problem: Problem) -> Plan:
+def registers_plan(problem: Problem, card: Card) -> Plan:
     """For n <= 32: one lane a row."""
     batch, n, warps = problem.batch, problem.n, 4
     size = 8 if n <= 8 else 16 if n <= 16 else 32
@@ -37,6 +37,8 @@ def registers_plan(problem: Problem) -> Plan:
     shared = 4 * matrices * size * (size + 5)
     resident = 4 if size == 16 else 0  # 0 leaves the registers to the assembler, whose choice spills at 16
     kernel = _cuda_kernel("registers", problem, SIZE=size, WARPS=warps, RESIDENT=resident, SHARED_BYTES=shared)
+    if size == 32 and card.capability == (9, 0):
+        shared = card.shared_bytes // 6 - 1024  # six blocks at a time stagger loads and stores best: 5% over seven
     return Plan("registers", (Launch(kernel, -(-batch // matrices), 32 * warps, shared, (*_MATRICES, batch, n)),))
 
 
@@ -124,7 +126,7 @@ class Dataflow:
         places = (*_MATRICES, side, redo_list, Address(Buffer.CONTROL), operands, stamps)
         numbers = (problem.batch, problem.n, min(problem.batch, self.group), self.band, first, end)
         blocks = min(self.tickets(first, end), card.multiprocessors)
-        return Launch(kernel, blocks, 320, shared, (*places, *numbers))
+        return Launch(kernel, blocks, 384, shared, (*places, *numbers))
 
     def redo_launches(self) -> tuple[Launch, ...]:
         """What must end a plan that used `launch`: in fast precision, the redo of flagged matrices."""

@@ -113,6 +113,15 @@ DEVICE void warpgroup_mma(float* d, u32 left, u32 right) {
       : "l"(operand_descriptor(left)), "l"(operand_descriptor(right)), "n"(int(ADD)));
 }
 
+// Sets the registers of each thread in a warpgroup. Elsewhere than on sm_90a and sm_100a, they stay as launched.
+template <int COUNT, bool MORE>
+DEVICE void set_registers() {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(__CUDA_ARCH_FEAT_SM100_ALL)
+  if constexpr (MORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+#endif
+}
+
 // ---- Barriers inside a block
 
 DEVICE void barrier_sync(int name, int threads) {
