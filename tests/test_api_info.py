@@ -74,7 +74,7 @@ def test_the_cuda_kernels_show_the_first_failing_minor(n):
 @pytest.mark.parametrize("batch", [(), (3,), (2, 1, 3), (2, 0)])
 def test_the_engines_route_at_any_rank(batch, upper, monkeypatch):
     def executor_for(count, n, dtype, precision, aligned, index):
-        plan = registers_plan(Problem(count, n, aligned=aligned))
+        plan = registers_plan(Problem(count, n, aligned=aligned), H100)
         return lambda data, *_: emulate(plan, data) if data.is_contiguous() else pytest.fail("not contiguous")
 
     def info_executor(count, n, *_):

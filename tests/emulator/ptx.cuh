@@ -86,9 +86,16 @@ void set_registers() {}
 inline void warpgroup_commit() { machine::fiber->groups.push_back(std::move(machine::fiber->open_group)); }
 
 template <int PENDING>
-void warpgroup_wait() {
+void finish_groups() {
   for (auto& groups = machine::fiber->groups; groups.size() > PENDING; groups.pop_front())
     for (auto& work : groups.front()) work();
+}
+
+// The instruction is `.sync.aligned`: no lane passes it before the whole warp's products are done.
+template <int PENDING>
+void warpgroup_wait() {
+  finish_groups<PENDING>();
+  __syncwarp();
 }
 
 template <bool ADD>
@@ -143,7 +150,7 @@ void copy_async(void* to, const void* from) {
   machine::fiber->open_group.push_back([=] { memcpy(to, from, BYTES); });
 }
 
-inline void wait_for_copies() { warpgroup_commit(), warpgroup_wait<0>(); }
+inline void wait_for_copies() { warpgroup_commit(), finish_groups<0>(); }
 inline void fence_async_global() {}
 inline void fence_async_shared() {}
 

@@ -11,6 +11,8 @@ from fastchol.core import describe_problem, executor_for
 from fastchol.dispatch import choose_plan, find_route, is_installed
 from fastchol.runtime.device import open_device
 
+_LONE_FLOAT64_FROM = 1024  # docs/mathdx.md has the times
+
 
 def reason_for_torch(A: Tensor, precision: str) -> str | None:
     """Why torch factors these matrices, or None if our engines do."""
@@ -20,7 +22,10 @@ def reason_for_torch(A: Tensor, precision: str) -> str | None:
         return None
     if A.dtype != torch.float64:
         return f"no engine factors {A.dtype}"
-    if A.numel() and _serves_float64(math.prod(A.shape[:-2]), A.shape[-1], precision, A.get_device()):
+    batch = math.prod(A.shape[:-2])
+    if batch == 1 and A.shape[-1] >= _LONE_FLOAT64_FROM:
+        return "torch is faster on a single large torch.float64 matrix"
+    if A.numel() and _serves_float64(batch, A.shape[-1], precision, A.get_device()):
         return None
     return f"no installed engine serves torch.float64 at n = {A.shape[-1]}"
 
