@@ -125,3 +125,9 @@ def test_the_chart_and_the_table_follow_the_record(output, tmp_path, capsys):
 
     assert chart.main(["--record", str(output), "--output", str(pictures[0]), "--section", "score_portable"]) == 1
     assert "no complete, passing section 'score_portable'" in capsys.readouterr().err
+
+
+def test_the_committed_record_opens_whole():
+    stored = record.load_record(record.DEFAULT_RECORD)
+    assert stored.keys() >= {"submission_sha256", "card", "versions", *record.SECTIONS}
+    assert len(stored["score"]["benchmarks"]) == 15

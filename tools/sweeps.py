@@ -58,7 +58,7 @@ def pointer_row(kernel: Kernel, batch: int, n: int) -> Row:
     inputs = dense_inputs(batch, n)
     median_us(kernel, inputs, 1)
     sightings = []
-    for _ in range(3):
+    for _ in range(15):  # the host bounds the smallest shape, and its times scatter
         graphs.clear()
         sightings.append([time_round(kernel, inputs)[0] for _ in range(3)])
     new, building, cached = (round(statistics.median(times) / 1000, 1) for times in zip(*sightings, strict=True))
