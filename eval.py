@@ -17,13 +17,12 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 import torch
 
-from reference import FAMILIES, generate_input, judge, layout_error, ref_kernel
+from reference import FAMILIES, generate_input, judge, ref_kernel
 from task import BENCHMARKS, TESTS, TestSpec
 
 EXIT_USAGE = 2
@@ -297,23 +296,19 @@ class Result:
 class OutputChecker:
     """Checks each round's outputs against saved copies of the inputs.
 
-    An output with the same values as the last one accepted for its input needs no second product, which at n = 32768
-    takes over a second.
+    It does the whole work every time, as the leaderboard's runner does. That leaves the host's caches cold and the card
+    rested, and both show in the next round's time.
     """
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         self.inputs = [data.clone() for data in inputs]
-        self.accepted: dict[int, torch.Tensor] = {}
         self.share = 0.0
 
     def __call__(self, outputs: Sequence[torch.Tensor]) -> None:
-        for index, (data, output) in enumerate(zip(self.inputs, outputs, strict=True)):
-            if index in self.accepted and not layout_error(data, output) and output.equal(self.accepted[index]):
-                continue
+        for data, output in zip(self.inputs, outputs, strict=True):
             verdict = judge(data, output)
             if not verdict.passed:
                 raise WrongResult(verdict.message)
-            self.accepted[index] = output.clone()
             self.share = max(self.share, verdict.share or 0.0)
 
 
@@ -323,25 +318,23 @@ def benchmark_inputs(spec: TestSpec) -> list[torch.Tensor]:
     return [generate_input(**each) for each in specs]
 
 
-@cache
-def flush_buffer() -> torch.Tensor:
-    return torch.empty(FLUSH_BYTES // 8, dtype=torch.int64, device="cuda")
+def time_round(kernel: Kernel, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor]) -> float:
+    """The nanoseconds per call, for one call per input from a cold L2 cache. Their results replace `outputs`.
 
-
-def time_round(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> tuple[float, list[torch.Tensor]]:
-    """One call per input from a cold L2 cache: the nanoseconds per call, and the outputs."""
+    The host's steps are the leaderboard's, in its order, since they count whenever they leave the GPU waiting.
+    """
     if not inputs[0].is_cuda:
         began = time.perf_counter_ns()
-        outputs = [kernel(data) for data in inputs]
-        return (time.perf_counter_ns() - began) / len(inputs), outputs
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        outputs[:] = [kernel(data) for data in inputs]
+        return (time.perf_counter_ns() - began) / len(inputs)
     torch.cuda.synchronize()
-    flush_buffer().fill_(1)
+    torch.empty(FLUSH_BYTES // 8, dtype=torch.int64, device="cuda").fill_(1)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
     start.record()
-    outputs = [kernel(data) for data in inputs]
+    outputs[:] = [kernel(data) for data in inputs]
     end.record()
     torch.cuda.synchronize()
-    return start.elapsed_time(end) * 1e6 / len(inputs), outputs
+    return float(start.elapsed_time(end)) * 1e6 / len(inputs)
 
 
 def time_kernel(
@@ -354,8 +347,7 @@ def time_kernel(
     times_ns: list[float] = []
     began = time.perf_counter()
     while not budget.is_spent(times_ns, time.perf_counter() - began):
-        elapsed, outputs = time_round(kernel, inputs)  # the last round's outputs live until this one has ended
-        times_ns.append(elapsed)
+        times_ns.append(time_round(kernel, inputs, outputs))
         if check:
             check(outputs)
     return Timing.of(times_ns)

@@ -20,7 +20,6 @@ import tempfile
 import threading
 import warnings
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -216,14 +215,17 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
 //   FOUR_PRODUCTS  the low parts' product too         PANELS    some columns of tiles only
 //   WARPGROUPS     wgmma                              EXPRESS   a shorter pivot chain (express.cuh)
 //   ALIGNED        rows start on 16 bytes             STAGES    the ring's length
-//   STAMPS         record a timeline
+//   TALL           tasks of two tiles (schedule.cuh)  STAMPS    record a timeline
 #include "diagonal.cuh"
 #include "express.cuh"
 #include "ring.cuh"
+#include "schedule.cuh"
 
 // The guard's first test: every pivot must be at least this share of its diagonal entry.
 constexpr float GUARD_RATIO = 0x1p-6f;
 constexpr int TASK_STARTED = 1;  // a named barrier
+
+DEVICE constexpr int triangle(int side) { return side * (side + 1) / 2; }
 
 struct Mailbox {
   Task task;
@@ -232,7 +234,7 @@ struct Mailbox {
   PhaseBarrier marked, step_done[TILE_STEPS];  // by the workers
   PhaseBarrier published;                      // by the herald
   PhaseBarrier vacated;                        // by the workers and the herald
-  alignas(16) float row_scales[TILE], column_scales[TILE], weakest_pivots[TILE];
+  alignas(16) float row_scales[TALLEST * TILE], column_scales[TILE], weakest_pivots[TILE];
 };
 
 struct Shared {
@@ -243,7 +245,7 @@ struct Shared {
 #if EXPRESS
   union {
     StoredSplit inbox[2][TILE_STEPS + 1];
-    float4 stash[WORKERS * (WORKERS + 1) / 2][2][32];  // a diagonal tile's output, since stores would slow its chain
+    float4 stash[triangle(WORKERS)][2][32];  // a diagonal tile's output, since stores would slow its chain
   };
 #endif
 };
@@ -275,20 +277,20 @@ enum Stamp { WHERE, STARTED, LOADED, ACCUMULATED, STEP, PUBLISHED = STEP + TILE_
 DEVICE void stamp(const Turn& turn, int event, bool here = true) {
   if (STAMPS && here && lane_index() == 0)
     turn.args.stamps[u64(turn.task.ticket) * STAMP_COUNT + event] =
-        event == WHERE ? u64(blockIdx.x) << 32 | turn.task.row << 16 | turn.task.column : nanoseconds();
+        event == WHERE ? u64(turn.task.height) << 48 | u64(blockIdx.x) << 32 | turn.task.row << 16 | turn.task.column
+                       : nanoseconds();
 }
 
 // ---- The loader
 
-// Fills the next stage from up to two places, or with NaN if its wait ran out: the factor then shows the failure.
-DEVICE void fill_stage(Cursor& cursor, Watch& watch, u32 steps, const void* first, u32 first_bytes, const void* second,
-                       u32 second_bytes) {
+// Fills the next stage by `copy(stage, barrier)`, which returns its bytes, or with NaN if the wait for `steps` ran out:
+// the factor then shows the failure.
+template <class Copy>
+DEVICE void fill_stage(Cursor& cursor, Watch& watch, u32 steps, Copy copy) {
   Stage& stage = cursor.next_empty();
   PhaseBarrier& filled = cursor.ring.filled[cursor.index()];
   if (watch.await(steps)) {
-    if (first_bytes) bulk_copy(&stage, first, first_bytes, filled);
-    if (second_bytes) bulk_copy(stage.slabs.right, second, second_bytes, filled);
-    bulk_commit(first_bytes + second_bytes, filled);
+    bulk_commit(copy(stage, filled), filled);
   } else {
 #pragma unroll 1
     for (u32 i = lane_index(); i < sizeof(Stage) / 4; i += 32) reinterpret_cast<u32*>(&stage)[i] = ~0u;
@@ -300,9 +302,11 @@ DEVICE void fill_stage(Cursor& cursor, Watch& watch, u32 steps, const void* firs
 
 // The guard's second test: whether the diagonal in a tile's rows exceeds that in its columns (n / 128)^2 times. Small
 // early rows add little to the matrix's norm, yet can fill the factor with entries whose rounding errors outweigh it.
-DEVICE bool rises_steeply(const float (&down)[4], const float (&across)[4], float n) {
+DEVICE bool rises_steeply(const float (&down)[4 * TALLEST], const float (&across)[4], float n) {
   const float least = fminf(fminf(across[0], across[1]), fminf(across[2], across[3]));
-  const float most = fmaxf(fmaxf(down[0], down[1]), fmaxf(down[2], down[3]));
+  float most = down[0];
+#pragma unroll
+  for (int i = 1; i < 4 * TALLEST; ++i) most = fmaxf(most, down[i]);
   const float floor = __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(least)));
   return __any_sync(ALL_LANES, most > floor * fmaxf(n * n / (TILE * TILE), 16));
 }
@@ -316,20 +320,23 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
     const int index = min(TILE * tile + 32 * i + lane_index(), int(args.n) - 1);
     return __ldg(args.input + turn.offset(index, index));
   };
-  float down[4], across[4];
+  float down[4 * TALLEST], across[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) down[i] = diagonal(task.row, i), across[i] = diagonal(task.column, i);
+  for (int i = 0; i < 4; ++i) {
+    down[i] = diagonal(task.row, i), across[i] = diagonal(task.column, i);
+    if constexpr (TALL) down[4 + i] = diagonal(task.last_row(), i);
+  }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int at = 32 * i + lane_index();
     const float scale = scale_for(down[i]);
     mailbox.row_scales[at] = scale, mailbox.column_scales[at] = scale_for(across[i]);
+    if constexpr (TALL) mailbox.row_scales[TILE + at] = scale_for(down[4 + i]);
     if (FAST) mailbox.weakest_pivots[at] = down[i] * scale * scale * GUARD_RATIO;
   }
   bool failed = false;
   if (reads_express(args, task)) {
-    const u32* armed = args.armed(task.member, task.column, !task.diagonal());
-    watch.follow(armed, armed);
+    watch.follow(args.armed(task.member, task.column, !task.diagonal()));
     failed = !watch.await(1);
   }
   if (lane_index() == 0) mailbox.failed = failed;
@@ -341,14 +348,15 @@ DEVICE void run_loader(Turn turn, u32 members) {
   const Arguments& args = turn.args;
   Task& task = turn.task;
   Cursor cursor{turn.shared.ring};
+  Schedule schedule{args, members};
   Watch watch;
   for (;; ++turn.count) {
     Mailbox& mailbox = turn.mailbox();
     mailbox.vacated.wait(turn.parity() ^ 1);
-    task = draw_task(args, members);
+    task = schedule.draw();
     if (EXPRESS && turn.count == 0 && task.column > args.first && task.row > args.first + 1) {
       // At the start all blocks load at once. Tiles that are not needed for a while let the first column go ahead.
-      watch.follow(args.progress(task.member, args.first), args.progress(task.member, args.first));
+      watch.follow(args.progress(task.member, args.first));
       watch.await(TILE_STEPS * args.first + 1);
     }
     if (lane_index() == 0) mailbox.task = task;
@@ -356,32 +364,41 @@ DEVICE void run_loader(Turn turn, u32 members) {
     if (task.matrix < 0) return;
     brief(turn, watch);
 
-    const SideRow left = turn.side(task.row), right = turn.side(task.column);
-    const int end = ring_steps_end(args, task);
-    constexpr u32 BYTES = sizeof(Stage::slabs.left);
-    const u32* pivot_row = args.progress(task.member, task.column);
-    watch.follow(args.progress(task.member, task.row), pivot_row);
+    const SideRow upper = turn.side(task.row), lower = turn.side(task.last_row()), right = turn.side(task.column);
+    const int end = ring_steps_end(args, task), lane = lane_index();
+    watch.follow(args.progress(task.member, lane == 0 ? task.row : lane == 1 ? task.last_row() : task.column));
 #pragma unroll 1
     for (int step = TILE_STEPS * args.first; step < end; step += DEPTH)
-      fill_stage(cursor, watch, step + DEPTH, left.slabs(step), task.diagonal() ? 0 : BYTES, right.slabs(step), BYTES);
+      fill_stage(cursor, watch, step + DEPTH, [&](Stage& stage, PhaseBarrier& filled) {
+        constexpr u32 BYTES = sizeof(stage.slabs.right);
+        bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
+        if (task.diagonal()) return BYTES;
+        bulk_copy(stage.slabs.left[0], upper.slabs(step), BYTES, filled);
+        if (!task.tall()) return 2 * BYTES;
+        bulk_copy(stage.slabs.left[TALLEST - 1], lower.slabs(step), BYTES, filled);
+        return 3 * BYTES;
+      });
     if (task.diagonal() || on_chain(task)) {
       // A ticket drawn now would lie idle for long, while another block might be free.
       turn.wait(mailbox.step_done[TILE_STEPS / 2]);
       continue;
     }
-    watch.follow(pivot_row, pivot_row);
+    watch.follow(args.progress(task.member, task.column));
 #pragma unroll 1
     for (int p = 0; p < TILE_STEPS; ++p)
-      fill_stage(cursor, watch, end + p + 1, right.diagonal_step(p), blocks_in_step(p) * sizeof(StoredSplit), nullptr,
-                 0);
+      fill_stage(cursor, watch, end + p + 1, [&](Stage& stage, PhaseBarrier& filled) {
+        const u32 bytes = blocks_in_step(p) * sizeof(StoredSplit);
+        bulk_copy(stage.blocks, right.diagonal_step(p), bytes, filled);
+        return bytes;
+      });
   }
 }
 
 // ---- The herald
 
 // Of a diagonal tile, the mirror image is the blocks above the diagonal.
-DEVICE void zero_mirror(const Turn& turn) {
-  const int n = turn.args.n, top = TILE * turn.task.column, left = TILE * turn.task.row;
+DEVICE void zero_mirror(const Turn& turn, int tile_row) {
+  const int n = turn.args.n, top = TILE * turn.task.column, left = TILE * tile_row;
   float* to = turn.args.output + turn.offset(top, 0);
 #pragma unroll 4
   for (int row = top; row < top + TILE; ++row, to += n) {
@@ -404,16 +421,17 @@ DEVICE void run_herald(Turn turn, u32 members) {
       turn.wait(mailbox.marked);
       if (lane_index() == 0) raise_release(args.armed(task.member, task.row, task.diagonal()), 1);
     }
-    if (lane_index() == 0 && has_readers(args, task)) {
+    if (lane_index() <= task.tall() && has_readers(args, task)) {
       for (int done = 0; done < TILE_STEPS;) {
         turn.wait(mailbox.step_done[done++]);
         while (done < TILE_STEPS && mailbox.step_done[done].passed(turn.parity())) ++done;
-        raise_release(args.progress(task.member, task.row), TILE_STEPS * task.column + done);
+        raise_release(args.progress(task.member, task.row + lane_index()), TILE_STEPS * task.column + done);
       }
     }
     stamp(turn, PUBLISHED);
     warp_arrive(mailbox.published);
-    zero_mirror(turn);
+#pragma unroll 1
+    for (int row = task.row; row <= task.last_row(); ++row) zero_mirror(turn, row);
     mailbox.vacated.arrive();
   }
   depart(args, members);
@@ -473,11 +491,11 @@ DEVICE void finish_diagonal(const Turn& turn, Block (&blocks)[TILE_STEPS], const
 }
 
 // Writes a solved block in plain rows too, for the product that updates later panels.
-DEVICE void export_operand(const Turn& turn, int warp, int p, const Split& parts) {
+DEVICE void export_operand(const Turn& turn, int tile_row, int warp, int p, const Split& parts) {
   const Task& task = turn.task;
   const u64 side = TILE * turn.args.tiles(), pitch = 2 * side, plane = side * pitch;
   char* row = turn.args.operands + task.member * PARTS * plane +
-              (TILE * task.row + 16 * warp + fragment_row(0)) * pitch +
+              (TILE * tile_row + 16 * warp + fragment_row(0)) * pitch +
               2 * (TILE * task.column + 16 * p + fragment_column());
 #pragma unroll
   for (int part = 0; part < PARTS; ++part) {
@@ -487,26 +505,34 @@ DEVICE void export_operand(const Turn& turn, int warp, int p, const Split& parts
   }
 }
 
-// Solves a tile below the diagonal. `take(p)` waits for step p of the diagonal tile, and `done()` lets go of it.
-template <class Take, class Done>
-DEVICE void finish_below(const Turn& turn, Block (&blocks)[TILE_STEPS], const Strip& strip, int warp, Take take,
-                         Done done) {
-  Slab* slabs = turn.side(turn.task.row).slabs(TILE_STEPS * turn.task.column);
+// Solves tiles below the diagonal. `take(p)` waits for step p of the diagonal tile, and `done()` lets go of it.
+template <int HEIGHT, class Take, class Done>
+DEVICE void finish_below(const Turn& turn, Block (&blocks)[HEIGHT][TILE_STEPS], const Strip (&strips)[HEIGHT], int warp,
+                         Take take, Done done) {
+  const Task& task = turn.task;
+  Slab* slabs[HEIGHT];
+  each<HEIGHT>([&](int h) { slabs[h] = turn.side(task.row + h).slabs(TILE_STEPS * task.column); });
 #pragma unroll 1
-  for (int p = 0; p < TILE_STEPS; ++p, slabs += PARTS) {
-    const Split side = right_hand_side(blocks[0]);
+  for (int p = 0; p < TILE_STEPS; ++p) {
+    Split sides[HEIGHT], left[HEIGHT];
+    each<HEIGHT>([&](int h) { sides[h] = right_hand_side(blocks[h][0]); });
     const StoredSplit* step = take(p);
-    const Block x =
-        solve<!FAST>(blocks[0], side, step[INVERSE].load<true>(), [&] { return step[PIVOT_BLOCK].load<true>(); });
-    const Split left = split(x);
-    slabs[0].publish(warp, other_side(left.high));
-    if (!FAST) slabs[1].publish(warp, other_side(left.low));
+    const Split inverse = step[INVERSE].load<true>();
+    each<HEIGHT>([&](int h) {
+      left[h] = split(solve<!FAST>(blocks[h][0], sides[h], inverse, [&] { return step[PIVOT_BLOCK].load<true>(); }));
+    });
+    each<HEIGHT>([&](int h) {
+      slabs[h][0].publish(warp, other_side(left[h].high));
+      if (!FAST) slabs[h][1].publish(warp, other_side(left[h].low));
+      slabs[h] += PARTS;
+    });
     warp_arrive(turn.mailbox().step_done[p]);
     stamp(turn, STEP + p, warp == 0);
-    if (PANELS && turn.task.row >= turn.args.end) export_operand(turn, warp, p, left);
-    advance<!FAST>(blocks, TILE_STEPS - 1 - p, left, step + block_below(0, 1));
+    if (PANELS && task.row >= turn.args.end)
+      each<HEIGHT>([&](int h) { export_operand(turn, task.row + h, warp, p, left[h]); });
+    each<HEIGHT>([&](int h) { advance<!FAST>(blocks[h], TILE_STEPS - 1 - p, left[h], step + block_below(0, 1)); });
     done();
-    strip.store(p, joined<!FAST>(left));
+    each<HEIGHT>([&](int h) { strips[h].store(p, joined<!FAST>(left[h])); });
   }
 }
 
@@ -528,52 +554,65 @@ DEVICE void mark_results(const Turn& turn, int warp) {
   }
 }
 
-DEVICE void run_worker(Turn turn, int warp) {
+// A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
+template <int HEIGHT>
+DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
   Shared& shared = turn.shared;
-  Cursor cursor{shared.ring};
+  Mailbox& mailbox = turn.mailbox();
+  const bool diagonal = HEIGHT == 1 && task.diagonal(), chained = HEIGHT == 1 && on_chain(task);
+  Block blocks[HEIGHT][TILE_STEPS];
+  Strip strips[HEIGHT];
+  each<HEIGHT>([&](int h) {
+    const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
+    const u64 corner = turn.offset(top, left);
+    strips[h] = Strip(args.output + corner, args.n, top, left, shared.transposers);
+    strips[h].load(blocks[h], (args.resumed() ? args.output : args.input) + corner);
+  });
+  if (chained && writes_express(args, task)) mark_results(turn, warp);
+  warp_arrive(mailbox.marked);
+  if (diagonal || chained) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
+  if (diagonal) shared.scratch.pivots[warp].prepare();
+  turn.wait(mailbox.briefed);
+  each<HEIGHT>([&](int h) {
+    strips[h].scale(blocks[h], mailbox.row_scales + TILE * h + 16 * warp, mailbox.column_scales, args.resumed());
+  });
+  if (chained && mailbox.failed) blocks[0][0] = scaled(blocks[0][0], __uint_as_float(~0u));
+  stamp(turn, LOADED, warp == 0);
+
+  const int end = ring_steps_end(args, task);
+  accumulate(blocks, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
+#if EXPRESS
+  if (diagonal && reads_express(args, task))
+    accumulate_express(blocks[0], turn.side(task.row).slabs(end), shared.inbox, warp);
+#endif
+  stamp(turn, ACCUMULATED, warp == 0);
+
+  if (diagonal) {
+    finish_diagonal(turn, blocks[0], strips[0], warp);
+#if EXPRESS
+  } else if (chained) {
+    ExpressSteps steps(turn.side(task.column).diagonal_step(0), warp);
+    finish_below(turn, blocks, strips, warp, [&](int p) { return steps.receive(p, shared.inbox); }, [] {});
+#endif
+  } else {
+    finish_below(
+        turn, blocks, strips, warp, [&](int) { return cursor.next_filled().blocks; }, [&] { cursor.release(); });
+  }
+}
+
+DEVICE void run_worker(Turn turn, int warp) {
+  Cursor cursor{turn.shared.ring};
   for (; turn.receive(); ++turn.count) {
-    Mailbox& mailbox = turn.mailbox();
     stamp(turn, WHERE, warp == 0);
     stamp(turn, STARTED, warp == 0);
-    const int top = TILE * task.row + 16 * warp, left = TILE * task.column;
-    const u64 corner = turn.offset(top, left);
-    Block blocks[TILE_STEPS];
-    Strip strip(args.output + corner, args.n, top, left, shared.transposers);
-    strip.load(blocks, (args.resumed() ? args.output : args.input) + corner);
-    if (writes_express(args, task)) mark_results(turn, warp);
-    warp_arrive(mailbox.marked);
-    if (task.diagonal() || on_chain(task)) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
-    if (task.diagonal()) shared.scratch.pivots[warp].prepare();
-    turn.wait(mailbox.briefed);
-    strip.scale(blocks, mailbox.row_scales + 16 * warp, mailbox.column_scales, args.resumed());
-    if (EXPRESS && mailbox.failed) blocks[0] = scaled(blocks[0], __uint_as_float(~0u));
-    stamp(turn, LOADED, warp == 0);
-
-    const int end = ring_steps_end(args, task);
-    accumulate(blocks, cursor, end - TILE_STEPS * int(args.first), task.diagonal(), warp);
-#if EXPRESS
-    if (task.diagonal() && reads_express(args, task))
-      accumulate_express(blocks, turn.side(task.row).slabs(end), shared.inbox, warp);
-#endif
-    stamp(turn, ACCUMULATED, warp == 0);
-
-    if (task.diagonal()) {
-      finish_diagonal(turn, blocks, strip, warp);
-#if EXPRESS
-    } else if (on_chain(task)) {
-      ExpressSteps steps(turn.side(task.column).diagonal_step(0), warp);
-      finish_below(turn, blocks, strip, warp, [&](int p) { return steps.receive(p, shared.inbox); }, [] {});
-#endif
-    } else {
-      finish_below(
-          turn, blocks, strip, warp, [&](int) { return cursor.next_filled().blocks; }, [&] { cursor.release(); });
-    }
+    if (turn.task.tall()) work<TALLEST>(turn, cursor, warp);
+    else work<1>(turn, cursor, warp);
     // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
-    turn.wait(mailbox.published);
+    turn.wait(turn.mailbox().published);
     stamp(turn, FINISHED, warp == WORKERS - 1);
-    mailbox.vacated.arrive();
+    turn.mailbox().vacated.arrive();
   }
 }
 
@@ -1065,8 +1104,9 @@ struct Arguments {
   u64* stamps;     // debug builds only
   u64 batch, n;
   u64 group;       // how many matrices take turns in the ticket order
-  u64 band;        // how many columns of tiles go row by row together
+  u64 band;        // how many columns of tiles go down the matrix together
   u64 first, end;  // the launch's columns of tiles
+  u64 tickets;     // for one matrix
 
   DEVICE bool resumed() const { return PANELS && first > 0; }
   DEVICE int tiles() const { return (u32(n) + 127) / 128; }
@@ -1082,12 +1122,13 @@ struct Task {
   int matrix;  // in the batch; negative when the tickets have run out
   int member;  // among the matrices of this launch
   int row, column;
+  int height;  // tiles, one below the other
   u32 ticket;
 
   DEVICE bool diagonal() const { return row == column; }
+  DEVICE bool tall() const { return TALL && height > 1; }
+  DEVICE int last_row() const { return row + tall(); }
 };
-
-DEVICE u32 triangle(u32 side) { return side * (side + 1) / 2; }
 
 // Whether any later tile reads this one.
 DEVICE bool has_readers(const Arguments& args, const Task& task) { return task.column + 1 < args.tiles(); }
@@ -1104,55 +1145,16 @@ DEVICE int ring_steps_end(const Arguments& args, const Task& task) {
   return 8 * (task.column - (task.diagonal() && reads_express(args, task)));
 }
 
-// The largest side whose triangle is at most `area`.
-DEVICE u32 triangle_side(u32 area) {
-  const float square = 2.0f * area + 0.25f;
-  const u32 side = square * inverse_root<false>(square);  // right, or one too large
-  return side - (triangle(side) > area);
-}
-
-// The tile at `position` in one matrix's ticket order. Columns are taken a band at a time, and a band row by row, so
-// that tiles which run together share their row's operands in L2.
-DEVICE void locate(const Arguments& args, u32 position, Task& task) {
-  const u32 tiles = args.tiles(), first = args.first, band = args.band;
-  const u32 after = triangle(tiles - first) - position - 1;
-  const u32 left = first + (tiles - 1 - triangle_side(after) - first) / band * band;
-  const u32 width = u32(args.end) - left < band ? u32(args.end) - left : band;
-  const u32 within = triangle(tiles - left) - after - 1;
-  if (within < triangle(width)) {
-    const u32 row = triangle_side(within);
-    task.row = left + row, task.column = left + within - triangle(row);
-  } else {
-    task.row = left + width + (within - triangle(width)) / width,
-    task.column = left + (within - triangle(width)) % width;
-  }
-}
-
-// A whole warp draws one ticket.
-DEVICE Task draw_task(const Arguments& args, u32 members) {
-  u32 ticket = 0;
-  if (lane_index() == 0) ticket = atomicAdd(&args.control->tickets, 1u);
-  ticket = __shfl_sync(ALL_LANES, ticket, 0);
-  Task task = {-1, -1, 0, 0, ticket};
-  const u32 per_matrix = triangle(args.tiles() - args.first) - triangle(args.tiles() - args.end), group = args.group;
-  if (ticket >= members * per_matrix) return task;
-  const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
-  const u32 turns = members - first < group ? members - first : group;
-  task.member = first + within % turns;
-  task.matrix = REDO ? args.redo_list[task.member] : task.member;
-  locate(args, within / turns, task);
-  return task;
-}
-
-// A warp's view of the two progress counters that its task reads behind.
+// A warp's view of the progress counters that its task reads behind.
 struct Watch {
   const u32* counter;
   u32 seen;
   bool expired = false;
 
-  DEVICE void follow(const u32* first, const u32* second) { counter = lane_index() % 2 ? first : second, seen = 0; }
+  // Each lane may name its own.
+  DEVICE void follow(const u32* own) { counter = own, seen = 0; }
 
-  // Whether both counters reached `steps`. After one wait has run out, the block never waits again.
+  // Whether all counters reached `steps`. After one wait has run out, the block never waits again.
   DEVICE bool await(u32 steps) {
     dawdle();
     if (seen >= steps) return true;
@@ -1531,6 +1533,15 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_regi
 
 constexpr int WORKERS = 8;
 constexpr int DEPTH = 2 / PARTS;  // steps in a stage
+constexpr int TALLEST = TALL ? 2 : 1;
+static_assert(FAST || !TALL, "full precision needs the registers for its partial sums");
+
+// An unrolled loop over the tiles of a task.
+template <int HEIGHT, class Visit>
+DEVICE void each(Visit visit) {
+#pragma unroll
+  for (int h = 0; h < HEIGHT; ++h) visit(h);
+}
 
 DEVICE void warp_arrive(PhaseBarrier& barrier) {
   __syncwarp();
@@ -1538,10 +1549,10 @@ DEVICE void warp_arrive(PhaseBarrier& barrier) {
   dawdle();
 }
 
-// DEPTH steps of two rows of tiles, or one step of a diagonal tile.
+// DEPTH steps of the rows of tiles that a task multiplies, or one step of a diagonal tile.
 union Stage {
   struct {
-    Slab left[DEPTH * PARTS], right[DEPTH * PARTS];
+    Slab right[DEPTH * PARTS], left[TALLEST][DEPTH * PARTS];
   } slabs;
   StoredSplit blocks[TILE_STEPS + 1];
 };
@@ -1584,20 +1595,20 @@ struct Cursor {
   }
 };
 
-DEVICE void pin(Block (&blocks)[TILE_STEPS]) {
+template <int HEIGHT>
+DEVICE void pin(Block (&blocks)[HEIGHT][TILE_STEPS]) {
 #pragma unroll
-  for (int q = 0; q < TILE_STEPS; ++q)
-#pragma unroll
-    for (int i = 0; i < 8; ++i) pin(blocks[q].v[i]);
+  for (int i = 0; i < HEIGHT * TILE_STEPS * 8; ++i) pin(blocks[i / 64][i / 8 % 8].v[i % 8]);
 }
 
 // Subtracts `steps` steps of left times right transposed from the workers' strips. On the diagonal, left is right.
-DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, bool diagonal, int warp) {
+template <int HEIGHT>
+DEVICE void accumulate(Block (&blocks)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool diagonal, int warp) {
   if (steps == 0) return;
 #if WARPGROUPS
   // Operands in units of 16 bytes from the start of a stage.
-  constexpr u32 SLAB = sizeof(Slab) / 16, RIGHT = DEPTH * PARTS * SLAB;
-  const u32 left = (diagonal ? RIGHT : 0) + warp / 4 * SLAB / 2;
+  constexpr u32 SLAB = sizeof(Slab) / 16, ROW = DEPTH * PARTS * SLAB;
+  const u32 left = (diagonal ? 0 : ROW) + warp / 4 * SLAB / 2;
 #endif
 #if WARPGROUPS && FAST
   pin(blocks);
@@ -1607,7 +1618,10 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
     const u32 stage = shared_address(&cursor.next_filled()) / 16;
     warpgroup_begin();
 #pragma unroll
-    for (int k = 0; k < DEPTH; ++k) warpgroup_mma<true>(blocks[0].v, stage + left + k * SLAB, stage + RIGHT + k * SLAB);
+    for (int k = 0; k < DEPTH; ++k)
+#pragma unroll
+      for (int h = 0; h < HEIGHT; ++h)
+        warpgroup_mma<true>(blocks[h][0].v, stage + left + h * ROW + k * SLAB, stage + k * SLAB);
     warpgroup_commit();
     warpgroup_wait<1>();
     if (step > 0) cursor.release_operands(1);
@@ -1617,22 +1631,23 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
   cursor.release_operands();
 #elif WARPGROUPS
   static_assert(DEPTH == 1, "a longer sum would let the tensor cores' truncation build up");
-  Block terms[TILE_STEPS] = {};
+  Block terms[1][TILE_STEPS] = {};
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     const u32 stage = shared_address(&cursor.next_filled()) / 16;
+    float* sums = terms[0][0].v;
     pin(terms);
     warpgroup_begin();
-    if (FOUR_PRODUCTS) warpgroup_mma<false>(terms[0].v, stage + left + SLAB, stage + RIGHT + SLAB);
-    warpgroup_mma<FOUR_PRODUCTS>(terms[0].v, stage + left + SLAB, stage + RIGHT);
-    warpgroup_mma<true>(terms[0].v, stage + left, stage + RIGHT + SLAB);
-    warpgroup_mma<true>(terms[0].v, stage + left, stage + RIGHT);
+    if (FOUR_PRODUCTS) warpgroup_mma<false>(sums, stage + left + SLAB, stage + SLAB);
+    warpgroup_mma<FOUR_PRODUCTS>(sums, stage + left + SLAB, stage);
+    warpgroup_mma<true>(sums, stage + left, stage + SLAB);
+    warpgroup_mma<true>(sums, stage + left, stage);
     warpgroup_commit();
     warpgroup_wait<0>();
     pin(terms);
     cursor.release_operands();
 #pragma unroll
-    for (int q = 0; q < TILE_STEPS; ++q) blocks[q] = sum_of(blocks[q], terms[q]);
+    for (int q = 0; q < TILE_STEPS; ++q) blocks[0][q] = sum_of(blocks[0][q], terms[0][q]);
   }
 #else
   const auto operand = [](const Slab* parts, int strip) {
@@ -1643,18 +1658,81 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
     const Stage& stage = cursor.next_filled();
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) {
-      const Slab *right = stage.slabs.right + k * PARTS, *left = diagonal ? right : stage.slabs.left + k * PARTS;
-      const Split mine = opposite(operand(left, warp));
+      const Slab* right = stage.slabs.right + k * PARTS;
+      Split mine[HEIGHT];
+#pragma unroll
+      for (int h = 0; h < HEIGHT; ++h)
+        mine[h] = opposite(operand(diagonal ? right : stage.slabs.left[h] + k * PARTS, warp));
 #pragma unroll
       for (int q = 0; q < TILE_STEPS; ++q) {
         if (!FAST && q == TILE_STEPS / 2 && diagonal && warp < q) break;
-        blocks[q] = updated<!FAST>(blocks[q], mine, operand(right, q));
+        const Split theirs = operand(right, q);
+#pragma unroll
+        for (int h = 0; h < HEIGHT; ++h) blocks[h][q] = updated<!FAST>(blocks[h][q], mine[h], theirs);
       }
     }
     cursor.release();
   }
 #endif
 }
+""",
+    "schedule.cuh": r"""// The order of a launch's tasks. `Dataflow.tickets` in plans.py counts them the same way.
+//
+// Columns of tiles are taken a band at a time, so that tasks which run together share operands in L2. A band goes
+// line by line. Lines are single rows at the top, where the pivot chain runs, and with TALL pairs of rows further down:
+// such a task loads three rows of operands for two tiles. Tickets above the diagonal are blank.
+#pragma once
+#include "protocol.cuh"
+
+struct Band {
+  u32 left, width;     // its columns
+  u32 singles, lines;  // its rows
+
+  DEVICE Band(const Arguments& args, u32 left) : left(left), width(min(u32(args.band), u32(args.end) - left)) {
+    const u32 rows = args.tiles() - left, pairs = TALL && rows > width ? (rows - width - 1) / 2 : 0;
+    singles = rows - 2 * pairs, lines = rows - pairs;
+  }
+
+  DEVICE u32 tickets() const { return lines * width; }
+};
+
+// A warp's place in the order. Its tickets only grow, so it walks on from the band of the last.
+struct Schedule {
+  const Arguments& args;
+  u32 members;
+  u32 left = args.first, passed = 0;  // that band, and a matrix's tickets before it
+
+  // A whole warp draws one task.
+  DEVICE Task draw() {
+    const u32 group = args.group, per_matrix = args.tickets;
+#pragma unroll 1
+    for (;;) {
+      u32 ticket = 0;
+      if (lane_index() == 0) ticket = atomicAdd(&args.control->tickets, 1u);
+      ticket = __shfl_sync(ALL_LANES, ticket, 0);
+      Task task = {-1, -1, 0, 0, 1, ticket};
+      if (ticket >= members * per_matrix) return task;
+      const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
+      const u32 turns = min(members - first, group);
+      task.member = first + within % turns;
+      task.matrix = REDO ? args.redo_list[task.member] : task.member;
+      if (locate(within / turns, task)) return task;
+    }
+  }
+
+ private:
+  // Finds the tiles at `position` in one matrix's order, unless that is blank.
+  DEVICE bool locate(u32 position, Task& task) {
+    if (position < passed) left = args.first, passed = 0;
+    Band band(args, left);
+#pragma unroll 1
+    while (position - passed >= band.tickets()) passed += band.tickets(), band = Band(args, left += band.width);
+    const int column = (position - passed) % band.width, line = (position - passed) / band.width;
+    const int pairs_above = line - int(band.singles);
+    task.row = left + line + max(pairs_above, 0), task.column = left + column, task.height = pairs_above < 0 ? 1 : 2;
+    return line >= column;
+  }
+};
 """,
     "side.cuh": r"""// The side copy: finished parts of the factor as scaled fp16 operands, laid out as their readers want them in shared
 // memory, so that every read is one linear copy.
@@ -1746,6 +1824,8 @@ struct Strip {
   int lower;          // and to the diagonal, inclusive
   float unscale[2];
   Transposer* transposers;  // one for each warp of the block
+
+  Strip() = default;
 
   // The strip from (top, left) on, to be stored at `corner` in rows of n.
   DEVICE Strip(float* corner, int n, int top, int left, Transposer* transposers) : n(n), transposers(transposers) {
@@ -1935,12 +2015,11 @@ class CudaKernel:
 TILE = 128
 STAMP_WORDS = 14
 _SLAB_BYTES = 4096
-_STAGE_BYTES = 4 * _SLAB_BYTES
-_MOST_STAGES = 7  # a longer ring would shrink L1, which holds the input loads that are in flight
+_RING_BYTES = 120 << 10  # a longer ring would shrink L1, which holds the input loads that are in flight
 _FOUR_PRODUCTS_BELOW = 384
 _STASH_BYTES = 36 * 1024
 _DIAGONAL_STEPS_BYTES = 44 * 1024
-_MAILBOX_AND_BARRIER_BYTES = 512 + 3072
+_MAILBOX_AND_BARRIER_BYTES = 512 + 4096
 _MATRICES = (Address(Buffer.INPUT), Address(Buffer.OUTPUT))
 
 
@@ -1989,8 +2068,9 @@ class Dataflow:
     card: Card
     fast: bool = False  # one guarded fp16 product, then a launch that redoes the flagged matrices
     group: int = 1 << 30  # matrices whose tiles take turns
-    band: int = 1  # columns of tiles that go row by row together
+    band: int = 1  # columns of tiles that go down the matrix together
     express: bool = False  # shorten the pivot chain, at some cost in throughput
+    tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
     stamps: bool = False  # append a timeline to the workspace
     debug: tuple[tuple[str, int], ...] = ()  # further defines: DELAYS, POLL_LIMIT
 
@@ -2019,9 +2099,14 @@ class Dataflow:
         """A header, a redo mark for each matrix and counters for each row of tiles."""
         return 32 + self.problem.batch * (4 * self.tiles + 1)
 
-    def tickets(self, first: int, end: int) -> int:
-        """The number of tiles in columns `first` to `end`."""
-        return self.problem.batch * (end - first) * (2 * self.tiles - first - end + 1) // 2
+    def tickets(self, first: int, end: int, redo: bool = False) -> int:
+        """One matrix's tickets, blank ones too, for columns `first` to `end`. See schedule.cuh."""
+        count = 0
+        for left in range(first, end, self.band):
+            width, rows = min(self.band, end - left), self.tiles - left
+            pairs = max(rows - width - 1, 0) // 2 if self.tall and self.fast and not redo else 0
+            count += (rows - pairs) * width
+        return count
 
     def launch(self, panel: tuple[int, int] | None = None, operands_at: int = 0, redo: bool = False) -> Launch:
         """Factors everything, or the columns of tiles in `panel`, whose operands then also go to `operands_at`."""
@@ -2029,14 +2114,17 @@ class Dataflow:
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
         fixed_bytes = 8 * _strip_bytes(problem) + _MAILBOX_AND_BARRIER_BYTES + _STASH_BYTES * self.express
-        stages = min(_MOST_STAGES, (card.shared_bytes - fixed_bytes) // _STAGE_BYTES)
-        shared = stages * _STAGE_BYTES + fixed_bytes
+        tall = self.tall and fast
+        stage_bytes = 2 * _SLAB_BYTES * (2 + tall)
+        stages = min(_RING_BYTES, card.shared_bytes - fixed_bytes) // stage_bytes
+        shared = stages * stage_bytes + fixed_bytes
         kernel = _cuda_kernel(
             "dataflow",
             problem,
             FAST=fast,
             REDO=redo,
             EXPRESS=self.express,
+            TALL=tall,
             PANELS=panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable,
             STAGES=stages,
@@ -2049,8 +2137,9 @@ class Dataflow:
             Address(Buffer.WORKSPACE, offset) for offset in (self.side_at, 0, operands_at, self.workspace_bytes)
         )
         places = (*_MATRICES, side, redo_list, Address(Buffer.CONTROL), operands, stamps)
-        numbers = (problem.batch, problem.n, min(problem.batch, self.group), self.band, first, end)
-        blocks = min(self.tickets(first, end), card.multiprocessors)
+        tickets = self.tickets(first, end, redo)
+        numbers = (problem.batch, problem.n, min(problem.batch, self.group), self.band, first, end, tickets)
+        blocks = min(problem.batch * tickets, card.multiprocessors)
         return Launch(kernel, blocks, 384, shared, (*places, *numbers))
 
     def redo_launches(self) -> tuple[Launch, ...]:
@@ -2062,7 +2151,8 @@ class Dataflow:
         return Plan(
             "dataflow/fast" if self.fast else "dataflow/full",
             (self.launch(), *self.redo_launches()),
-            self.workspace_bytes + (8 * STAMP_WORDS * self.tickets(0, self.tiles) if self.stamps else 0),
+            self.workspace_bytes
+            + (8 * STAMP_WORDS * self.problem.batch * self.tickets(0, self.tiles) if self.stamps else 0),
             self.control_words,
         )
 
@@ -2076,6 +2166,7 @@ class Dataflow:
 # Fast precision's residual can reach 2^-11 and somewhat more, and the leaderboard's tolerance grows with n.
 FAST_FROM = 512
 EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
+TALL_ARCHITECTURES = ("sm_90a", "sm_100a")  # elsewhere a worker cannot take the helpers' registers
 
 
 def dataflow_options(problem: Problem, card: Card) -> dict[str, int | str]:
@@ -2084,11 +2175,16 @@ def dataflow_options(problem: Problem, card: Card) -> dict[str, int | str]:
     column = batch * tiles  # tiles that can be at work in one step of the pivot chain
     # Enough matrices at once to keep every block busy, and few enough for their side copies to stay in L2.
     groups = max(1, round(column / (2 * card.multiprocessors)))
+    fast = problem.precision == "fast" and problem.n >= FAST_FROM
+    tall = (
+        fast and card.architecture in TALL_ARCHITECTURES and tiles >= 8 and column * tiles >= 15 * card.multiprocessors
+    )
     return {
         "family": "dataflow",
-        "fast": int(problem.precision == "fast" and problem.n >= FAST_FROM),
+        "fast": int(fast),
         "group": -(-batch // groups),
-        "band": 1 if tiles < 64 else 2 if tiles < 96 else 3,
+        "band": 1 if tiles < (72 if tall else 64) else 2 if tiles < 96 else 3,
+        "tall": int(tall),
         # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
         "express": int(4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors),
     }
@@ -2101,9 +2197,9 @@ def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:
     group, band = int(chosen["group"]), int(chosen["band"])
     if group < 1 or band < 1:
         raise ValueError(f"expected a group and a band of at least 1, got {group} and {band}")
-    return Dataflow(
-        problem, card, fast, group, band, bool(chosen["express"]) and card.shared_bytes >= EXPRESS_SHARED_BYTES
-    )
+    express = bool(chosen["express"]) and card.shared_bytes >= EXPRESS_SHARED_BYTES
+    tall = bool(chosen["tall"]) and fast and card.architecture in TALL_ARCHITECTURES
+    return Dataflow(problem, card, fast, group, band, express, tall)
 
 
 class CudaEngine:
@@ -2121,6 +2217,8 @@ class CudaEngine:
         changes: list[Options] = [{}, {"express": 1 - int(default["express"])}, {"band": int(default["band"]) + 1}]
         if problem.precision == "fast" and problem.n >= FAST_FROM:
             changes.append({"fast": 1 - int(default["fast"])})
+            if card.architecture in TALL_ARCHITECTURES and problem.n > 4 * TILE:
+                changes.append({"tall": 1 - int(default["tall"])})
         if problem.batch > 16:
             changes.append({"group": -(-int(default["group"]) // 2)})
         return [{**default, **change} for change in changes]
@@ -2806,6 +2904,8 @@ def _panel_microseconds(dataflow: Dataflow, first: int, end: int) -> float:
     )
     # For a wave at 128 of depth; for a tile of the panel, and each tile to its left; for a tile of the pivot chain.
     deep, solve, product, chain = (1.4, 9.1, 1.65, 9.7) if dataflow.fast else (2.1, 11.0, 2.9, 12.5)
+    if dataflow.tall:
+        solve, product, chain = 12.0, 0.85, 7.0
     waves = -(-batch * CuteTiling(1 if dataflow.fast else 2).count(TILE * rows, TILE * width) // (blocks // 2))
     tiles = width * rows - width * (width - 1) // 2
     products = width * (width - 1) * (3 * rows - 2 * width + 1) // 6
@@ -3790,6 +3890,8 @@ def _estimated_microseconds(dataflow: Dataflow, first: int, end: int) -> float:
     # A wave of the update at a depth of one tile; a tile's solve, and its product with each tile to its left (by
     # mma.sync, then by wgmma); a tile of the pivot chain.
     deep, solve, products, chain = (1.39, 12.0, (1.3, 0.95), 10.0) if dataflow.fast else (2.3, 15.0, (3.7, 2.8), 10.6)
+    if dataflow.tall:
+        products, chain = (1.1, 0.85), 7.0
     pairs = width * (width - 1) * (3 * rows - 2 * width + 1) // 6
     work = solve * (width * rows - width * (width - 1) // 2) + products[hopper and not problem.portable] * pairs
     work *= problem.batch / card.multiprocessors
@@ -4147,23 +4249,47 @@ def driver_result(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
-class BoundStep:
-    """A launch with its argument words laid out. `function` is its loaded kernel."""
+def pointer_argument(address: int) -> Any:
+    """An address in the form that ctypes passes on without converting it."""
+    return ctypes.c_void_p.from_param(address)
 
-    def __init__(self, step: Launch, function: Any) -> None:
+
+class LaunchConfiguration(ctypes.Structure):
+    """The driver's `CUlaunchConfig`, with no attributes."""
+
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("handle", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+class BoundStep:
+    """A launch with its argument words laid out. `function` is the address of its loaded kernel."""
+
+    def __init__(self, step: Launch, function: int) -> None:
         count = len(step.arguments)
+        self.step, self.function = step, function
         self.words = (ctypes.c_uint64 * count)(*(0 if isinstance(a, Address) else a for a in step.arguments))
         self._places = [(i, a.buffer.value, a.offset) for i, a in enumerate(step.arguments) if isinstance(a, Address)]
         # A kernel that takes the words as one struct reads only the first of these pointers.
         self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.words) + 8 * i for i in range(count)))
         self.parameters = ctypes.addressof(self._pointers)
-        self.shape = (function, step.blocks, 1, 1, step.threads, 1, 1, step.shared_bytes)
+        self._configuration = LaunchConfiguration((step.blocks, 1, 1), (step.threads, 1, 1), step.shared_bytes)
+        self._handle = 0
+        self._call = (*map(pointer_argument, (ctypes.addressof(self._configuration), function, self.parameters)), None)
 
-    def point_at(self, buffers: Buffers) -> None:
-        """Fills in the arguments that are addresses."""
+    def point_at(self, buffers: Buffers, handle: int = 0) -> tuple[Any, ...]:
+        """Fills in the addresses, and where the launch is queued. Returns the arguments of `cuLaunchKernelEx`."""
         words = self.words
         for index, buffer, offset in self._places:
             words[index] = buffers[buffer] + offset
+        if handle != self._handle:
+            self._configuration.handle = self._handle = handle
+        return self._call
 
 
 # ======================================================================================================================
@@ -4176,26 +4302,27 @@ GRAPH_LIMIT = 256
 
 
 class GraphCache:
-    """The most recently used graphs of one GPU. It holds addresses, never tensors."""
+    """The newest graphs of one GPU. It holds addresses, never tensors."""
 
     def __init__(self, driver: Any) -> None:
         self._driver = driver
-        self._graphs: OrderedDict[tuple[Sequence[BoundStep], Buffers], Any] = OrderedDict()
+        self._graphs: dict[tuple[BoundStep, Buffers], tuple[Any, Any] | None] = {}  # each as ctypes takes it, too
 
     def __len__(self) -> int:
         return sum(graph is not None for graph in self._graphs.values())
 
     def find(self, steps: tuple[BoundStep, ...], buffers: Buffers) -> Any:
         """The graph of `steps` on `buffers`, or None the first time: addresses that never return cost no graph."""
-        key = (steps, buffers)
+        key = (steps[0], buffers)  # a bound step belongs to one plan
         if key not in self._graphs:
             self._graphs[key] = None
             self._trim(GRAPH_LIMIT)
             return None
-        self._graphs.move_to_end(key)
-        if self._graphs[key] is None:
-            self._graphs[key] = self._build(steps, buffers)
-        return self._graphs[key]
+        held = self._graphs[key]
+        if held is None:
+            graph = self._build(steps, buffers)
+            held = self._graphs[key] = (graph, pointer_argument(int(graph)))
+        return held[1]
 
     def clear(self) -> None:
         """Destroys every graph. The driver lets one that is running finish."""
@@ -4203,9 +4330,8 @@ class GraphCache:
 
     def _trim(self, limit: int) -> None:
         while len(self._graphs) > limit:
-            _, graph = self._graphs.popitem(last=False)
-            if graph is not None:
-                driver_result(self._driver.cuGraphExecDestroy(graph))
+            if held := self._graphs.pop(next(iter(self._graphs))):
+                driver_result(self._driver.cuGraphExecDestroy(held[0]))
 
     def _build(self, steps: Sequence[BoundStep], buffers: Buffers) -> Any:
         """A linear chain, built node by node, since work on CUDA's default handle cannot be captured."""
@@ -4216,8 +4342,9 @@ class GraphCache:
             for bound in steps:
                 bound.point_at(buffers)
                 node = driver.CUDA_KERNEL_NODE_PARAMS()
-                node.func, node.gridDimX, node.gridDimY, node.gridDimZ = bound.shape[:4]
-                node.blockDimX, node.blockDimY, node.blockDimZ, node.sharedMemBytes = bound.shape[4:]
+                node.func, node.sharedMemBytes = bound.function, bound.step.shared_bytes
+                node.gridDimX, node.gridDimY, node.gridDimZ = bound.step.blocks, 1, 1
+                node.blockDimX, node.blockDimY, node.blockDimZ = bound.step.threads, 1, 1
                 node.kernelParams = bound.parameters
                 previous = [driver_result(driver.cuGraphAddKernelNode(graph, previous, len(previous), node))]
             return driver_result(driver.cuGraphInstantiate(graph, 0))
@@ -4240,12 +4367,18 @@ class Device:
         except ImportError as error:
             raise BuildError(f"the CUDA engine needs the cuda-bindings package: {error}") from error
         self.driver: Any = driver
-        self.place = torch.device("cuda", index)
+        self.index, self.place = index, torch.device("cuda", index)
         # Held while argument words are filled and launched, since the driver call releases the interpreter's lock.
         self.lock = threading.RLock()
         driver_result(driver.cuInit(0))
         handle = driver_result(driver.cuDeviceGet(index))
         self.context = driver_result(driver.cuDevicePrimaryCtxRetain(handle))
+        # The driver calls that every factorization makes go through ctypes, which has less to do than cuda-bindings.
+        library = ctypes.CDLL("libcuda.so.1")
+        self.launch_kernel, self.launch_graph = library.cuLaunchKernelEx, library.cuGraphLaunch
+        self._get_context, self._own_context = library.cuCtxGetCurrent, int(self.context)
+        self._found_context = (ctypes.c_uint64 * 1)()
+        self._found_context_at = pointer_argument(ctypes.addressof(self._found_context))
 
         def attribute(name: str) -> int:
             which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -4256,21 +4389,31 @@ class Device:
             attribute("MULTIPROCESSOR_COUNT"),
             attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
-        self._functions: dict[Kernel, Any] = {}
-        self._controls: dict[int, torch.Tensor] = {}
+        self._functions: dict[Kernel, int] = {}
+        self._controls: dict[int, tuple[int, int, torch.Tensor]] = {}  # the size and the address of each
         self.graphs = GraphCache(driver)
+
+    def is_current(self) -> bool:
+        """Whether this is the thread's GPU, for the driver and for torch: they can differ. Needs the lock."""
+        self._get_context(self._found_context_at)
+        return bool(self._found_context[0] == self._own_context and torch._C._cuda_getDevice() == self.index)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Makes this GPU's context the thread's for a while."""
-        driver_result(self.driver.cuCtxPushCurrent(self.context))
-        try:
-            yield
-        finally:
-            driver_result(self.driver.cuCtxPopCurrent())
+        """Makes it so for a while."""
+        with torch.cuda.device(self.index):
+            driver_result(self.driver.cuCtxPushCurrent(self.context))
+            try:
+                yield
+            finally:
+                driver_result(self.driver.cuCtxPopCurrent())
 
-    def function(self, kernel: Kernel, shared_bytes: int) -> Any:
-        """The loaded kernel, compiled on first use."""
+    def fail(self, status: int) -> None:
+        """Raises the error that a launch returned."""
+        driver_result((self.driver.CUresult(status),))
+
+    def function(self, kernel: Kernel, shared_bytes: int) -> int:
+        """The address of the loaded kernel, compiled on first use."""
         with self.lock, self.current():
             if kernel not in self._functions:
                 driver = self.driver
@@ -4278,15 +4421,16 @@ class Device:
                 function = driver_result(driver.cuModuleGetFunction(module, kernel.entry.encode()))
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver_result(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-                self._functions[kernel] = function
+                self._functions[kernel] = int(function)
             return self._functions[kernel]
 
-    def control(self, handle: int, words: int) -> torch.Tensor:
-        """Zeroed words for the calls that run in order on `handle`. Calls that may overlap never share them."""
+    def control(self, handle: int, words: int) -> int:
+        """The address of zeroed words for the calls that run in order on `handle`, and for no others."""
         held = self._controls.get(handle)
-        if held is None or held.numel() < words:
-            held = self._controls[handle] = torch.zeros(max(words, 1 << 14), dtype=torch.int32, device=self.place)
-        return held
+        if held is None or held[0] < words:
+            zeros = torch.zeros(max(words, 1 << 14), dtype=torch.int32, device=self.place)
+            held = self._controls[handle] = (len(zeros), zeros.data_ptr(), zeros)
+        return held[1]
 
     def release(self) -> None:
         """Drops the graphs and the device memory kept between calls."""
@@ -4305,7 +4449,16 @@ def open_device(index: int) -> Device:
 # fastchol.runtime.executor
 #
 # Runs a plan. All that can be prepared is, so that a call is an allocation or two and one driver call.
+#
+# The host sets the pace of the smallest shapes, and a first call finds the CPU's caches cold: there, every call into
+# torch or the driver costs microseconds.
 # ======================================================================================================================
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes and strides, as plain tuples
+
+# What torch.compile's own code allocates with: the caching allocator of the current GPU, without torch's dispatcher.
+_allocate: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
 
 class Executor:
     """A plan bound to one GPU.
@@ -4319,14 +4472,25 @@ class Executor:
         self.plan = plan
         self._steps = tuple(BoundStep(step, device.function(step.kernel, step.shared_bytes)) for step in plan.launches)
         self._graphed = len(plan.launches) > 1
-        self._context = int(device.context)
+        self._workspace = ((plan.workspace_bytes,), (1,), torch.uint8) if plan.workspace_bytes else None
 
     def __call__(self, data: torch.Tensor, handle: int = 0, captured: bool = False) -> torch.Tensor:
         """The plan's result for contiguous `data`, in a new tensor."""
-        output = torch.empty_like(data)
-        size = self.plan.workspace_bytes
-        self.run(data, output, data.new_empty(size, dtype=torch.uint8) if size else None, handle, captured)
-        return output
+        return self.produce(data.data_ptr(), (tuple(data.shape), data.stride(), data.dtype), handle, captured)
+
+    def produce(self, source: int, layout: Layout, handle: int = 0, captured: bool = False) -> torch.Tensor:
+        """The same for the input at the address `source`, which the caller keeps alive."""
+        with self.device.lock:
+            if self.device.is_current():
+                output = _allocate(*layout)
+                if self._workspace is None:
+                    self._launch(source, output.data_ptr(), 0, handle, captured)
+                else:
+                    workspace = _allocate(*self._workspace)
+                    self._launch(source, output.data_ptr(), workspace.data_ptr(), handle, captured)
+                return output
+        with self.device.current():
+            return self.produce(source, layout, handle, captured)
 
     def run(
         self,
@@ -4337,38 +4501,39 @@ class Executor:
         captured: bool = False,
     ) -> None:
         """Launches the plan on memory that the caller provides."""
-        device, words = self.device, self.plan.control_words
-        driver = device.driver
-        if int(driver.cuCtxGetCurrent()[1]) != self._context:
-            with device.current():
-                self.run(data, output, workspace, handle, captured)
-            return
-        with device.lock:
-            control = None
-            if words:
-                control = data.new_zeros(words, dtype=torch.int32) if captured else device.control(handle, words)
-            buffers = (
-                data.data_ptr(),
-                output.data_ptr(),
-                0 if workspace is None else workspace.data_ptr(),
-                0 if control is None else control.data_ptr(),
-            )
-            if self._graphed and not captured and (graph := device.graphs.find(self._steps, buffers)) is not None:
-                driver_result(driver.cuGraphLaunch(graph, handle))
+        with self.device.lock:
+            if self.device.is_current():
+                scratch = 0 if workspace is None else workspace.data_ptr()
+                self._launch(data.data_ptr(), output.data_ptr(), scratch, handle, captured)
                 return
-            try:
-                for bound in self._steps:
-                    bound.point_at(buffers)
-                    driver_result(driver.cuLaunchKernel(*bound.shape, handle, bound.parameters, 0))
-            except BaseException:
-                device.release()  # a plan cut short leaves its control words dirty
-                raise
+        with self.device.current():
+            self.run(data, output, workspace, handle, captured)
+
+    def _launch(self, source: int, target: int, scratch: int, handle: int, captured: bool) -> None:
+        device, words, control_at = self.device, self.plan.control_words, 0
+        if words and captured:
+            control = torch.zeros(words, dtype=torch.int32, device=device.place)
+            control_at = control.data_ptr()
+        elif words:
+            control_at = device.control(handle, words)
+        buffers = (source, target, scratch, control_at)
+        if self._graphed and not captured and (graph := device.graphs.find(self._steps, buffers)) is not None:
+            if status := device.launch_graph(graph, pointer_argument(handle) if handle else None):
+                device.fail(status)
+            return
+        try:
+            for bound in self._steps:
+                if status := device.launch_kernel(*bound.point_at(buffers, handle)):
+                    device.fail(status)
+        except BaseException:
+            device.release()  # a plan cut short leaves its control words dirty
+            raise
 
 
 # ======================================================================================================================
 # fastchol.core
 #
-# Factors a batch of CUDA matrices: the per-call path that the leaderboard entry and the public API share.
+# From a kind of input to its executor: what the leaderboard entry and the public API share.
 # ======================================================================================================================
 
 PRECISIONS = ("fast", "full")
@@ -4389,16 +4554,6 @@ def executor_for(batch: int, n: int, dtype: torch.dtype, precision: str, aligned
     return Executor(device, choose_plan(describe_problem(batch, n, dtype, precision, aligned), device.card))
 
 
-def factorize(data: torch.Tensor, precision: str, handle: int = 0, captured: bool = False) -> torch.Tensor:
-    """The lower factors of a CUDA tensor `(batch, n, n)` in a new contiguous one. See `Executor` for the last two."""
-    batch, n, _ = data.shape
-    if not (batch and n):
-        return data.new_empty(data.shape)
-    data = data.contiguous()
-    executor = executor_for(batch, n, data.dtype, precision, data.data_ptr() % 16 == 0, data.get_device())
-    return executor(data, handle, captured)
-
-
 # ======================================================================================================================
 # fastchol.leaderboard
 #
@@ -4408,21 +4563,36 @@ def factorize(data: torch.Tensor, precision: str, handle: int = 0, captured: boo
 ENTRY_PRECISION = os.environ.get("FASTCHOL_PRECISION", "fast")
 
 
+@functools.lru_cache(maxsize=512)
+def entry_route(shape: torch.Size, dtype: torch.dtype, index: int, offset: int) -> tuple[Executor | None, Layout]:
+    """Checks a kind of input once. The executor is for contiguous ones on a GPU that start `offset` past 16 bytes."""
+    if dtype != torch.float32:
+        raise TypeError(f"expected a float32 tensor, got {dtype}")
+    if len(shape) != 3 or shape[1] != shape[2]:
+        raise ValueError(f"expected square matrices of shape (batch, n, n), got {tuple(shape)}")
+    batch, n, _ = shape
+    served = index >= 0 and batch > 0 and n > 0
+    executor = executor_for(batch, n, dtype, ENTRY_PRECISION, offset == 0, index) if served else None
+    return executor, ((batch, n, n), (n * n, n, 1), dtype)
+
+
 def custom_kernel(data: torch.Tensor) -> torch.Tensor:
     """The lower Cholesky factors of float32 matrices `(batch, n, n)`, in a new tensor.
 
     Only the lower triangles are read. A matrix that is not positive definite gets a factor that is not finite. The work
     is queued on CUDA's default handle; a CPU tensor goes to torch.
     """
-    if not isinstance(data, torch.Tensor) or data.dtype != torch.float32:
-        raise TypeError(f"expected a float32 tensor, got {getattr(data, 'dtype', type(data).__name__)}")
-    shape = data.shape
-    if len(shape) != 3 or shape[1] != shape[2]:
-        raise ValueError(f"expected square matrices of shape (batch, n, n), got {tuple(shape)}")
-    if data.is_cuda:
-        return factorize(data, ENTRY_PRECISION)
-    factor, failed = torch.linalg.cholesky_ex(data)
-    return torch.where(failed[:, None, None] != 0, torch.nan, factor)
+    if not isinstance(data, torch.Tensor):
+        raise TypeError(f"expected a float32 tensor, got {type(data).__name__}")
+    contiguous = data.is_contiguous()
+    source = data.data_ptr() if contiguous else 0
+    executor, layout = entry_route(data.shape, data.dtype, data.get_device(), source % 16)
+    if executor is None:
+        if not data.numel():
+            return data.new_empty(data.shape)
+        factor, failed = torch.linalg.cholesky_ex(data)
+        return torch.where(failed[:, None, None] != 0, torch.nan, factor)
+    return executor.produce(source, layout) if contiguous else executor(data.contiguous())
 
 
 def route_name(batch: int, n: int) -> str:

@@ -73,10 +73,10 @@ def _inputs(batch: int, n: int) -> tuple[list[torch.Tensor], torch.Tensor]:
 def _time(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> tuple[float, torch.Tensor]:
     """Microseconds a call, and the last output. The first half of the rounds is left out: they build the graphs."""
     times: list[float] = []
+    outputs: list[torch.Tensor] = []
     began = time.perf_counter()
     while len(times) < 4 or (len(times) < 14 and time.perf_counter() - began < 0.25):
-        elapsed, outputs = time_round(kernel, inputs)
-        times.append(elapsed / 1e3)
+        times.append(time_round(kernel, inputs, outputs) / 1e3)
     return statistics.median(times[len(times) // 2 :]), outputs[-1]
 
 

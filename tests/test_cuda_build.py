@@ -19,7 +19,8 @@ def kernels_for(card):
             problem = Problem(1, n, precision="fast", aligned=aligned)
             choices = engine.candidates(problem, card)
             if n > 128:
-                choices = [{"family": "dataflow", "fast": f, "express": e} for f in (0, 1) for e in (0, 1)]
+                kinds = [{"fast": 0}, {"fast": 1, "tall": 0}, {"fast": 1, "tall": 1}]
+                choices = [{"family": "dataflow", "express": e, **kind} for kind in kinds for e in (0, 1)]
             if n > 256:
                 launches += [dataflow_from(problem, card, options).launch((0, 2)) for options in choices]
             launches += [launch for options in choices for launch in engine.plan(problem, card, options).launches]

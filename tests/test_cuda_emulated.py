@@ -72,6 +72,21 @@ def test_dataflow(n, card, fast, express, resident):
     assert_factors(plan, dense(1, n), FAST if fast else FULL, resident=resident, seed=n)
 
 
+@pytest.mark.parametrize(("n", "card", "express"), [(516, H100, True), (387, B200, False)])
+def test_tall_tasks_give_the_same_bits(n, card, express):
+    """The last pair of rows is ragged."""
+    data, dataflow = dense(1, n), Dataflow(Problem(1, n), card, True, band=1 + express, express=express)
+    factor = assert_factors(replace(dataflow, tall=True).plan(), data, FAST)
+    assert torch.equal(factor, emulate(dataflow.plan(), data))
+
+
+def test_the_guard_sees_a_rising_diagonal_in_a_tall_task():
+    scales = torch.ones(388)
+    scales[-2] = 16
+    data = dense(1, 388) * scales[:, None] * scales
+    assert_factors(Dataflow(Problem(1, 388), H100, True, tall=True).plan(), data, FULL)
+
+
 def test_the_bits_depend_on_neither_schedule_nor_grouping():
     data = rbf(3, 136) + 1e-3 * dense(3, 136)
     one = assert_factors(Dataflow(Problem(3, 136), H100, express=True).plan(), data, resident=2, seed=1)

@@ -10,23 +10,29 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastchol.engines.base import Problem
-from fastchol.engines.cuda.plans import Dataflow
+from families import SANITIZED, built_plan
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
 from matrices import dense, rbf, residual
 
 pytestmark = pytest.mark.gpu
 
-# (batch, n, fast, express)
-CASES = [(2, 1024, True, True), (3, 643, False, True), (50, 512, True, False), (9, 900, False, False)]
+CASES = [
+    ("cuda", 2, 1024, {"family": "dataflow", "express": 1}),
+    ("cuda", 3, 643, {"family": "dataflow", "fast": 0, "express": 1}),
+    ("cuda", 50, 512, {"family": "dataflow", "express": 0}),
+    ("cuda", 9, 900, {"family": "dataflow", "fast": 0, "express": 0}),
+    ("cuda", 3, 1412, {"family": "dataflow", "express": 1, "tall": 1, "band": 3}),
+    *((engine, 3, 1412, {"family": "panels", "width": 512, "tall": 1}) for engine in ("triton", "cute")),
+    *((engine, 5, 643, {"family": "panels", "width": 256, "fast": 0}) for engine in ("triton", "cute")),
+]
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, (*case[:3], case[3]["family"]))))
 CHILD_ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def assert_repeatable(batch, n, fast, express, calls, debug=()):
-    device = open_device(0)
-    plan = Dataflow(Problem(batch, n), device.card, fast, express=express, debug=debug).plan()
-    executor = Executor(device, plan)
+def assert_repeatable(engine, batch, n, options, calls=1000, delays=False):
+    plan = built_plan(engine, batch, n, options, delays)
+    executor = Executor(open_device(0), plan)
     inputs = [dense(batch, n, seed, "cuda") for seed in (1, 2)]
     inputs[1][-1] = rbf(1, n, "cuda")[0]  # in fast precision, every other call has a redo
     expected = [executor(data) for data in inputs]
@@ -43,33 +49,40 @@ def assert_repeatable(batch, n, fast, express, calls, debug=()):
     assert differences.item() == 0
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.parametrize("debug", [(), (("DELAYS", 1),)], ids=["plain", "delays"])
-def test_alternating_inputs_give_the_same_bits(case, debug):
-    assert_repeatable(*case, calls=1000, debug=debug)
+@every_case
+@pytest.mark.parametrize("delays", [False, True], ids=["plain", "delays"])
+def test_alternating_inputs_give_the_same_bits(case, delays):
+    assert_repeatable(*case, delays=delays)
 
 
-def test_the_same_while_another_process_keeps_the_gpu_busy():
-    script = (
-        "import time, torch; a = torch.randn(4096, 4096, device='cuda'); a @ a\n"
-        "print(flush=True); end = time.time() + 60\n"
-        "while time.time() < end: (a @ a).sum().item()"
-    )
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as rival:
-        try:
-            rival.stdout.readline()
-            for case in CASES:
-                assert_repeatable(*case, calls=1000)
-            assert rival.poll() is None
-        finally:
-            rival.kill()
+class TestWhileAnotherProcessKeepsTheGpuBusy:
+    @pytest.fixture(scope="class")
+    def rival(self):
+        script = (
+            "import time, torch; a = torch.randn(4096, 4096, device='cuda'); a @ a\n"
+            "print(flush=True); end = time.time() + 300\n"
+            "while time.time() < end: (a @ a).sum().item()"
+        )
+        with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+            process.stdout.readline()
+            yield process
+            process.kill()
+
+    @every_case
+    def test_the_bits_stay_the_same(self, rival, case):
+        assert_repeatable(*case)
+        assert rival.poll() is None
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_compute_sanitizer_is_clean():
+@pytest.mark.parametrize("engine", SANITIZED)
+def test_compute_sanitizer_is_clean(engine):
+    for n, options in SANITIZED[engine]:
+        built_plan(engine, 2, n, options)
+
     def sanitize(tool):
-        command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9", "--kernel-name=kns=cholesky_"]
-        command += [sys.executable, Path(__file__).with_name("sanitized.py")]
+        command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
+        command += [sys.executable, Path(__file__).with_name("families.py"), engine]
         environment = {**CHILD_ENVIRONMENT, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
 

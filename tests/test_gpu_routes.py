@@ -8,8 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fastchol
 import reference
-from fastchol.core import executor_for, factorize
+from fastchol.core import executor_for
 from fastchol.leaderboard import custom_kernel
 from fastchol.runtime.device import open_device
 from matrices import dense, first_bad_pivot, poison_upper, rbf, residual
@@ -130,7 +131,7 @@ def test_huge_batches_and_more_than_2_to_the_31_entries(batch, n):
 )
 def test_against_float64(batch, n, cond, exponent, transposed, precision):
     data = reference.generate_input(batch, n, cond, seed=n, case="spectrum") * 4.0**exponent
-    factor = factorize(data.mT if transposed else data, precision)
+    factor = fastchol.cholesky(data.mT if transposed else data, precision=precision)
     limit = 1e-3 if precision == "fast" and n >= 512 else 6e-7
     exact = torch.linalg.cholesky(data.double())
     assert residual(data, factor) < limit

@@ -37,7 +37,7 @@ def numpy_update(update):
 )
 def test_panels_and_updates_make_the_factor(make, fast, width, limit):
     data = make(1, 388) * 1e-12
-    plan = panels_plan("numpy", Dataflow(Problem(1, 388), H100, fast, band=2), width, numpy_update)
+    plan = panels_plan("numpy", Dataflow(Problem(1, 388), H100, fast, band=2 - fast, tall=fast), width, numpy_update)
     factor = emulate(plan, data)
     assert residual(data, factor) < limit
     assert not factor.triu(1).any()

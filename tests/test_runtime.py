@@ -93,7 +93,7 @@ class RecordingDriver:
 @pytest.fixture
 def graphs():
     launches = [Launch(None, 1, 32, 0, (Address(buffer, 8), 7)) for buffer in (Buffer.INPUT, Buffer.OUTPUT)]
-    driver = RecordingDriver(tuple(BoundStep(launch, None) for launch in launches))
+    driver = RecordingDriver(tuple(BoundStep(launch, 1) for launch in launches))
     return driver, GraphCache(driver)
 
 
@@ -101,8 +101,8 @@ def test_a_graph_is_built_when_its_addresses_return(graphs):
     driver, cache = graphs
     assert cache.find(driver.steps, (100, 200, 0, 0)) is None
     graph = cache.find(driver.steps, (100, 200, 0, 0))
-    assert driver.live == {graph: [[108, 7], [208, 7]]}
-    assert cache.find(driver.steps, (100, 200, 0, 0)) == graph
+    assert graph is not None and driver.live == {1: [[108, 7], [208, 7]]}
+    assert cache.find(driver.steps, (100, 200, 0, 0)) is graph
     assert cache.find(driver.steps, (100, 300, 0, 0)) is None
 
 

@@ -1,10 +1,11 @@
-// Writes down the tasks that protocol.cuh hands out, as (matrix, row, column).
-#include "protocol.cuh"
+// Writes down the tasks that schedule.cuh hands out, as (matrix, row, column, height). Blank tickets leave NaN.
+#include "schedule.cuh"
 
 extern "C" __global__ void list_tickets(const Arguments args) {
-  for (Task task; (task = draw_task(args, args.batch)).matrix >= 0;) {
-    float* entry = args.output + 3 * task.ticket;
-    entry[0] = task.matrix, entry[1] = task.row, entry[2] = task.column;
+  Schedule schedule{args, u32(args.batch)};
+  for (Task task; (task = schedule.draw()).matrix >= 0;) {
+    float* entry = args.output + 4 * task.ticket;
+    entry[0] = task.matrix, entry[1] = task.row, entry[2] = task.column, entry[3] = task.height;
   }
   depart(args, args.batch);
 }

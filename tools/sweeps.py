@@ -27,7 +27,7 @@ Row = dict[str, Any]
 
 
 def median_us(kernel: Kernel, inputs: Sequence[torch.Tensor], rounds: int = 9, unreported: int = 3) -> float:
-    times = [time_round(kernel, inputs)[0] for _ in range(unreported + rounds)]
+    times = [time_round(kernel, inputs, []) for _ in range(unreported + rounds)]
     return round(statistics.median(times[unreported:]) / 1000, 1)
 
 
@@ -60,7 +60,7 @@ def pointer_row(kernel: Kernel, batch: int, n: int) -> Row:
     sightings = []
     for _ in range(15):  # the host bounds the smallest shape, and its times scatter
         graphs.clear()
-        sightings.append([time_round(kernel, inputs)[0] for _ in range(3)])
+        sightings.append([time_round(kernel, inputs, []) for _ in range(3)])
     new, building, cached = (round(statistics.median(times) / 1000, 1) for times in zip(*sightings, strict=True))
     return {
         "batch": batch,

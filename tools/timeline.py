@@ -29,21 +29,22 @@ FACTOR_COLOUR = "#c0392b"
 
 
 def record_stamps(batch: int, n: int, precision: str) -> torch.Tensor:
-    """One row for each tile, from the third of three launches."""
+    """One row for each task, from the third of three launches."""
     device = open_device(torch.cuda.current_device())
     dataflow = replace(dataflow_from(Problem(batch, n, precision=precision), device.card, {}), stamps=True)
     executor, data = Executor(device, dataflow.plan()), generate_input(batch, n, 2, n)
     workspace = data.new_zeros(executor.plan.workspace_bytes, dtype=torch.uint8)
     for _ in range(3):
         executor.run(data, torch.empty_like(data), workspace)
-    return workspace[dataflow.workspace_bytes :].view(torch.int64).view(-1, STAMP_WORDS).cpu()
+    stamps = workspace[dataflow.workspace_bytes :].view(torch.int64).view(-1, STAMP_WORDS).cpu()
+    return stamps[stamps[:, STARTED] > 0]  # blank tickets have none
 
 
 def draw(stamps: torch.Tensor, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     where = stamps[:, WHERE]
-    blocks, diagonal = where >> 32, (where >> 16 & 0xFFFF) == (where & 0xFFFF)
+    blocks, diagonal = where >> 32 & 0xFFFF, (where >> 16 & 0xFFFF) == (where & 0xFFFF)
     stamps = stamps.clone()
     # A ragged last tile has fewer steps, and its last warp leaves early.
     stamps[:, LAST_STEP] = stamps[:, ACCUMULATED : LAST_STEP + 1].amax(1)

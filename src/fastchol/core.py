@@ -1,4 +1,4 @@
-"""Factors a batch of CUDA matrices: the per-call path that the leaderboard entry and the public API share."""
+"""From a kind of input to its executor: what the leaderboard entry and the public API share."""
 
 import functools
 import os
@@ -26,13 +26,3 @@ def executor_for(batch: int, n: int, dtype: torch.dtype, precision: str, aligned
     """The compiled and loaded plan for such inputs on `cuda:index`."""
     device = open_device(index)
     return Executor(device, choose_plan(describe_problem(batch, n, dtype, precision, aligned), device.card))
-
-
-def factorize(data: torch.Tensor, precision: str, handle: int = 0, captured: bool = False) -> torch.Tensor:
-    """The lower factors of a CUDA tensor `(batch, n, n)` in a new contiguous one. See `Executor` for the last two."""
-    batch, n, _ = data.shape
-    if not (batch and n):
-        return data.new_empty(data.shape)
-    data = data.contiguous()
-    executor = executor_for(batch, n, data.dtype, precision, data.data_ptr() % 16 == 0, data.get_device())
-    return executor(data, handle, captured)

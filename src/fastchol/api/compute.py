@@ -67,7 +67,7 @@ def _with_torch(A: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
 
 
 def _lower_on_engines(A: Tensor, precision: str, stateless: bool) -> tuple[Tensor, Tensor]:
-    """Like `core.factorize`, at any rank: reshaping for that one makes a 32x32 call slower than torch's."""
+    """At any rank, and without reshaping, which would make a 32x32 call slower than torch's."""
     shape, entries = A.shape, A.numel()
     if not entries:
         return A.new_empty(shape), A.new_zeros(shape[:-2], dtype=torch.int32)

@@ -15,20 +15,44 @@ def driver_result(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
-class BoundStep:
-    """A launch with its argument words laid out. `function` is its loaded kernel."""
+def pointer_argument(address: int) -> Any:
+    """An address in the form that ctypes passes on without converting it."""
+    return ctypes.c_void_p.from_param(address)
 
-    def __init__(self, step: Launch, function: Any) -> None:
+
+class LaunchConfiguration(ctypes.Structure):
+    """The driver's `CUlaunchConfig`, with no attributes."""
+
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("handle", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+class BoundStep:
+    """A launch with its argument words laid out. `function` is the address of its loaded kernel."""
+
+    def __init__(self, step: Launch, function: int) -> None:
         count = len(step.arguments)
+        self.step, self.function = step, function
         self.words = (ctypes.c_uint64 * count)(*(0 if isinstance(a, Address) else a for a in step.arguments))
         self._places = [(i, a.buffer.value, a.offset) for i, a in enumerate(step.arguments) if isinstance(a, Address)]
         # A kernel that takes the words as one struct reads only the first of these pointers.
         self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.words) + 8 * i for i in range(count)))
         self.parameters = ctypes.addressof(self._pointers)
-        self.shape = (function, step.blocks, 1, 1, step.threads, 1, 1, step.shared_bytes)
+        self._configuration = LaunchConfiguration((step.blocks, 1, 1), (step.threads, 1, 1), step.shared_bytes)
+        self._handle = 0
+        self._call = (*map(pointer_argument, (ctypes.addressof(self._configuration), function, self.parameters)), None)
 
-    def point_at(self, buffers: Buffers) -> None:
-        """Fills in the arguments that are addresses."""
+    def point_at(self, buffers: Buffers, handle: int = 0) -> tuple[Any, ...]:
+        """Fills in the addresses, and where the launch is queued. Returns the arguments of `cuLaunchKernelEx`."""
         words = self.words
         for index, buffer, offset in self._places:
             words[index] = buffers[buffer] + offset
+        if handle != self._handle:
+            self._configuration.handle = self._handle = handle
+        return self._call

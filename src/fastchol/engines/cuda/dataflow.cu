@@ -10,14 +10,17 @@
 //   FOUR_PRODUCTS  the low parts' product too         PANELS    some columns of tiles only
 //   WARPGROUPS     wgmma                              EXPRESS   a shorter pivot chain (express.cuh)
 //   ALIGNED        rows start on 16 bytes             STAGES    the ring's length
-//   STAMPS         record a timeline
+//   TALL           tasks of two tiles (schedule.cuh)  STAMPS    record a timeline
 #include "diagonal.cuh"
 #include "express.cuh"
 #include "ring.cuh"
+#include "schedule.cuh"
 
 // The guard's first test: every pivot must be at least this share of its diagonal entry.
 constexpr float GUARD_RATIO = 0x1p-6f;
 constexpr int TASK_STARTED = 1;  // a named barrier
+
+DEVICE constexpr int triangle(int side) { return side * (side + 1) / 2; }
 
 struct Mailbox {
   Task task;
@@ -26,7 +29,7 @@ struct Mailbox {
   PhaseBarrier marked, step_done[TILE_STEPS];  // by the workers
   PhaseBarrier published;                      // by the herald
   PhaseBarrier vacated;                        // by the workers and the herald
-  alignas(16) float row_scales[TILE], column_scales[TILE], weakest_pivots[TILE];
+  alignas(16) float row_scales[TALLEST * TILE], column_scales[TILE], weakest_pivots[TILE];
 };
 
 struct Shared {
@@ -37,7 +40,7 @@ struct Shared {
 #if EXPRESS
   union {
     StoredSplit inbox[2][TILE_STEPS + 1];
-    float4 stash[WORKERS * (WORKERS + 1) / 2][2][32];  // a diagonal tile's output, since stores would slow its chain
+    float4 stash[triangle(WORKERS)][2][32];  // a diagonal tile's output, since stores would slow its chain
   };
 #endif
 };
@@ -69,20 +72,20 @@ enum Stamp { WHERE, STARTED, LOADED, ACCUMULATED, STEP, PUBLISHED = STEP + TILE_
 DEVICE void stamp(const Turn& turn, int event, bool here = true) {
   if (STAMPS && here && lane_index() == 0)
     turn.args.stamps[u64(turn.task.ticket) * STAMP_COUNT + event] =
-        event == WHERE ? u64(blockIdx.x) << 32 | turn.task.row << 16 | turn.task.column : nanoseconds();
+        event == WHERE ? u64(turn.task.height) << 48 | u64(blockIdx.x) << 32 | turn.task.row << 16 | turn.task.column
+                       : nanoseconds();
 }
 
 // ---- The loader
 
-// Fills the next stage from up to two places, or with NaN if its wait ran out: the factor then shows the failure.
-DEVICE void fill_stage(Cursor& cursor, Watch& watch, u32 steps, const void* first, u32 first_bytes, const void* second,
-                       u32 second_bytes) {
+// Fills the next stage by `copy(stage, barrier)`, which returns its bytes, or with NaN if the wait for `steps` ran out:
+// the factor then shows the failure.
+template <class Copy>
+DEVICE void fill_stage(Cursor& cursor, Watch& watch, u32 steps, Copy copy) {
   Stage& stage = cursor.next_empty();
   PhaseBarrier& filled = cursor.ring.filled[cursor.index()];
   if (watch.await(steps)) {
-    if (first_bytes) bulk_copy(&stage, first, first_bytes, filled);
-    if (second_bytes) bulk_copy(stage.slabs.right, second, second_bytes, filled);
-    bulk_commit(first_bytes + second_bytes, filled);
+    bulk_commit(copy(stage, filled), filled);
   } else {
 #pragma unroll 1
     for (u32 i = lane_index(); i < sizeof(Stage) / 4; i += 32) reinterpret_cast<u32*>(&stage)[i] = ~0u;
@@ -94,9 +97,11 @@ DEVICE void fill_stage(Cursor& cursor, Watch& watch, u32 steps, const void* firs
 
 // The guard's second test: whether the diagonal in a tile's rows exceeds that in its columns (n / 128)^2 times. Small
 // early rows add little to the matrix's norm, yet can fill the factor with entries whose rounding errors outweigh it.
-DEVICE bool rises_steeply(const float (&down)[4], const float (&across)[4], float n) {
+DEVICE bool rises_steeply(const float (&down)[4 * TALLEST], const float (&across)[4], float n) {
   const float least = fminf(fminf(across[0], across[1]), fminf(across[2], across[3]));
-  const float most = fmaxf(fmaxf(down[0], down[1]), fmaxf(down[2], down[3]));
+  float most = down[0];
+#pragma unroll
+  for (int i = 1; i < 4 * TALLEST; ++i) most = fmaxf(most, down[i]);
   const float floor = __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(least)));
   return __any_sync(ALL_LANES, most > floor * fmaxf(n * n / (TILE * TILE), 16));
 }
@@ -110,20 +115,23 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
     const int index = min(TILE * tile + 32 * i + lane_index(), int(args.n) - 1);
     return __ldg(args.input + turn.offset(index, index));
   };
-  float down[4], across[4];
+  float down[4 * TALLEST], across[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) down[i] = diagonal(task.row, i), across[i] = diagonal(task.column, i);
+  for (int i = 0; i < 4; ++i) {
+    down[i] = diagonal(task.row, i), across[i] = diagonal(task.column, i);
+    if constexpr (TALL) down[4 + i] = diagonal(task.last_row(), i);
+  }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int at = 32 * i + lane_index();
     const float scale = scale_for(down[i]);
     mailbox.row_scales[at] = scale, mailbox.column_scales[at] = scale_for(across[i]);
+    if constexpr (TALL) mailbox.row_scales[TILE + at] = scale_for(down[4 + i]);
     if (FAST) mailbox.weakest_pivots[at] = down[i] * scale * scale * GUARD_RATIO;
   }
   bool failed = false;
   if (reads_express(args, task)) {
-    const u32* armed = args.armed(task.member, task.column, !task.diagonal());
-    watch.follow(armed, armed);
+    watch.follow(args.armed(task.member, task.column, !task.diagonal()));
     failed = !watch.await(1);
   }
   if (lane_index() == 0) mailbox.failed = failed;
@@ -135,14 +143,15 @@ DEVICE void run_loader(Turn turn, u32 members) {
   const Arguments& args = turn.args;
   Task& task = turn.task;
   Cursor cursor{turn.shared.ring};
+  Schedule schedule{args, members};
   Watch watch;
   for (;; ++turn.count) {
     Mailbox& mailbox = turn.mailbox();
     mailbox.vacated.wait(turn.parity() ^ 1);
-    task = draw_task(args, members);
+    task = schedule.draw();
     if (EXPRESS && turn.count == 0 && task.column > args.first && task.row > args.first + 1) {
       // At the start all blocks load at once. Tiles that are not needed for a while let the first column go ahead.
-      watch.follow(args.progress(task.member, args.first), args.progress(task.member, args.first));
+      watch.follow(args.progress(task.member, args.first));
       watch.await(TILE_STEPS * args.first + 1);
     }
     if (lane_index() == 0) mailbox.task = task;
@@ -150,32 +159,41 @@ DEVICE void run_loader(Turn turn, u32 members) {
     if (task.matrix < 0) return;
     brief(turn, watch);
 
-    const SideRow left = turn.side(task.row), right = turn.side(task.column);
-    const int end = ring_steps_end(args, task);
-    constexpr u32 BYTES = sizeof(Stage::slabs.left);
-    const u32* pivot_row = args.progress(task.member, task.column);
-    watch.follow(args.progress(task.member, task.row), pivot_row);
+    const SideRow upper = turn.side(task.row), lower = turn.side(task.last_row()), right = turn.side(task.column);
+    const int end = ring_steps_end(args, task), lane = lane_index();
+    watch.follow(args.progress(task.member, lane == 0 ? task.row : lane == 1 ? task.last_row() : task.column));
 #pragma unroll 1
     for (int step = TILE_STEPS * args.first; step < end; step += DEPTH)
-      fill_stage(cursor, watch, step + DEPTH, left.slabs(step), task.diagonal() ? 0 : BYTES, right.slabs(step), BYTES);
+      fill_stage(cursor, watch, step + DEPTH, [&](Stage& stage, PhaseBarrier& filled) {
+        constexpr u32 BYTES = sizeof(stage.slabs.right);
+        bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
+        if (task.diagonal()) return BYTES;
+        bulk_copy(stage.slabs.left[0], upper.slabs(step), BYTES, filled);
+        if (!task.tall()) return 2 * BYTES;
+        bulk_copy(stage.slabs.left[TALLEST - 1], lower.slabs(step), BYTES, filled);
+        return 3 * BYTES;
+      });
     if (task.diagonal() || on_chain(task)) {
       // A ticket drawn now would lie idle for long, while another block might be free.
       turn.wait(mailbox.step_done[TILE_STEPS / 2]);
       continue;
     }
-    watch.follow(pivot_row, pivot_row);
+    watch.follow(args.progress(task.member, task.column));
 #pragma unroll 1
     for (int p = 0; p < TILE_STEPS; ++p)
-      fill_stage(cursor, watch, end + p + 1, right.diagonal_step(p), blocks_in_step(p) * sizeof(StoredSplit), nullptr,
-                 0);
+      fill_stage(cursor, watch, end + p + 1, [&](Stage& stage, PhaseBarrier& filled) {
+        const u32 bytes = blocks_in_step(p) * sizeof(StoredSplit);
+        bulk_copy(stage.blocks, right.diagonal_step(p), bytes, filled);
+        return bytes;
+      });
   }
 }
 
 // ---- The herald
 
 // Of a diagonal tile, the mirror image is the blocks above the diagonal.
-DEVICE void zero_mirror(const Turn& turn) {
-  const int n = turn.args.n, top = TILE * turn.task.column, left = TILE * turn.task.row;
+DEVICE void zero_mirror(const Turn& turn, int tile_row) {
+  const int n = turn.args.n, top = TILE * turn.task.column, left = TILE * tile_row;
   float* to = turn.args.output + turn.offset(top, 0);
 #pragma unroll 4
   for (int row = top; row < top + TILE; ++row, to += n) {
@@ -198,16 +216,17 @@ DEVICE void run_herald(Turn turn, u32 members) {
       turn.wait(mailbox.marked);
       if (lane_index() == 0) raise_release(args.armed(task.member, task.row, task.diagonal()), 1);
     }
-    if (lane_index() == 0 && has_readers(args, task)) {
+    if (lane_index() <= task.tall() && has_readers(args, task)) {
       for (int done = 0; done < TILE_STEPS;) {
         turn.wait(mailbox.step_done[done++]);
         while (done < TILE_STEPS && mailbox.step_done[done].passed(turn.parity())) ++done;
-        raise_release(args.progress(task.member, task.row), TILE_STEPS * task.column + done);
+        raise_release(args.progress(task.member, task.row + lane_index()), TILE_STEPS * task.column + done);
       }
     }
     stamp(turn, PUBLISHED);
     warp_arrive(mailbox.published);
-    zero_mirror(turn);
+#pragma unroll 1
+    for (int row = task.row; row <= task.last_row(); ++row) zero_mirror(turn, row);
     mailbox.vacated.arrive();
   }
   depart(args, members);
@@ -267,11 +286,11 @@ DEVICE void finish_diagonal(const Turn& turn, Block (&blocks)[TILE_STEPS], const
 }
 
 // Writes a solved block in plain rows too, for the product that updates later panels.
-DEVICE void export_operand(const Turn& turn, int warp, int p, const Split& parts) {
+DEVICE void export_operand(const Turn& turn, int tile_row, int warp, int p, const Split& parts) {
   const Task& task = turn.task;
   const u64 side = TILE * turn.args.tiles(), pitch = 2 * side, plane = side * pitch;
   char* row = turn.args.operands + task.member * PARTS * plane +
-              (TILE * task.row + 16 * warp + fragment_row(0)) * pitch +
+              (TILE * tile_row + 16 * warp + fragment_row(0)) * pitch +
               2 * (TILE * task.column + 16 * p + fragment_column());
 #pragma unroll
   for (int part = 0; part < PARTS; ++part) {
@@ -281,26 +300,34 @@ DEVICE void export_operand(const Turn& turn, int warp, int p, const Split& parts
   }
 }
 
-// Solves a tile below the diagonal. `take(p)` waits for step p of the diagonal tile, and `done()` lets go of it.
-template <class Take, class Done>
-DEVICE void finish_below(const Turn& turn, Block (&blocks)[TILE_STEPS], const Strip& strip, int warp, Take take,
-                         Done done) {
-  Slab* slabs = turn.side(turn.task.row).slabs(TILE_STEPS * turn.task.column);
+// Solves tiles below the diagonal. `take(p)` waits for step p of the diagonal tile, and `done()` lets go of it.
+template <int HEIGHT, class Take, class Done>
+DEVICE void finish_below(const Turn& turn, Block (&blocks)[HEIGHT][TILE_STEPS], const Strip (&strips)[HEIGHT], int warp,
+                         Take take, Done done) {
+  const Task& task = turn.task;
+  Slab* slabs[HEIGHT];
+  each<HEIGHT>([&](int h) { slabs[h] = turn.side(task.row + h).slabs(TILE_STEPS * task.column); });
 #pragma unroll 1
-  for (int p = 0; p < TILE_STEPS; ++p, slabs += PARTS) {
-    const Split side = right_hand_side(blocks[0]);
+  for (int p = 0; p < TILE_STEPS; ++p) {
+    Split sides[HEIGHT], left[HEIGHT];
+    each<HEIGHT>([&](int h) { sides[h] = right_hand_side(blocks[h][0]); });
     const StoredSplit* step = take(p);
-    const Block x =
-        solve<!FAST>(blocks[0], side, step[INVERSE].load<true>(), [&] { return step[PIVOT_BLOCK].load<true>(); });
-    const Split left = split(x);
-    slabs[0].publish(warp, other_side(left.high));
-    if (!FAST) slabs[1].publish(warp, other_side(left.low));
+    const Split inverse = step[INVERSE].load<true>();
+    each<HEIGHT>([&](int h) {
+      left[h] = split(solve<!FAST>(blocks[h][0], sides[h], inverse, [&] { return step[PIVOT_BLOCK].load<true>(); }));
+    });
+    each<HEIGHT>([&](int h) {
+      slabs[h][0].publish(warp, other_side(left[h].high));
+      if (!FAST) slabs[h][1].publish(warp, other_side(left[h].low));
+      slabs[h] += PARTS;
+    });
     warp_arrive(turn.mailbox().step_done[p]);
     stamp(turn, STEP + p, warp == 0);
-    if (PANELS && turn.task.row >= turn.args.end) export_operand(turn, warp, p, left);
-    advance<!FAST>(blocks, TILE_STEPS - 1 - p, left, step + block_below(0, 1));
+    if (PANELS && task.row >= turn.args.end)
+      each<HEIGHT>([&](int h) { export_operand(turn, task.row + h, warp, p, left[h]); });
+    each<HEIGHT>([&](int h) { advance<!FAST>(blocks[h], TILE_STEPS - 1 - p, left[h], step + block_below(0, 1)); });
     done();
-    strip.store(p, joined<!FAST>(left));
+    each<HEIGHT>([&](int h) { strips[h].store(p, joined<!FAST>(left[h])); });
   }
 }
 
@@ -322,52 +349,65 @@ DEVICE void mark_results(const Turn& turn, int warp) {
   }
 }
 
-DEVICE void run_worker(Turn turn, int warp) {
+// A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
+template <int HEIGHT>
+DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
   Shared& shared = turn.shared;
-  Cursor cursor{shared.ring};
+  Mailbox& mailbox = turn.mailbox();
+  const bool diagonal = HEIGHT == 1 && task.diagonal(), chained = HEIGHT == 1 && on_chain(task);
+  Block blocks[HEIGHT][TILE_STEPS];
+  Strip strips[HEIGHT];
+  each<HEIGHT>([&](int h) {
+    const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
+    const u64 corner = turn.offset(top, left);
+    strips[h] = Strip(args.output + corner, args.n, top, left, shared.transposers);
+    strips[h].load(blocks[h], (args.resumed() ? args.output : args.input) + corner);
+  });
+  if (chained && writes_express(args, task)) mark_results(turn, warp);
+  warp_arrive(mailbox.marked);
+  if (diagonal || chained) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
+  if (diagonal) shared.scratch.pivots[warp].prepare();
+  turn.wait(mailbox.briefed);
+  each<HEIGHT>([&](int h) {
+    strips[h].scale(blocks[h], mailbox.row_scales + TILE * h + 16 * warp, mailbox.column_scales, args.resumed());
+  });
+  if (chained && mailbox.failed) blocks[0][0] = scaled(blocks[0][0], __uint_as_float(~0u));
+  stamp(turn, LOADED, warp == 0);
+
+  const int end = ring_steps_end(args, task);
+  accumulate(blocks, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
+#if EXPRESS
+  if (diagonal && reads_express(args, task))
+    accumulate_express(blocks[0], turn.side(task.row).slabs(end), shared.inbox, warp);
+#endif
+  stamp(turn, ACCUMULATED, warp == 0);
+
+  if (diagonal) {
+    finish_diagonal(turn, blocks[0], strips[0], warp);
+#if EXPRESS
+  } else if (chained) {
+    ExpressSteps steps(turn.side(task.column).diagonal_step(0), warp);
+    finish_below(turn, blocks, strips, warp, [&](int p) { return steps.receive(p, shared.inbox); }, [] {});
+#endif
+  } else {
+    finish_below(
+        turn, blocks, strips, warp, [&](int) { return cursor.next_filled().blocks; }, [&] { cursor.release(); });
+  }
+}
+
+DEVICE void run_worker(Turn turn, int warp) {
+  Cursor cursor{turn.shared.ring};
   for (; turn.receive(); ++turn.count) {
-    Mailbox& mailbox = turn.mailbox();
     stamp(turn, WHERE, warp == 0);
     stamp(turn, STARTED, warp == 0);
-    const int top = TILE * task.row + 16 * warp, left = TILE * task.column;
-    const u64 corner = turn.offset(top, left);
-    Block blocks[TILE_STEPS];
-    Strip strip(args.output + corner, args.n, top, left, shared.transposers);
-    strip.load(blocks, (args.resumed() ? args.output : args.input) + corner);
-    if (writes_express(args, task)) mark_results(turn, warp);
-    warp_arrive(mailbox.marked);
-    if (task.diagonal() || on_chain(task)) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
-    if (task.diagonal()) shared.scratch.pivots[warp].prepare();
-    turn.wait(mailbox.briefed);
-    strip.scale(blocks, mailbox.row_scales + 16 * warp, mailbox.column_scales, args.resumed());
-    if (EXPRESS && mailbox.failed) blocks[0] = scaled(blocks[0], __uint_as_float(~0u));
-    stamp(turn, LOADED, warp == 0);
-
-    const int end = ring_steps_end(args, task);
-    accumulate(blocks, cursor, end - TILE_STEPS * int(args.first), task.diagonal(), warp);
-#if EXPRESS
-    if (task.diagonal() && reads_express(args, task))
-      accumulate_express(blocks, turn.side(task.row).slabs(end), shared.inbox, warp);
-#endif
-    stamp(turn, ACCUMULATED, warp == 0);
-
-    if (task.diagonal()) {
-      finish_diagonal(turn, blocks, strip, warp);
-#if EXPRESS
-    } else if (on_chain(task)) {
-      ExpressSteps steps(turn.side(task.column).diagonal_step(0), warp);
-      finish_below(turn, blocks, strip, warp, [&](int p) { return steps.receive(p, shared.inbox); }, [] {});
-#endif
-    } else {
-      finish_below(
-          turn, blocks, strip, warp, [&](int) { return cursor.next_filled().blocks; }, [&] { cursor.release(); });
-    }
+    if (turn.task.tall()) work<TALLEST>(turn, cursor, warp);
+    else work<1>(turn, cursor, warp);
     // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
-    turn.wait(mailbox.published);
+    turn.wait(turn.mailbox().published);
     stamp(turn, FINISHED, warp == WORKERS - 1);
-    mailbox.vacated.arrive();
+    turn.mailbox().vacated.arrive();
   }
 }
 

@@ -7,6 +7,7 @@ from fastchol.runtime.plan import Card, Plan
 # Fast precision's residual can reach 2^-11 and somewhat more, and the leaderboard's tolerance grows with n.
 FAST_FROM = 512
 EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
+TALL_ARCHITECTURES = ("sm_90a", "sm_100a")  # elsewhere a worker cannot take the helpers' registers
 
 
 def dataflow_options(problem: Problem, card: Card) -> dict[str, int | str]:
@@ -15,11 +16,16 @@ def dataflow_options(problem: Problem, card: Card) -> dict[str, int | str]:
     column = batch * tiles  # tiles that can be at work in one step of the pivot chain
     # Enough matrices at once to keep every block busy, and few enough for their side copies to stay in L2.
     groups = max(1, round(column / (2 * card.multiprocessors)))
+    fast = problem.precision == "fast" and problem.n >= FAST_FROM
+    tall = (
+        fast and card.architecture in TALL_ARCHITECTURES and tiles >= 8 and column * tiles >= 15 * card.multiprocessors
+    )
     return {
         "family": "dataflow",
-        "fast": int(problem.precision == "fast" and problem.n >= FAST_FROM),
+        "fast": int(fast),
         "group": -(-batch // groups),
-        "band": 1 if tiles < 64 else 2 if tiles < 96 else 3,
+        "band": 1 if tiles < (72 if tall else 64) else 2 if tiles < 96 else 3,
+        "tall": int(tall),
         # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
         "express": int(4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors),
     }
@@ -32,9 +38,9 @@ def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:
     group, band = int(chosen["group"]), int(chosen["band"])
     if group < 1 or band < 1:
         raise ValueError(f"expected a group and a band of at least 1, got {group} and {band}")
-    return Dataflow(
-        problem, card, fast, group, band, bool(chosen["express"]) and card.shared_bytes >= EXPRESS_SHARED_BYTES
-    )
+    express = bool(chosen["express"]) and card.shared_bytes >= EXPRESS_SHARED_BYTES
+    tall = bool(chosen["tall"]) and fast and card.architecture in TALL_ARCHITECTURES
+    return Dataflow(problem, card, fast, group, band, express, tall)
 
 
 class CudaEngine:
@@ -52,6 +58,8 @@ class CudaEngine:
         changes: list[Options] = [{}, {"express": 1 - int(default["express"])}, {"band": int(default["band"]) + 1}]
         if problem.precision == "fast" and problem.n >= FAST_FROM:
             changes.append({"fast": 1 - int(default["fast"])})
+            if card.architecture in TALL_ARCHITECTURES and problem.n > 4 * TILE:
+                changes.append({"tall": 1 - int(default["tall"])})
         if problem.batch > 16:
             changes.append({"group": -(-int(default["group"]) // 2)})
         return [{**default, **change} for change in changes]

@@ -10,12 +10,11 @@ from fastchol.runtime.plan import Address, Buffer, Card, Launch, Plan
 TILE = 128
 STAMP_WORDS = 14
 _SLAB_BYTES = 4096
-_STAGE_BYTES = 4 * _SLAB_BYTES
-_MOST_STAGES = 7  # a longer ring would shrink L1, which holds the input loads that are in flight
+_RING_BYTES = 120 << 10  # a longer ring would shrink L1, which holds the input loads that are in flight
 _FOUR_PRODUCTS_BELOW = 384
 _STASH_BYTES = 36 * 1024
 _DIAGONAL_STEPS_BYTES = 44 * 1024
-_MAILBOX_AND_BARRIER_BYTES = 512 + 3072
+_MAILBOX_AND_BARRIER_BYTES = 512 + 4096
 _MATRICES = (Address(Buffer.INPUT), Address(Buffer.OUTPUT))
 
 
@@ -64,8 +63,9 @@ class Dataflow:
     card: Card
     fast: bool = False  # one guarded fp16 product, then a launch that redoes the flagged matrices
     group: int = 1 << 30  # matrices whose tiles take turns
-    band: int = 1  # columns of tiles that go row by row together
+    band: int = 1  # columns of tiles that go down the matrix together
     express: bool = False  # shorten the pivot chain, at some cost in throughput
+    tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
     stamps: bool = False  # append a timeline to the workspace
     debug: tuple[tuple[str, int], ...] = ()  # further defines: DELAYS, POLL_LIMIT
 
@@ -94,9 +94,14 @@ class Dataflow:
         """A header, a redo mark for each matrix and counters for each row of tiles."""
         return 32 + self.problem.batch * (4 * self.tiles + 1)
 
-    def tickets(self, first: int, end: int) -> int:
-        """The number of tiles in columns `first` to `end`."""
-        return self.problem.batch * (end - first) * (2 * self.tiles - first - end + 1) // 2
+    def tickets(self, first: int, end: int, redo: bool = False) -> int:
+        """One matrix's tickets, blank ones too, for columns `first` to `end`. See schedule.cuh."""
+        count = 0
+        for left in range(first, end, self.band):
+            width, rows = min(self.band, end - left), self.tiles - left
+            pairs = max(rows - width - 1, 0) // 2 if self.tall and self.fast and not redo else 0
+            count += (rows - pairs) * width
+        return count
 
     def launch(self, panel: tuple[int, int] | None = None, operands_at: int = 0, redo: bool = False) -> Launch:
         """Factors everything, or the columns of tiles in `panel`, whose operands then also go to `operands_at`."""
@@ -104,14 +109,17 @@ class Dataflow:
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
         fixed_bytes = 8 * _strip_bytes(problem) + _MAILBOX_AND_BARRIER_BYTES + _STASH_BYTES * self.express
-        stages = min(_MOST_STAGES, (card.shared_bytes - fixed_bytes) // _STAGE_BYTES)
-        shared = stages * _STAGE_BYTES + fixed_bytes
+        tall = self.tall and fast
+        stage_bytes = 2 * _SLAB_BYTES * (2 + tall)
+        stages = min(_RING_BYTES, card.shared_bytes - fixed_bytes) // stage_bytes
+        shared = stages * stage_bytes + fixed_bytes
         kernel = _cuda_kernel(
             "dataflow",
             problem,
             FAST=fast,
             REDO=redo,
             EXPRESS=self.express,
+            TALL=tall,
             PANELS=panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable,
             STAGES=stages,
@@ -124,8 +132,9 @@ class Dataflow:
             Address(Buffer.WORKSPACE, offset) for offset in (self.side_at, 0, operands_at, self.workspace_bytes)
         )
         places = (*_MATRICES, side, redo_list, Address(Buffer.CONTROL), operands, stamps)
-        numbers = (problem.batch, problem.n, min(problem.batch, self.group), self.band, first, end)
-        blocks = min(self.tickets(first, end), card.multiprocessors)
+        tickets = self.tickets(first, end, redo)
+        numbers = (problem.batch, problem.n, min(problem.batch, self.group), self.band, first, end, tickets)
+        blocks = min(problem.batch * tickets, card.multiprocessors)
         return Launch(kernel, blocks, 384, shared, (*places, *numbers))
 
     def redo_launches(self) -> tuple[Launch, ...]:
@@ -137,6 +146,7 @@ class Dataflow:
         return Plan(
             "dataflow/fast" if self.fast else "dataflow/full",
             (self.launch(), *self.redo_launches()),
-            self.workspace_bytes + (8 * STAMP_WORDS * self.tickets(0, self.tiles) if self.stamps else 0),
+            self.workspace_bytes
+            + (8 * STAMP_WORDS * self.problem.batch * self.tickets(0, self.tiles) if self.stamps else 0),
             self.control_words,
         )

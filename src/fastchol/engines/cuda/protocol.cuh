@@ -27,8 +27,9 @@ struct Arguments {
   u64* stamps;     // debug builds only
   u64 batch, n;
   u64 group;       // how many matrices take turns in the ticket order
-  u64 band;        // how many columns of tiles go row by row together
+  u64 band;        // how many columns of tiles go down the matrix together
   u64 first, end;  // the launch's columns of tiles
+  u64 tickets;     // for one matrix
 
   DEVICE bool resumed() const { return PANELS && first > 0; }
   DEVICE int tiles() const { return (u32(n) + 127) / 128; }
@@ -44,12 +45,13 @@ struct Task {
   int matrix;  // in the batch; negative when the tickets have run out
   int member;  // among the matrices of this launch
   int row, column;
+  int height;  // tiles, one below the other
   u32 ticket;
 
   DEVICE bool diagonal() const { return row == column; }
+  DEVICE bool tall() const { return TALL && height > 1; }
+  DEVICE int last_row() const { return row + tall(); }
 };
-
-DEVICE u32 triangle(u32 side) { return side * (side + 1) / 2; }
 
 // Whether any later tile reads this one.
 DEVICE bool has_readers(const Arguments& args, const Task& task) { return task.column + 1 < args.tiles(); }
@@ -66,55 +68,16 @@ DEVICE int ring_steps_end(const Arguments& args, const Task& task) {
   return 8 * (task.column - (task.diagonal() && reads_express(args, task)));
 }
 
-// The largest side whose triangle is at most `area`.
-DEVICE u32 triangle_side(u32 area) {
-  const float square = 2.0f * area + 0.25f;
-  const u32 side = square * inverse_root<false>(square);  // right, or one too large
-  return side - (triangle(side) > area);
-}
-
-// The tile at `position` in one matrix's ticket order. Columns are taken a band at a time, and a band row by row, so
-// that tiles which run together share their row's operands in L2.
-DEVICE void locate(const Arguments& args, u32 position, Task& task) {
-  const u32 tiles = args.tiles(), first = args.first, band = args.band;
-  const u32 after = triangle(tiles - first) - position - 1;
-  const u32 left = first + (tiles - 1 - triangle_side(after) - first) / band * band;
-  const u32 width = u32(args.end) - left < band ? u32(args.end) - left : band;
-  const u32 within = triangle(tiles - left) - after - 1;
-  if (within < triangle(width)) {
-    const u32 row = triangle_side(within);
-    task.row = left + row, task.column = left + within - triangle(row);
-  } else {
-    task.row = left + width + (within - triangle(width)) / width,
-    task.column = left + (within - triangle(width)) % width;
-  }
-}
-
-// A whole warp draws one ticket.
-DEVICE Task draw_task(const Arguments& args, u32 members) {
-  u32 ticket = 0;
-  if (lane_index() == 0) ticket = atomicAdd(&args.control->tickets, 1u);
-  ticket = __shfl_sync(ALL_LANES, ticket, 0);
-  Task task = {-1, -1, 0, 0, ticket};
-  const u32 per_matrix = triangle(args.tiles() - args.first) - triangle(args.tiles() - args.end), group = args.group;
-  if (ticket >= members * per_matrix) return task;
-  const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
-  const u32 turns = members - first < group ? members - first : group;
-  task.member = first + within % turns;
-  task.matrix = REDO ? args.redo_list[task.member] : task.member;
-  locate(args, within / turns, task);
-  return task;
-}
-
-// A warp's view of the two progress counters that its task reads behind.
+// A warp's view of the progress counters that its task reads behind.
 struct Watch {
   const u32* counter;
   u32 seen;
   bool expired = false;
 
-  DEVICE void follow(const u32* first, const u32* second) { counter = lane_index() % 2 ? first : second, seen = 0; }
+  // Each lane may name its own.
+  DEVICE void follow(const u32* own) { counter = own, seen = 0; }
 
-  // Whether both counters reached `steps`. After one wait has run out, the block never waits again.
+  // Whether all counters reached `steps`. After one wait has run out, the block never waits again.
   DEVICE bool await(u32 steps) {
     dawdle();
     if (seen >= steps) return true;

@@ -5,6 +5,15 @@
 
 constexpr int WORKERS = 8;
 constexpr int DEPTH = 2 / PARTS;  // steps in a stage
+constexpr int TALLEST = TALL ? 2 : 1;
+static_assert(FAST || !TALL, "full precision needs the registers for its partial sums");
+
+// An unrolled loop over the tiles of a task.
+template <int HEIGHT, class Visit>
+DEVICE void each(Visit visit) {
+#pragma unroll
+  for (int h = 0; h < HEIGHT; ++h) visit(h);
+}
 
 DEVICE void warp_arrive(PhaseBarrier& barrier) {
   __syncwarp();
@@ -12,10 +21,10 @@ DEVICE void warp_arrive(PhaseBarrier& barrier) {
   dawdle();
 }
 
-// DEPTH steps of two rows of tiles, or one step of a diagonal tile.
+// DEPTH steps of the rows of tiles that a task multiplies, or one step of a diagonal tile.
 union Stage {
   struct {
-    Slab left[DEPTH * PARTS], right[DEPTH * PARTS];
+    Slab right[DEPTH * PARTS], left[TALLEST][DEPTH * PARTS];
   } slabs;
   StoredSplit blocks[TILE_STEPS + 1];
 };
@@ -58,20 +67,20 @@ struct Cursor {
   }
 };
 
-DEVICE void pin(Block (&blocks)[TILE_STEPS]) {
+template <int HEIGHT>
+DEVICE void pin(Block (&blocks)[HEIGHT][TILE_STEPS]) {
 #pragma unroll
-  for (int q = 0; q < TILE_STEPS; ++q)
-#pragma unroll
-    for (int i = 0; i < 8; ++i) pin(blocks[q].v[i]);
+  for (int i = 0; i < HEIGHT * TILE_STEPS * 8; ++i) pin(blocks[i / 64][i / 8 % 8].v[i % 8]);
 }
 
 // Subtracts `steps` steps of left times right transposed from the workers' strips. On the diagonal, left is right.
-DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, bool diagonal, int warp) {
+template <int HEIGHT>
+DEVICE void accumulate(Block (&blocks)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool diagonal, int warp) {
   if (steps == 0) return;
 #if WARPGROUPS
   // Operands in units of 16 bytes from the start of a stage.
-  constexpr u32 SLAB = sizeof(Slab) / 16, RIGHT = DEPTH * PARTS * SLAB;
-  const u32 left = (diagonal ? RIGHT : 0) + warp / 4 * SLAB / 2;
+  constexpr u32 SLAB = sizeof(Slab) / 16, ROW = DEPTH * PARTS * SLAB;
+  const u32 left = (diagonal ? 0 : ROW) + warp / 4 * SLAB / 2;
 #endif
 #if WARPGROUPS && FAST
   pin(blocks);
@@ -81,7 +90,10 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
     const u32 stage = shared_address(&cursor.next_filled()) / 16;
     warpgroup_begin();
 #pragma unroll
-    for (int k = 0; k < DEPTH; ++k) warpgroup_mma<true>(blocks[0].v, stage + left + k * SLAB, stage + RIGHT + k * SLAB);
+    for (int k = 0; k < DEPTH; ++k)
+#pragma unroll
+      for (int h = 0; h < HEIGHT; ++h)
+        warpgroup_mma<true>(blocks[h][0].v, stage + left + h * ROW + k * SLAB, stage + k * SLAB);
     warpgroup_commit();
     warpgroup_wait<1>();
     if (step > 0) cursor.release_operands(1);
@@ -91,22 +103,23 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
   cursor.release_operands();
 #elif WARPGROUPS
   static_assert(DEPTH == 1, "a longer sum would let the tensor cores' truncation build up");
-  Block terms[TILE_STEPS] = {};
+  Block terms[1][TILE_STEPS] = {};
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     const u32 stage = shared_address(&cursor.next_filled()) / 16;
+    float* sums = terms[0][0].v;
     pin(terms);
     warpgroup_begin();
-    if (FOUR_PRODUCTS) warpgroup_mma<false>(terms[0].v, stage + left + SLAB, stage + RIGHT + SLAB);
-    warpgroup_mma<FOUR_PRODUCTS>(terms[0].v, stage + left + SLAB, stage + RIGHT);
-    warpgroup_mma<true>(terms[0].v, stage + left, stage + RIGHT + SLAB);
-    warpgroup_mma<true>(terms[0].v, stage + left, stage + RIGHT);
+    if (FOUR_PRODUCTS) warpgroup_mma<false>(sums, stage + left + SLAB, stage + SLAB);
+    warpgroup_mma<FOUR_PRODUCTS>(sums, stage + left + SLAB, stage);
+    warpgroup_mma<true>(sums, stage + left, stage + SLAB);
+    warpgroup_mma<true>(sums, stage + left, stage);
     warpgroup_commit();
     warpgroup_wait<0>();
     pin(terms);
     cursor.release_operands();
 #pragma unroll
-    for (int q = 0; q < TILE_STEPS; ++q) blocks[q] = sum_of(blocks[q], terms[q]);
+    for (int q = 0; q < TILE_STEPS; ++q) blocks[0][q] = sum_of(blocks[0][q], terms[0][q]);
   }
 #else
   const auto operand = [](const Slab* parts, int strip) {
@@ -117,12 +130,17 @@ DEVICE void accumulate(Block (&blocks)[TILE_STEPS], Cursor& cursor, int steps, b
     const Stage& stage = cursor.next_filled();
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) {
-      const Slab *right = stage.slabs.right + k * PARTS, *left = diagonal ? right : stage.slabs.left + k * PARTS;
-      const Split mine = opposite(operand(left, warp));
+      const Slab* right = stage.slabs.right + k * PARTS;
+      Split mine[HEIGHT];
+#pragma unroll
+      for (int h = 0; h < HEIGHT; ++h)
+        mine[h] = opposite(operand(diagonal ? right : stage.slabs.left[h] + k * PARTS, warp));
 #pragma unroll
       for (int q = 0; q < TILE_STEPS; ++q) {
         if (!FAST && q == TILE_STEPS / 2 && diagonal && warp < q) break;
-        blocks[q] = updated<!FAST>(blocks[q], mine, operand(right, q));
+        const Split theirs = operand(right, q);
+#pragma unroll
+        for (int h = 0; h < HEIGHT; ++h) blocks[h][q] = updated<!FAST>(blocks[h][q], mine[h], theirs);
       }
     }
     cursor.release();

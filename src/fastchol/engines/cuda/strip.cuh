@@ -30,6 +30,8 @@ struct Strip {
   float unscale[2];
   Transposer* transposers;  // one for each warp of the block
 
+  Strip() = default;
+
   // The strip from (top, left) on, to be stored at `corner` in rows of n.
   DEVICE Strip(float* corner, int n, int top, int left, Transposer* transposers) : n(n), transposers(transposers) {
     const int row = top + own_row(), column = left + own_column();

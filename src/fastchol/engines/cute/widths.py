@@ -17,6 +17,8 @@ def _panel_microseconds(dataflow: Dataflow, first: int, end: int) -> float:
     )
     # For a wave at 128 of depth; for a tile of the panel, and each tile to its left; for a tile of the pivot chain.
     deep, solve, product, chain = (1.4, 9.1, 1.65, 9.7) if dataflow.fast else (2.1, 11.0, 2.9, 12.5)
+    if dataflow.tall:
+        solve, product, chain = 12.0, 0.85, 7.0
     waves = -(-batch * CuteTiling(1 if dataflow.fast else 2).count(TILE * rows, TILE * width) // (blocks // 2))
     tiles = width * rows - width * (width - 1) // 2
     products = width * (width - 1) * (3 * rows - 2 * width + 1) // 6

@@ -19,6 +19,8 @@ def _estimated_microseconds(dataflow: Dataflow, first: int, end: int) -> float:
     # A wave of the update at a depth of one tile; a tile's solve, and its product with each tile to its left (by
     # mma.sync, then by wgmma); a tile of the pivot chain.
     deep, solve, products, chain = (1.39, 12.0, (1.3, 0.95), 10.0) if dataflow.fast else (2.3, 15.0, (3.7, 2.8), 10.6)
+    if dataflow.tall:
+        products, chain = (1.1, 0.85), 7.0
     pairs = width * (width - 1) * (3 * rows - 2 * width + 1) // 6
     work = solve * (width * rows - width * (width - 1) // 2) + products[hopper and not problem.portable] * pairs
     work *= problem.batch / card.multiprocessors

@@ -1,0 +1,57 @@
+// The order of a launch's tasks. `Dataflow.tickets` in plans.py counts them the same way.
+//
+// Columns of tiles are taken a band at a time, so that tasks which run together share operands in L2. A band goes
+// line by line. Lines are single rows at the top, where the pivot chain runs, and with TALL pairs of rows further down:
+// such a task loads three rows of operands for two tiles. Tickets above the diagonal are blank.
+#pragma once
+#include "protocol.cuh"
+
+struct Band {
+  u32 left, width;     // its columns
+  u32 singles, lines;  // its rows
+
+  DEVICE Band(const Arguments& args, u32 left) : left(left), width(min(u32(args.band), u32(args.end) - left)) {
+    const u32 rows = args.tiles() - left, pairs = TALL && rows > width ? (rows - width - 1) / 2 : 0;
+    singles = rows - 2 * pairs, lines = rows - pairs;
+  }
+
+  DEVICE u32 tickets() const { return lines * width; }
+};
+
+// A warp's place in the order. Its tickets only grow, so it walks on from the band of the last.
+struct Schedule {
+  const Arguments& args;
+  u32 members;
+  u32 left = args.first, passed = 0;  // that band, and a matrix's tickets before it
+
+  // A whole warp draws one task.
+  DEVICE Task draw() {
+    const u32 group = args.group, per_matrix = args.tickets;
+#pragma unroll 1
+    for (;;) {
+      u32 ticket = 0;
+      if (lane_index() == 0) ticket = atomicAdd(&args.control->tickets, 1u);
+      ticket = __shfl_sync(ALL_LANES, ticket, 0);
+      Task task = {-1, -1, 0, 0, 1, ticket};
+      if (ticket >= members * per_matrix) return task;
+      const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
+      const u32 turns = min(members - first, group);
+      task.member = first + within % turns;
+      task.matrix = REDO ? args.redo_list[task.member] : task.member;
+      if (locate(within / turns, task)) return task;
+    }
+  }
+
+ private:
+  // Finds the tiles at `position` in one matrix's order, unless that is blank.
+  DEVICE bool locate(u32 position, Task& task) {
+    if (position < passed) left = args.first, passed = 0;
+    Band band(args, left);
+#pragma unroll 1
+    while (position - passed >= band.tickets()) passed += band.tickets(), band = Band(args, left += band.width);
+    const int column = (position - passed) % band.width, line = (position - passed) / band.width;
+    const int pairs_above = line - int(band.singles);
+    task.row = left + line + max(pairs_above, 0), task.column = left + column, task.height = pairs_above < 0 ? 1 : 2;
+    return line >= column;
+  }
+};

@@ -1,0 +1,66 @@
+"""Plans of every kernel family, for the race tests. As a script, it runs one engine's for compute-sanitizer to watch."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fastchol.dispatch import ENGINES, is_installed
+from fastchol.engines.base import Problem
+from fastchol.runtime.compiler import BuildError, CudaKernel
+from fastchol.runtime.device import open_device
+from fastchol.runtime.executor import Executor
+from matrices import dense, rbf, residual
+
+# (n, options) by engine: small, and mostly ragged. Fast precision starts at n = 512.
+SANITIZED = {
+    "cuda": [
+        *((n, {"family": "registers"}) for n in (7, 32)),
+        *((n, {"family": "block"}) for n in (64, 127)),
+        (257, {"family": "dataflow", "express": 1}),
+        (516, {"family": "dataflow", "express": 1, "tall": 1}),
+        (515, {"family": "dataflow", "express": 0, "tall": 0}),
+    ],
+    "triton": [
+        (7, {"family": "registers"}),
+        (131, {"family": "blocked", "width": 64}),
+        (516, {"family": "panels", "width": 256, "tall": 1}),
+        (259, {"family": "panels", "width": 128}),
+    ],
+    "cute": [(516, {"family": "panels", "width": 256, "tall": 1}), (259, {"family": "panels", "width": 128})],
+    "mathdx": [(17, {"family": "block"}), (131, {"family": "block"}), (131, {"family": "tiled"})],
+}
+
+
+def built_plan(engine, batch, n, options, delays=False):
+    """In fast precision, unless the options say otherwise. Skips the test where the engine cannot run."""
+    card, problem = open_device(0).card, Problem(batch, n, precision="fast")
+    if not ENGINES[engine].candidates(problem, card) or (options["family"] == "panels" and card.capability < (9, 0)):
+        pytest.skip(f"{engine} {options['family']} does not serve this card")
+    plan = ENGINES[engine].plan(problem, card, options)
+    if delays:
+        plan = replace(plan, launches=tuple(map(with_delays, plan.launches)))
+    try:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda kernel: kernel.build(card.architecture), {step.kernel for step in plan.launches}))
+    except BuildError:
+        if is_installed(engine):
+            raise
+        pytest.skip(f"needs fastchol[{engine}]")
+    return plan
+
+
+def with_delays(step):
+    if not isinstance(step.kernel, CudaKernel):
+        return step
+    return replace(step, kernel=replace(step.kernel, defines=(*step.kernel.defines, ("DELAYS", 1))))
+
+
+if __name__ == "__main__":
+    for n, options in SANITIZED[sys.argv[1]]:
+        data = torch.cat([dense(1, n), rbf(1, n)])
+        executor = Executor(open_device(0), built_plan(sys.argv[1], 2, n, options))
+        assert residual(data, executor(data.cuda()).cpu()) < 5e-4
+    print("all factored")
