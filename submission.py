@@ -528,8 +528,9 @@ DEVICE void finish_below(const Turn& turn, Block (&blocks)[HEIGHT][TILE_STEPS], 
     });
     warp_arrive(turn.mailbox().step_done[p]);
     stamp(turn, STEP + p, warp == 0);
-    if (PANELS && task.row >= turn.args.end)
-      each<HEIGHT>([&](int h) { export_operand(turn, task.row + h, warp, p, left[h]); });
+    each<HEIGHT>([&](int h) {
+      if (PANELS && task.row + h >= turn.args.end) export_operand(turn, task.row + h, warp, p, left[h]);
+    });
     each<HEIGHT>([&](int h) { advance<!FAST>(blocks[h], TILE_STEPS - 1 - p, left[h], step + block_below(0, 1)); });
     done();
     each<HEIGHT>([&](int h) { strips[h].store(p, joined<!FAST>(left[h])); });
@@ -2169,21 +2170,28 @@ EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short
 TALL_ARCHITECTURES = ("sm_90a", "sm_100a")  # elsewhere a worker cannot take the helpers' registers
 
 
+def _default_band(tiles: int, group: int, tall: bool) -> int:
+    """Wider as the side copies of a group outgrow L2. A single column at a time keeps the pivot chain shortest."""
+    if not tall:
+        return 1 if tiles < 64 else 2 if tiles < 96 else 3
+    return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 136 else 4
+
+
 def dataflow_options(problem: Problem, card: Card) -> dict[str, int | str]:
     """The dataflow kernel's default settings."""
     batch, tiles = problem.batch, -(-problem.n // TILE)
     column = batch * tiles  # tiles that can be at work in one step of the pivot chain
     # Enough matrices at once to keep every block busy, and few enough for their side copies to stay in L2.
-    groups = max(1, round(column / (2 * card.multiprocessors)))
+    group = -(-batch // max(1, round(column / (2 * card.multiprocessors))))
     fast = problem.precision == "fast" and problem.n >= FAST_FROM
-    tall = (
-        fast and card.architecture in TALL_ARCHITECTURES and tiles >= 8 and column * tiles >= 15 * card.multiprocessors
-    )
+    # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.
+    busy = tiles >= 8 and column * tiles >= (14 if batch >= 4 else 20) * card.multiprocessors
+    tall = fast and busy and card.architecture in TALL_ARCHITECTURES
     return {
         "family": "dataflow",
         "fast": int(fast),
-        "group": -(-batch // groups),
-        "band": 1 if tiles < (72 if tall else 64) else 2 if tiles < 96 else 3,
+        "group": group,
+        "band": _default_band(tiles, group, tall),
         "tall": int(tall),
         # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
         "express": int(4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors),

@@ -1,4 +1,4 @@
-"""Plans of every kernel family, for the race tests. As a script, it runs one engine's for compute-sanitizer to watch."""
+"""Plans of every kernel family, for the race tests. As a script, it runs one engine's under compute-sanitizer."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor

@@ -29,6 +29,11 @@ def residual(data, factor):
     return ((factor @ factor.mT - data).norm(dim=(-2, -1)) / data.norm(dim=(-2, -1))).max().item()
 
 
+def from_fast_pass(factor):
+    """For each factor, whether it is fast precision's own: the redo would hide a fault in that pass."""
+    return (factor[:, 16, :16].contiguous().view(torch.int32) & 0x1FFF == 0).all(1).tolist()
+
+
 def poison_upper(data):
     return data + torch.full_like(data, torch.nan).triu(1)
 

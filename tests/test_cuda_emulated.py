@@ -14,7 +14,7 @@ from fastchol.engines.base import Problem
 from fastchol.engines.cuda.engine import CudaEngine
 from fastchol.engines.cuda.plans import Dataflow
 from fastchol.runtime.plan import Address, Buffer
-from matrices import B200, H100, dense, first_bad_pivot, poison_upper, rbf, residual
+from matrices import B200, H100, dense, first_bad_pivot, from_fast_pass, poison_upper, rbf, residual
 from reference import judge
 
 FULL, FAST = 3e-7, 3e-4
@@ -69,7 +69,8 @@ def test_denormal_diagonals(n):
 )
 def test_dataflow(n, card, fast, express, resident):
     plan = Dataflow(Problem(1, n), card, fast, band=2, express=express).plan()
-    assert_factors(plan, dense(1, n), FAST if fast else FULL, resident=resident, seed=n)
+    factor = assert_factors(plan, dense(1, n), FAST if fast else FULL, resident=resident, seed=n)
+    assert from_fast_pass(factor) == [fast]
 
 
 @pytest.mark.parametrize(("n", "card", "express"), [(516, H100, True), (387, B200, False)])
@@ -77,6 +78,7 @@ def test_tall_tasks_give_the_same_bits(n, card, express):
     """The last pair of rows is ragged."""
     data, dataflow = dense(1, n), Dataflow(Problem(1, n), card, True, band=1 + express, express=express)
     factor = assert_factors(replace(dataflow, tall=True).plan(), data, FAST)
+    assert from_fast_pass(factor) == [True]
     assert torch.equal(factor, emulate(dataflow.plan(), data))
 
 

@@ -13,7 +13,7 @@ import torch
 from families import SANITIZED, built_plan
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
-from matrices import dense, rbf, residual
+from matrices import dense, from_fast_pass, rbf, residual
 
 pytestmark = pytest.mark.gpu
 
@@ -23,7 +23,7 @@ CASES = [
     ("cuda", 50, 512, {"family": "dataflow", "express": 0}),
     ("cuda", 9, 900, {"family": "dataflow", "fast": 0, "express": 0}),
     ("cuda", 3, 1412, {"family": "dataflow", "express": 1, "tall": 1, "band": 3}),
-    *((engine, 3, 1412, {"family": "panels", "width": 512, "tall": 1}) for engine in ("triton", "cute")),
+    *((engine, 3, 1412, {"family": "panels", "width": 384, "tall": 1}) for engine in ("triton", "cute")),
     *((engine, 5, 643, {"family": "panels", "width": 256, "fast": 0}) for engine in ("triton", "cute")),
 ]
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, (*case[:3], case[3]["family"]))))
@@ -37,6 +37,7 @@ def assert_repeatable(engine, batch, n, options, calls=1000, delays=False):
     inputs[1][-1] = rbf(1, n, "cuda")[0]  # in fast precision, every other call has a redo
     expected = [executor(data) for data in inputs]
     assert max(map(residual, inputs, expected)) < 5e-4
+    assert from_fast_pass(expected[0]) == [plan.name.endswith("fast")] * batch
     output = torch.empty_like(inputs[0])
     workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
     differences = torch.zeros((), dtype=torch.int64, device="cuda")
@@ -55,19 +56,20 @@ def test_alternating_inputs_give_the_same_bits(case, delays):
     assert_repeatable(*case, delays=delays)
 
 
-class TestWhileAnotherProcessKeepsTheGpuBusy:
-    @pytest.fixture(scope="class")
-    def rival(self):
-        script = (
-            "import time, torch; a = torch.randn(4096, 4096, device='cuda'); a @ a\n"
-            "print(flush=True); end = time.time() + 300\n"
-            "while time.time() < end: (a @ a).sum().item()"
-        )
-        with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
-            process.stdout.readline()
-            yield process
-            process.kill()
+@pytest.fixture(scope="class")
+def rival():
+    script = (
+        "import time, torch; a = torch.randn(4096, 4096, device='cuda'); a @ a\n"
+        "print(flush=True); end = time.time() + 300\n"
+        "while time.time() < end: (a @ a).sum().item()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        yield process
+        process.kill()
 
+
+class TestWhileAnotherProcessKeepsTheGpuBusy:
     @every_case
     def test_the_bits_stay_the_same(self, rival, case):
         assert_repeatable(*case)

@@ -17,8 +17,9 @@ from matrices import dense, first_bad_pivot, poison_upper, rbf, residual
 
 pytestmark = pytest.mark.gpu
 
-# Registers, one block, dataflow with and without express in both precisions, and the large route; aligned and not.
-ROUTES = [(5, 7), (9, 32), (3, 64), (3, 127), (3, 300), (40, 257), (3, 640), (3, 1001), (40, 512), (2, 20480)]
+# Registers, one block, and dataflow with and without express in both precisions; aligned and not.
+ROUTES = [(5, 7), (9, 32), (3, 64), (3, 127), (3, 300), (40, 257), (3, 640), (3, 1001), (40, 512)]
+ROUTES += [(40, 1100), (2, 23300)]  # tall tasks, and the large route
 every_route = pytest.mark.parametrize(("batch", "n"), ROUTES)
 
 

@@ -10,7 +10,7 @@ from fastchol.engines.base import Problem
 from fastchol.engines.cuda.plans import Dataflow
 from fastchol.engines.panels import panels_plan
 from fastchol.runtime.plan import Address, Buffer
-from matrices import H100, dense, rbf, residual
+from matrices import H100, dense, from_fast_pass, rbf, residual
 
 
 def array_at(address, dtype, *shape):
@@ -33,11 +33,14 @@ def numpy_update(update):
 
 
 @pytest.mark.parametrize(
-    ("make", "fast", "width", "limit"), [(dense, True, 256, 3e-4), (rbf, True, 128, 4e-7), (dense, False, 256, 4e-7)]
+    ("make", "fast", "width"), [(dense, True, 256), (dense, True, 384), (rbf, True, 128), (dense, False, 256)]
 )
-def test_panels_and_updates_make_the_factor(make, fast, width, limit):
+def test_panels_and_updates_make_the_factor(make, fast, width):
+    """The last two rows of tiles are one tall task. At a width of 384, the first panel ends between them."""
     data = make(1, 388) * 1e-12
     plan = panels_plan("numpy", Dataflow(Problem(1, 388), H100, fast, band=2 - fast, tall=fast), width, numpy_update)
     factor = emulate(plan, data)
-    assert residual(data, factor) < limit
+    stays_fast = fast and make is dense
+    assert from_fast_pass(factor) == [stays_fast]
+    assert residual(data, factor) < (3e-4 if stays_fast else 4e-7)
     assert not factor.triu(1).any()

@@ -323,8 +323,9 @@ DEVICE void finish_below(const Turn& turn, Block (&blocks)[HEIGHT][TILE_STEPS], 
     });
     warp_arrive(turn.mailbox().step_done[p]);
     stamp(turn, STEP + p, warp == 0);
-    if (PANELS && task.row >= turn.args.end)
-      each<HEIGHT>([&](int h) { export_operand(turn, task.row + h, warp, p, left[h]); });
+    each<HEIGHT>([&](int h) {
+      if (PANELS && task.row + h >= turn.args.end) export_operand(turn, task.row + h, warp, p, left[h]);
+    });
     each<HEIGHT>([&](int h) { advance<!FAST>(blocks[h], TILE_STEPS - 1 - p, left[h], step + block_below(0, 1)); });
     done();
     each<HEIGHT>([&](int h) { strips[h].store(p, joined<!FAST>(left[h])); });
