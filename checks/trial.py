@@ -77,6 +77,8 @@ def _time(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> tuple[float, torch.
     began = time.perf_counter()
     while len(times) < 4 or (len(times) < 14 and time.perf_counter() - began < 0.25):
         times.append(time_round(kernel, inputs, outputs) / 1e3)
+        if times[-1] > 1000:  # long calls back to back reach the card's power limit, which blurs a comparison
+            time.sleep(0.05)
     return statistics.median(times[len(times) // 2 :]), outputs[-1]
 
 

@@ -1,7 +1,7 @@
-"""Time the CuTe engine's candidates on one large matrix, and its updates against cuBLAS on the same panels.
+"""Time the CuTe engine's candidates on one large matrix, and its updates against Triton's and cuBLAS.
 
-A rate counts only the useful flops, those of the lower trapezoids. cuBLAS multiplies whole rectangles, and is spared
-reading the input.
+All three do the same panels. A rate counts only the useful flops, those of the lower trapezoids. cuBLAS multiplies
+whole rectangles, and is spared reading the input.
 """
 
 import argparse
@@ -19,9 +19,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "src"))
 
 from fastchol.engines.base import Problem
 from fastchol.engines.cute.engine import CuteEngine, CuteKernel
+from fastchol.engines.panels import Update
+from fastchol.engines.triton.update import update_launch, update_scratch_bytes
 from fastchol.runtime.device import Device, open_device
 from fastchol.runtime.executor import Executor
-from fastchol.runtime.plan import Address, Plan
+from fastchol.runtime.plan import Address, Launch, Plan
 
 EVENT: Any = torch.cuda.Event  # untyped
 
@@ -51,23 +53,31 @@ def dense_matrix(n: int) -> torch.Tensor:
 
 def measure(device: Device, plan: Plan, data: torch.Tensor) -> str:
     """One row of the table."""
-    n = data.shape[-1]
-    output, workspace = torch.empty_like(data), data.new_empty(plan.workspace_bytes, dtype=torch.uint8)
-    updates = [step for step in plan.launches if isinstance(step.kernel, CuteKernel)]
-    whole, alone = Executor(device, plan), Executor(device, replace(plan, launches=tuple(updates)))
-    total = microseconds(lambda: whole.run(data, output, workspace))
-    ours = microseconds(lambda: alone.run(data, output, workspace))
+    n, parts, card = data.shape[-1], 2 if plan.name.endswith("full") else 1, device.card
+    output = torch.empty_like(data)
+    workspace = data.new_empty(plan.workspace_bytes + update_scratch_bytes(card), dtype=torch.uint8)
 
+    def time_of(launches: Sequence[Launch]) -> float:
+        executor = Executor(device, replace(plan, launches=tuple(launches)))
+        return microseconds(lambda: executor.run(data, output, workspace))
+
+    updates = [step for step in plan.launches if isinstance(step.kernel, CuteKernel)]
     panels = [[word for word in update.arguments if isinstance(word, int)][2:4] for update in updates]
-    flops = sum(first * (end - first) * (2 * n - first - end + 1) for first, end in panels)
-    row = f"{total:8.0f} us, updates {ours:8.0f} us, {flops / ours / 1e6:4.0f} TFLOP/s"
-    if plan.name.endswith("full"):
-        return row
     operands = updates[0].arguments[2]
     assert isinstance(operands, Address)
-    p = workspace[operands.offset :][: 2 * n * n].view(torch.float16).view(n, n)
-    theirs = microseconds(lambda: [torch.mm(p[a:, :a], p[a:b, :a].T, out_dtype=torch.float32) for a, b in panels])
-    return f"{row}, cuBLAS {flops / theirs / 1e6:4.0f} TFLOP/s"
+    total = time_of(plan.launches)  # leaves the operands in the workspace
+    times = {
+        "CuTe": time_of(updates),
+        "Triton": time_of([update_launch(Update(1, n, a, b, n, parts, operands, True), card) for a, b in panels]),
+    }
+    if parts == 1:
+        p = workspace[operands.offset :][: 2 * n * n].view(torch.float16).view(n, n)
+        times["cuBLAS"] = microseconds(
+            lambda: [torch.mm(p[a:, :a], p[a:b, :a].T, out_dtype=torch.float32) for a, b in panels]
+        )
+    flops = sum(first * (end - first) * (2 * n - first - end + 1) for first, end in panels)
+    rates = ", ".join(f"{name} {flops / us / 1e6:4.0f}" for name, us in times.items())
+    return f"{total:8.0f} us, updates {times['CuTe']:8.0f} us; TFLOP/s: {rates}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
