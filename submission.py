@@ -3944,6 +3944,7 @@ class TritonEngine:
         if n <= TRITON_PANELS_ABOVE or not has_wide_products(card):
             return blocked
         panels = {**dataflow_options(problem, card), "family": "panels"}
+        panels["band"] = min(int(panels["band"]), 2 if n <= 20480 else 3)  # a panel leans on its pivot chain more
         choices = ((8192, 1), (4096, 1), (2048, 1), (2048, 0))
         return [*({**panels, "width": width, "fitted": fitted} for width, fitted in choices), *blocked]
 
@@ -3976,7 +3977,7 @@ SHIPPED_TABLES: dict[str, str] = {
  "format_version": 1,
  "note": "B200. Not measured on that card: it names only kernels whose source has also run on Hopper.",
  "rules": [
-  {"architecture": "sm_100", "dtype": "float32", "n": [11264, null], "engine": "triton"},
+  {"architecture": "sm_100", "dtype": "float32", "n": [13312, null], "engine": "triton"},
   {"architecture": "sm_100", "dtype": "float32", "precision": "full", "n": [8192, null], "engine": "triton", "options": {"family": "panels", "width": 8192, "fitted": 1}},
   {"architecture": "sm_100", "dtype": "float32", "batch": [4, null], "n": [8192, null], "engine": "triton", "options": {"family": "panels", "width": 8192, "fitted": 1}},
   {"architecture": "sm_100", "dtype": "float32", "engine": "cuda"}
@@ -3985,7 +3986,7 @@ SHIPPED_TABLES: dict[str, str] = {
 """,
     "h100.json": r"""{
  "format_version": 1,
- "note": "H100. The CUDA engine is the fastest up to about n = 16384 in fast precision, and 8192 in full.",
+ "note": "H100. The CUDA engine is the fastest up to about n = 20480 in fast precision, and 8192 in full.",
  "rules": [
   {"architecture": "sm_90", "dtype": "float32", "precision": "fast", "n": [23171, null], "engine": "cute"},
   {"architecture": "sm_90", "dtype": "float32", "precision": "fast", "n": [23171, null], "engine": "triton", "note": "without CuTe"},

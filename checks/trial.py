@@ -20,6 +20,7 @@ from reference import generate_input, ieee_products, judge, normal, ref_kernel, 
 from task import TestSpec
 
 JUDGED_UP_TO = 8192  # beyond, the leaderboard's checker takes seconds, and is far looser than the probes
+REST_CYCLES = 10**8  # on the GPU, since a host that has slept starts the next round late
 PROBE_LIMITS = {"fast": 2e-3, "full": 5e-5}
 
 
@@ -78,7 +79,7 @@ def _time(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> tuple[float, torch.
     while len(times) < 4 or (len(times) < 14 and time.perf_counter() - began < 0.25):
         times.append(time_round(kernel, inputs, outputs) / 1e3)
         if times[-1] > 1000:  # long calls back to back reach the card's power limit, which blurs a comparison
-            time.sleep(0.05)
+            torch.cuda._sleep(REST_CYCLES)  # type: ignore[no-untyped-call]
     return statistics.median(times[len(times) // 2 :]), outputs[-1]
 
 

@@ -30,6 +30,7 @@ class TritonEngine:
         if n <= TRITON_PANELS_ABOVE or not has_wide_products(card):
             return blocked
         panels = {**dataflow_options(problem, card), "family": "panels"}
+        panels["band"] = min(int(panels["band"]), 2 if n <= 20480 else 3)  # a panel leans on its pivot chain more
         choices = ((8192, 1), (4096, 1), (2048, 1), (2048, 0))
         return [*({**panels, "width": width, "fitted": fitted} for width, fitted in choices), *blocked]
 
