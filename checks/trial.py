@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -75,8 +74,7 @@ def _time(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> tuple[float, torch.
     """Microseconds a call, and the last output. The first half of the rounds is left out: they build the graphs."""
     times: list[float] = []
     outputs: list[torch.Tensor] = []
-    began = time.perf_counter()
-    while len(times) < 4 or (len(times) < 14 and time.perf_counter() - began < 0.25):
+    while len(times) < 4 or (len(times) < 14 and sum(times) * len(inputs) < 250_000):
         times.append(time_round(kernel, inputs, outputs) / 1e3)
         if times[-1] > 1000:  # long calls back to back reach the card's power limit, which blurs a comparison
             torch.cuda._sleep(REST_CYCLES)  # type: ignore[no-untyped-call]
