@@ -631,11 +631,12 @@ extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 4), 1) cholesky_dat
   __syncthreads();
   const Turn turn{args, shared};
   // The third warpgroup, half of it idle, gives the workers part of its 168 registers.
+  constexpr int GIFT = TALL && !WARPGROUPS ? 48 : 40;  // to each; mma.sync needs its operands in registers too
   if (warp < WORKERS) {
-    set_registers<208, true>();
+    set_registers<168 + GIFT, true>();
     run_worker(turn, warp);
   } else {
-    set_registers<88, false>();
+    set_registers<168 - 2 * GIFT, false>();
     if (warp == WORKERS) run_loader(turn, members);
     if (warp == WORKERS + 1) run_herald(turn, members);
   }
