@@ -4502,6 +4502,30 @@ class Executor:
         with self.device.current():
             return self.produce(source, layout, handle, captured)
 
+    def producer(self, layout: Layout) -> Callable[[int], torch.Tensor]:
+        """`produce` for one layout on CUDA's default handle, with a shorter path for a launch from input to output."""
+        first, *others = self.plan.launches
+        places = [(i, word) for i, word in enumerate(first.arguments) if isinstance(word, Address)]
+        if others or places != [(0, Address(Buffer.INPUT)), (1, Address(Buffer.OUTPUT))]:
+            return lambda source: self.produce(source, layout)
+        bound = BoundStep(first, self._steps[0].function)  # its own, so the handle stays the default
+        arguments = bound.point_at((0, 0, 0, 0))
+        index, lock, launch = self.device.index, self.device.lock, self.device.launch_kernel
+        current_index = torch._C._cuda_getDevice
+
+        def produce(source: int) -> torch.Tensor:
+            if current_index() == index:
+                output, words = _allocate(*layout), bound.words
+                with lock:
+                    words[0], words[1] = source, output.data_ptr()
+                    if not launch(*arguments):
+                        return output
+                del output
+            # The driver refuses a kernel whose context is not the thread's. This sets it, or raises any other error.
+            return self.produce(source, layout)
+
+        return produce
+
     def run(
         self,
         data: torch.Tensor,
@@ -4574,16 +4598,17 @@ ENTRY_PRECISION = os.environ.get("FASTCHOL_PRECISION", "fast")
 
 
 @functools.lru_cache(maxsize=512)
-def entry_route(shape: torch.Size, dtype: torch.dtype, index: int, offset: int) -> tuple[Executor | None, Layout]:
-    """Checks a kind of input once. The executor is for contiguous ones on a GPU that start `offset` past 16 bytes."""
+def entry_route(shape: torch.Size, dtype: torch.dtype, index: int, offset: int) -> Callable[[int], torch.Tensor] | None:
+    """Checks a kind of input once. The result factors contiguous ones on a GPU that start `offset` past 16 bytes."""
     if dtype != torch.float32:
         raise TypeError(f"expected a float32 tensor, got {dtype}")
     if len(shape) != 3 or shape[1] != shape[2]:
         raise ValueError(f"expected square matrices of shape (batch, n, n), got {tuple(shape)}")
     batch, n, _ = shape
-    served = index >= 0 and batch > 0 and n > 0
-    executor = executor_for(batch, n, dtype, ENTRY_PRECISION, offset == 0, index) if served else None
-    return executor, ((batch, n, n), (n * n, n, 1), dtype)
+    if index < 0 or batch == 0 or n == 0:
+        return None
+    executor = executor_for(batch, n, dtype, ENTRY_PRECISION, offset == 0, index)
+    return executor.producer(((batch, n, n), (n * n, n, 1), dtype))
 
 
 def custom_kernel(data: torch.Tensor) -> torch.Tensor:
@@ -4596,13 +4621,16 @@ def custom_kernel(data: torch.Tensor) -> torch.Tensor:
         raise TypeError(f"expected a float32 tensor, got {type(data).__name__}")
     contiguous = data.is_contiguous()
     source = data.data_ptr() if contiguous else 0
-    executor, layout = entry_route(data.shape, data.dtype, data.get_device(), source % 16)
-    if executor is None:
+    produce = entry_route(data.shape, data.dtype, data.get_device(), source % 16)
+    if produce is None:
         if not data.numel():
             return data.new_empty(data.shape)
         factor, failed = torch.linalg.cholesky_ex(data)
         return torch.where(failed[:, None, None] != 0, torch.nan, factor)
-    return executor.produce(source, layout) if contiguous else executor(data.contiguous())
+    if contiguous:
+        return produce(source)
+    packed = data.contiguous()
+    return produce(packed.data_ptr())
 
 
 def route_name(batch: int, n: int) -> str:

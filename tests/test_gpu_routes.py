@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import reference
 from fastchol.core import executor_for
 from fastchol.leaderboard import custom_kernel
 from fastchol.runtime.device import open_device
+from fastchol.runtime.launch import driver_result
 from matrices import dense, first_bad_pivot, poison_upper, rbf, residual
 
 pytestmark = pytest.mark.gpu
@@ -94,6 +96,30 @@ def test_one_hard_matrix_among_good_ones(batch, n):
     factor = custom_kernel(data)
     assert_right(data, factor)
     assert residual(data[1], factor[1]) < 2e-6
+
+
+@pytest.mark.parametrize("n", [32, 64, 640])
+@pytest.mark.parametrize("foreign", [False, True])
+def test_a_thread_with_no_context_or_another_one(n, foreign):
+    driver, late = open_device(0).driver, good(3, n)
+    data = torch.zeros_like(late)
+
+    def call():
+        context = foreign and driver_result(driver.cuCtxCreate(None, 0, driver_result(driver.cuDeviceGet(0))))
+        try:
+            with open_device(0).current():
+                custom_kernel(data)  # leaves torch's allocator the memory for the next call
+                torch.cuda._sleep(20_000_000)  # in any other context the kernel would see zeros
+                data.copy_(late)
+            if not foreign:
+                driver_result(driver.cuCtxSetCurrent(driver.CUcontext(0)))
+            return custom_kernel(data)
+        finally:
+            if foreign:
+                driver_result(driver.cuCtxDestroy(context))
+
+    with ThreadPoolExecutor(1) as pool:
+        assert_right(late, pool.submit(call).result())
 
 
 @pytest.mark.parametrize("shape", [(0, 32, 32), (0, 1024, 1024), (3, 0, 0), (0, 0, 0)])

@@ -1,17 +1,21 @@
-"""The compile cache and the graph cache, which need no GPU to go wrong."""
+"""The compile cache, the graph cache and the short launch path, which need no GPU to go wrong."""
 
+import ctypes
 import itertools
 import os
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from fastchol.runtime import executor
 from fastchol.runtime.compiler import BuildError, CudaKernel, cached_build
 from fastchol.runtime.graphs import GRAPH_LIMIT, GraphCache
 from fastchol.runtime.launch import BoundStep
-from fastchol.runtime.plan import Address, Buffer, Launch
+from fastchol.runtime.plan import Address, Buffer, Launch, Plan
 
 
 def kernel_of(body):
@@ -113,3 +117,30 @@ def test_the_graph_cache_is_bounded_and_can_be_emptied(graphs):
     assert len(driver.live) == len(cache) == GRAPH_LIMIT
     cache.clear()
     assert not driver.live
+
+
+@pytest.mark.parametrize(
+    ("current", "status", "third", "short"),
+    [(0, 0, 7, True), (1, 0, 7, False), (0, 400, 7, False), (0, 0, Address(Buffer.CONTROL), False)],
+    ids=["plain", "another GPU is current", "the driver refuses", "more addresses"],
+)
+def test_the_short_path_launches_or_hands_over(monkeypatch, current, status, third, short):
+    launched = []
+
+    def launch(configuration, function, parameters, extra):
+        words = ctypes.cast(parameters, ctypes.POINTER(ctypes.POINTER(ctypes.c_uint64)))
+        launched.append([words[i][0] for i in range(3)])
+        return status
+
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current, raising=False)
+    monkeypatch.setattr(executor, "_allocate", lambda sizes, strides, dtype: torch.empty(sizes, dtype=dtype))
+    monkeypatch.setattr(executor.Executor, "produce", lambda self, source, layout: source)
+    device = SimpleNamespace(index=0, lock=threading.RLock(), launch_kernel=launch, function=lambda *_: 1)
+    plan = Plan("one", (Launch(None, 1, 32, 0, (Address(Buffer.INPUT), Address(Buffer.OUTPUT), third)),))
+    produce = executor.Executor(device, plan).producer(((4,), (1,), torch.float32))
+    first, second = produce(100), produce(200)
+    if short:
+        assert launched == [[100, first.data_ptr(), 7], [200, second.data_ptr(), 7]]
+        assert first.data_ptr() != second.data_ptr()
+    else:
+        assert (first, second) == (100, 200)

@@ -2,28 +2,29 @@
 
 import functools
 import os
+from collections.abc import Callable
 
 import torch
 
 from fastchol.core import describe_problem, executor_for
 from fastchol.dispatch import choose_plan
 from fastchol.runtime.device import open_device
-from fastchol.runtime.executor import Executor, Layout
 
 ENTRY_PRECISION = os.environ.get("FASTCHOL_PRECISION", "fast")
 
 
 @functools.lru_cache(maxsize=512)
-def entry_route(shape: torch.Size, dtype: torch.dtype, index: int, offset: int) -> tuple[Executor | None, Layout]:
-    """Checks a kind of input once. The executor is for contiguous ones on a GPU that start `offset` past 16 bytes."""
+def entry_route(shape: torch.Size, dtype: torch.dtype, index: int, offset: int) -> Callable[[int], torch.Tensor] | None:
+    """Checks a kind of input once. The result factors contiguous ones on a GPU that start `offset` past 16 bytes."""
     if dtype != torch.float32:
         raise TypeError(f"expected a float32 tensor, got {dtype}")
     if len(shape) != 3 or shape[1] != shape[2]:
         raise ValueError(f"expected square matrices of shape (batch, n, n), got {tuple(shape)}")
     batch, n, _ = shape
-    served = index >= 0 and batch > 0 and n > 0
-    executor = executor_for(batch, n, dtype, ENTRY_PRECISION, offset == 0, index) if served else None
-    return executor, ((batch, n, n), (n * n, n, 1), dtype)
+    if index < 0 or batch == 0 or n == 0:
+        return None
+    executor = executor_for(batch, n, dtype, ENTRY_PRECISION, offset == 0, index)
+    return executor.producer(((batch, n, n), (n * n, n, 1), dtype))
 
 
 def custom_kernel(data: torch.Tensor) -> torch.Tensor:
@@ -36,13 +37,16 @@ def custom_kernel(data: torch.Tensor) -> torch.Tensor:
         raise TypeError(f"expected a float32 tensor, got {type(data).__name__}")
     contiguous = data.is_contiguous()
     source = data.data_ptr() if contiguous else 0
-    executor, layout = entry_route(data.shape, data.dtype, data.get_device(), source % 16)
-    if executor is None:
+    produce = entry_route(data.shape, data.dtype, data.get_device(), source % 16)
+    if produce is None:
         if not data.numel():
             return data.new_empty(data.shape)
         factor, failed = torch.linalg.cholesky_ex(data)
         return torch.where(failed[:, None, None] != 0, torch.nan, factor)
-    return executor.produce(source, layout) if contiguous else executor(data.contiguous())
+    if contiguous:
+        return produce(source)
+    packed = data.contiguous()
+    return produce(packed.data_ptr())
 
 
 def route_name(batch: int, n: int) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from fastchol.runtime.device import Device
 from fastchol.runtime.launch import BoundStep, pointer_argument
-from fastchol.runtime.plan import Plan
+from fastchol.runtime.plan import Address, Buffer, Plan
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes and strides, as plain tuples
 
@@ -49,6 +49,30 @@ class Executor:
                 return output
         with self.device.current():
             return self.produce(source, layout, handle, captured)
+
+    def producer(self, layout: Layout) -> Callable[[int], torch.Tensor]:
+        """`produce` for one layout on CUDA's default handle, with a shorter path for a launch from input to output."""
+        first, *others = self.plan.launches
+        places = [(i, word) for i, word in enumerate(first.arguments) if isinstance(word, Address)]
+        if others or places != [(0, Address(Buffer.INPUT)), (1, Address(Buffer.OUTPUT))]:
+            return lambda source: self.produce(source, layout)
+        bound = BoundStep(first, self._steps[0].function)  # its own, so the handle stays the default
+        arguments = bound.point_at((0, 0, 0, 0))
+        index, lock, launch = self.device.index, self.device.lock, self.device.launch_kernel
+        current_index = torch._C._cuda_getDevice
+
+        def produce(source: int) -> torch.Tensor:
+            if current_index() == index:
+                output, words = _allocate(*layout), bound.words
+                with lock:
+                    words[0], words[1] = source, output.data_ptr()
+                    if not launch(*arguments):
+                        return output
+                del output
+            # The driver refuses a kernel whose context is not the thread's. This sets it, or raises any other error.
+            return self.produce(source, layout)
+
+        return produce
 
     def run(
         self,
