@@ -2,6 +2,9 @@
 
 With no MODE: the tests, then the benchmarks. With a CASES_FILE: the leaderboard runner's protocol, on the file
 descriptor named by POPCORN_FD. docs/harness.md is the manual.
+
+The leaderboard's modes must run with only task.py and reference.py beside this file, so all their parts are here.
+Every other mode belongs in checks/.
 """
 
 import argparse

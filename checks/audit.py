@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from checks import Kernel, Shape, describe
 from checks.inputs import AuditInputs, Maker
+from eval import Kernel, Shape, describe
 from reference import Verdict, judge, ref_kernel
 from task import BENCHMARKS
 

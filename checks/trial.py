@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from checks import Kernel
-from eval import benchmark_inputs, time_round
+from eval import Kernel, benchmark_inputs, time_round
 from fastchol.dispatch import ENGINES, is_installed
 from fastchol.engines.base import Options, Problem
 from fastchol.runtime.compiler import BuildError

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from checks import Shape
 from checks.trial import Candidate, build, card_at_hand, measure, measure_torch
 from checks.worker import Worker, WorkerError
+from eval import Shape
 from fastchol.core import describe_problem
 from fastchol.dispatch import ENGINES, Routing, current_routing, find_route, table_architecture
 from fastchol.engines.base import Problem

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from checks import Kernel, Shape, describe
+from eval import Kernel, Shape, describe
 from reference import (
     decay,
     ieee_products,

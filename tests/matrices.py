@@ -8,6 +8,8 @@ A100 = Card((8, 0), 108, 166912)
 H100 = Card((9, 0), 132, 232448)
 B200 = Card((10, 0), 148, 232448)
 
+CONDS = {"dense": 2, "diagonal": 5, "spectrum": 5, "lowrank": 4, "rowscale": 4, "tridiagonal": 1}  # as in the 17 tests
+
 
 def dense(batch, n, seed=0, device="cpu"):
     x = torch.randn(batch, n, n, device=device, generator=torch.Generator(device).manual_seed(seed))

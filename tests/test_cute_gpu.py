@@ -10,11 +10,10 @@ from fastchol.runtime.compiler import BuildError
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
 from fastchol.runtime.plan import Address, Buffer, Plan
-from matrices import dense, rbf, residual
+from matrices import CONDS, dense, rbf, residual
 from reference import check_implementation, generate_input
 
 pytestmark = pytest.mark.gpu
-FAMILIES = {"dense": 2, "diagonal": 5, "spectrum": 5, "lowrank": 4, "rowscale": 4, "tridiagonal": 1}
 
 
 @pytest.fixture
@@ -71,7 +70,7 @@ def test_an_update_keeps_its_contract(device, parts, batch, n, first, end):
 @pytest.mark.parametrize("precision", ["fast", "full"])
 @pytest.mark.parametrize(("batch", "n"), [(5, 132), (3, 777), (2, 2304)])
 def test_passes_the_checker_on_every_family(device, precision, batch, n):
-    for case, cond in FAMILIES.items():
+    for case, cond in CONDS.items():
         data = generate_input(batch, n, cond, seed=n, case=case)
         passed, message = check_implementation(data, executor_for(device, data, precision)(data))
         assert passed, f"{case}: {message}"

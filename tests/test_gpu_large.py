@@ -8,11 +8,10 @@ from fastchol.dispatch import ENGINES
 from fastchol.engines.base import Problem
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
+from matrices import CONDS
 from reference import generate_input, judge
 
 pytestmark = pytest.mark.gpu
-
-CONDS = {"dense": 2, "diagonal": 5, "spectrum": 5, "lowrank": 3, "rowscale": 4, "tridiagonal": 1}
 
 
 @pytest.fixture(scope="module", params=[(n, case) for n in (8191, 16384, 24001) for case in CONDS], ids=str)
