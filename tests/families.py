@@ -34,9 +34,9 @@ SANITIZED = {
 }
 
 
-def built_plan(engine, batch, n, options, delays=False):
-    """In fast precision, unless the options say otherwise. Skips the test where the engine cannot run."""
-    card, problem = open_device(0).card, Problem(batch, n, precision="fast")
+def built_plan(engine, batch, n, options, delays=False, precision="fast"):
+    """Skips the test where the engine cannot run."""
+    card, problem = open_device(0).card, Problem(batch, n, precision=precision)
     if not ENGINES[engine].candidates(problem, card) or (options["family"] == "panels" and card.capability < (9, 0)):
         pytest.skip(f"{engine} {options['family']} does not serve this card")
     plan = ENGINES[engine].plan(problem, card, options)

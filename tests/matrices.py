@@ -18,6 +18,14 @@ def dense(batch, n, seed=0, device="cpu"):
     return a
 
 
+def good(batch, n, seed=0):
+    """Well-conditioned, and cheap to make at any size."""
+    x = torch.randn(batch, n, min(n, 512), device="cuda", generator=torch.Generator("cuda").manual_seed(seed))
+    a = x @ x.mT / x.shape[2]
+    a.diagonal(dim1=1, dim2=2).add_(1)
+    return a
+
+
 def rbf(batch, n, device="cpu"):
     """Ill-conditioned: fast precision's guard always flags it."""
     t = torch.linspace(0, 1, n, device=device)
@@ -29,6 +37,19 @@ def residual(data, factor):
     """The worst relative Frobenius residual in the batch, in float64; NaN if any factor has one."""
     data, factor = data.double(), factor.double()
     return ((factor @ factor.mT - data).norm(dim=(-2, -1)) / data.norm(dim=(-2, -1))).max().item()
+
+
+def probed_residual(data, factor):
+    """As `residual`, but along random vectors, which costs n^2 and little memory."""
+
+    def times(matrices, vectors):
+        rows = max(1, (1 << 27) // (len(matrices) * matrices.shape[2]))
+        return torch.cat([part.double() @ vectors for part in matrices.split(rows, 1)], 1)
+
+    probes = torch.randn(*data.shape[:2], 8, device="cuda", generator=torch.Generator("cuda").manual_seed(1)).double()
+    wanted = times(data, probes)
+    error = times(factor, times(factor.mT, probes)) - wanted
+    return (error.norm(dim=(1, 2)) / wanted.norm(dim=(1, 2))).max().item()
 
 
 def from_fast_pass(factor):

@@ -15,7 +15,7 @@ from fastchol.core import executor_for
 from fastchol.leaderboard import custom_kernel
 from fastchol.runtime.device import open_device
 from fastchol.runtime.launch import driver_result
-from matrices import dense, first_bad_pivot, poison_upper, rbf, residual
+from matrices import dense, first_bad_pivot, good, poison_upper, probed_residual, rbf, residual
 
 pytestmark = pytest.mark.gpu
 
@@ -25,20 +25,8 @@ ROUTES += [(40, 1100), (2, 23300)]  # tall tasks, and the large route
 every_route = pytest.mark.parametrize(("batch", "n"), ROUTES)
 
 
-def good(batch, n, seed=0):
-    """Well-conditioned, and cheap to make at any size."""
-    x = torch.randn(batch, n, min(n, 512), device="cuda", generator=torch.Generator("cuda").manual_seed(seed))
-    a = x @ x.mT / x.shape[2]
-    a.diagonal(dim1=1, dim2=2).add_(1)
-    return a
-
-
 def assert_right(data, factor):
-    """Compares L L' with A on random vectors, which costs n^2."""
-    probes = torch.randn(*data.shape[:2], 8, device="cuda", generator=torch.Generator("cuda").manual_seed(1))
-    wanted = data @ probes
-    error = (factor @ (factor.mT @ probes) - wanted).norm(dim=(1, 2)) / wanted.norm(dim=(1, 2))
-    assert error.max() < (5e-4 if data.shape[1] >= 512 else 5e-6)
+    assert probed_residual(data, factor) < (5e-4 if data.shape[1] >= 512 else 5e-6)
     assert not factor.triu(1).any() and (factor.diagonal(dim1=1, dim2=2) > 0).all()
 
 
