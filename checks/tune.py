@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import queue
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,6 +93,17 @@ def winner(outcomes: Sequence[Outcome]) -> Outcome | None:
     return best
 
 
+def contest(candidates: Sequence[Candidate], attempt: Callable[[Candidate], Outcome]) -> list[Outcome]:
+    """Tries each candidate, then those that the winner displaced once more: a disturbance can slow a whole trial."""
+    outcomes = [attempt(candidate) for candidate in candidates]
+    best = winner(outcomes)
+    for index, first in enumerate(outcomes[: outcomes.index(best) if best else 0]):
+        if first.us is not None:
+            second = attempt(first.candidate)
+            outcomes[index] = second if second.us is None or second.us < first.us else first
+    return outcomes
+
+
 def neighbourhood(size: int, tuned: Sequence[int], reach: float) -> Span:
     """The sizes within a factor `reach` of `size` that are, by ratio, no nearer to another tuned size."""
     lows = [math.isqrt(size * other) + 1 for other in tuned if other < size]
@@ -151,7 +162,7 @@ def run(shapes: Sequence[Shape], output: Path | None, seconds: float, with_torch
         for builder in builders:
             builder.close()
         for problem, candidates in listed.items():
-            results[problem] = [try_candidate(worker, candidate) for candidate in candidates]
+            results[problem] = contest(candidates, lambda candidate: try_candidate(worker, candidate))
             if with_torch and candidates:
                 with contextlib.suppress(WorkerError):  # its cell stays empty
                     torch_us[problem] = worker.call(measure_torch, problem)

@@ -63,6 +63,24 @@ def test_neighbourhoods_hold_their_points_and_never_overlap(tuned, reach):
     assert all(high < low for (_, high), (low, _) in itertools.pairwise(spans))
 
 
+@pytest.mark.parametrize(
+    ("readings", "kept", "best"),
+    [
+        ({"a": [40, 34], "b": [35]}, [34, 35], "a"),  # the default's first trial was disturbed
+        ({"a": [40, 45], "b": [None], "c": [35], "d": [36]}, [40, None, 35, 36], "c"),
+        ({"a": [40, None], "b": [35]}, [None, 35], "b"),
+        ({"a": [35], "b": [34.9], "c": [40]}, [35, 34.9, 40], "a"),
+        ({"a": [None]}, [None], None),
+    ],
+)
+def test_only_a_displaced_candidate_is_tried_again(readings, kept, best):
+    left = {name: list(times) for name, times in readings.items()}
+    outcomes = tune.contest(list(left), lambda name: tune.Outcome(name, left[name].pop(0)))
+    assert [outcome.us for outcome in outcomes] == kept
+    assert getattr(tune.winner(outcomes), "candidate", None) == best
+    assert not any(left.values())
+
+
 class ScriptedWorker(Worker):
     """MathDx's default is the quickest at n = 128 and hangs at 512. The others tie, but for Triton, which is absent."""
 
