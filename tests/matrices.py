@@ -1,5 +1,6 @@
 """Cards, inputs and an error measure that the kernel tests share."""
 
+import pytest
 import torch
 
 from fastchol.runtime.plan import Card
@@ -9,6 +10,12 @@ H100 = Card((9, 0), 132, 232448)
 B200 = Card((10, 0), 148, 232448)
 
 CONDS = {"dense": 2, "diagonal": 5, "spectrum": 5, "lowrank": 4, "rowscale": 4, "tridiagonal": 1}  # as in the 17 tests
+
+
+def make_room(needed_bytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < needed_bytes:
+        pytest.skip(f"needs {needed_bytes >> 30} GiB of free GPU memory")
 
 
 def dense(batch, n, seed=0, device="cpu"):

@@ -8,7 +8,7 @@ from fastchol.dispatch import ENGINES
 from fastchol.engines.base import Problem
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
-from matrices import CONDS, from_fast_pass, good, probed_residual
+from matrices import CONDS, from_fast_pass, good, make_room, probed_residual
 from reference import generate_input, judge
 
 pytestmark = pytest.mark.gpu
@@ -32,12 +32,6 @@ def factor_of(data, engine, choice, precision):
     workspace = torch.full((executor.plan.workspace_bytes,), 255, dtype=torch.uint8, device="cuda")
     executor.run(data, output, workspace)
     return output
-
-
-def make_room(needed_bytes):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < needed_bytes:
-        pytest.skip(f"needs {needed_bytes >> 30} GiB of free GPU memory")
 
 
 @every_route

@@ -15,7 +15,7 @@ from fastchol.core import executor_for
 from fastchol.leaderboard import custom_kernel
 from fastchol.runtime.device import open_device
 from fastchol.runtime.launch import driver_result
-from matrices import dense, first_bad_pivot, good, poison_upper, probed_residual, rbf, residual
+from matrices import dense, first_bad_pivot, good, make_room, poison_upper, probed_residual, rbf, residual
 
 pytestmark = pytest.mark.gpu
 
@@ -129,8 +129,7 @@ def test_empty_input(shape):
     ],
 )
 def test_huge_batches_and_more_than_2_to_the_31_entries(batch, n):
-    if torch.cuda.mem_get_info()[1] < 60 << 30:
-        pytest.skip("needs 60 GiB of GPU memory")
+    make_room(60 << 30)
     data = good(batch, n)
     assert_right(data, custom_kernel(data))
 

@@ -56,13 +56,13 @@ def test_a_cached_cubin_is_not_compiled_again(monkeypatch, tmp_path):
 
 COMPILE = """
 import sys
-from fastchol.engines.base import Problem
-from fastchol.engines.mathdx.engine import MathdxEngine
-from fastchol.runtime.plan import Card
-card, engine = Card((10, 0), 148, 232448), MathdxEngine()
+if sys.argv[1] == "float32":
+    from submission import Card, Problem, Routing, Rule, choose_plan
+else:
+    from fastchol.dispatch import Card, Problem, Routing, Rule, choose_plan
+card = Card((10, 0), 148, 232448)
 for n in map(int, sys.argv[2:]):
-    problem = Problem(2, n, sys.argv[1])
-    plan = engine.plan(problem, card, engine.candidates(problem, card)[0])
+    plan = choose_plan(Problem(2, n, sys.argv[1]), card, Routing((Rule("mathdx"),)))
     for kernel in dict.fromkeys(step.kernel for step in plan.launches):
         cubin = kernel.build(card.architecture)
         assert cubin[:4] == b"\\x7fELF" and b"sm_100a" in cubin and b".text." + kernel.entry.encode() in cubin
@@ -72,7 +72,7 @@ for n in map(int, sys.argv[2:]):
 
 @pytest.mark.skipif(not is_installed("mathdx"), reason="needs fastchol[mathdx]")
 def test_every_kernel_compiles_for_a_b200(tmp_path):
-    """Each kernel in each dtype, and for float32 every size that a ranked shape takes."""
+    """Each kernel in each dtype. For float32, every size that a ranked shape takes, and from submission.py."""
     environment = os.environ | {"FASTCHOL_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     if not ctypes.util.find_library("cuda"):
         source, library = TESTS / "driver_version.cpp", tmp_path / "libcuda.so.1"

@@ -10,7 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bundle
+from fastchol.dispatch import ENGINES, is_installed
+from fastchol.engines.base import Problem
 from fastchol.routes.table import ENGINE_NAMES, Rule, TableError, format_table, parse_table, read_table
+from fastchol.runtime.device import open_device
 
 # Every later release must read this text to these rules. Add cases; never change this one.
 VERSION_1 = """{"format_version": 1, "note": "every key", "rules": [
@@ -95,6 +98,22 @@ def test_a_table_selects_any_engine_in_the_bundle(tmp_path, engine, n):
     for card in (entry["Card"]((9, 0), 132, 232448), entry["Card"]((10, 0), 148, 232448)):
         assert entry["find_route"](entry["Problem"](1, n), card).engine == engine
         assert entry["find_route"](entry["Problem"](1, 8), card).engine == "cuda"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("engine", "n"), [("mathdx", 64), ("mathdx", 512), ("triton", 512), ("cute", 512)])
+def test_a_bundle_factors_with_the_engine_of_its_table(tmp_path, engine, n):
+    if not ENGINES[engine].candidates(Problem(4, n), open_device(0).card):
+        pytest.skip(f"{engine} does not serve this card")
+    table, output, report = tmp_path / "t.json", tmp_path / "entry.py", tmp_path / "report.json"
+    table.write_text(table_of({"engine": engine}))
+    assert bundle.main(["--routes", str(table), "--output", str(output)]) == 0
+    arguments = ["test", "--submission", output, "--shapes", str(n), "--json", report]
+    subprocess.run([sys.executable, bundle.ROOT / "eval.py", *arguments])
+    rows = json.loads(report.read_text())["tests"]
+    if not is_installed(engine) and f"fastchol[{engine}]" in rows[0].get("error", ""):
+        pytest.skip(f"needs fastchol[{engine}]")
+    assert all(row["passed"] and row["route"].startswith(engine) for row in rows), rows
 
 
 @pytest.mark.parametrize(

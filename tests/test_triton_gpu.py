@@ -10,7 +10,7 @@ from fastchol.engines.triton.engine import TritonEngine
 from fastchol.engines.triton.update import has_wide_products
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
-from matrices import dense, rbf, residual
+from matrices import dense, make_room, rbf, residual
 from reference import FAMILIES, check_implementation, generate_input
 
 pytest.importorskip("triton")
@@ -95,8 +95,7 @@ def test_the_scale_does_not_matter(n, scale):
 @pytest.mark.parametrize("family", ["blocked", "panels"])
 def test_entries_past_two_to_the_31(family):
     batch, n = 2100, 1024
-    if torch.cuda.mem_get_info()[0] < 40 << 30:
-        pytest.skip("needs 40 GiB of free GPU memory")
+    make_room(40 << 30)
     data = dense(1, n, device="cuda") * torch.linspace(1, 2, batch, device="cuda")[:, None, None]
     factor = executor(batch, n, "fast", family=family, width=512)(data)
     assert residual(data[-3:], factor[-3:]) < (5e-7 if family == "blocked" else 3e-4)
