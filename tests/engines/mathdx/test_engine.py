@@ -21,7 +21,7 @@ from matrices import A100, B200, H100, dense, residual
 from reference import FAMILIES, generate_input, judge
 
 ENGINE = MathdxEngine()
-TESTS = Path(__file__).parent
+HERE = Path(__file__).parent
 SMALL_CARD = Card((8, 9), 128, 101376)
 DTYPES = ("float32", "float64")
 # On an H100 these reach every compiled size, and both sides of a tile's edge.
@@ -75,7 +75,7 @@ def test_every_kernel_compiles_for_a_b200(tmp_path):
     """Each kernel in each dtype. For float32, every size that a ranked shape takes, and from submission.py."""
     environment = os.environ | {"FASTCHOL_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     if not ctypes.util.find_library("cuda"):
-        source, library = TESTS / "driver_version.cpp", tmp_path / "libcuda.so.1"
+        source, library = HERE / "driver_version.cpp", tmp_path / "libcuda.so.1"
         subprocess.run(["g++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True)
         environment["LD_LIBRARY_PATH"] = os.pathsep.join([str(tmp_path), os.environ.get("LD_LIBRARY_PATH", "")])
     runs = [

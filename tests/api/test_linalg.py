@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import fastchol
 from api_inputs import DEVICES, ROUTES, assert_near, definite
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def opinfo(name):

@@ -17,7 +17,7 @@ from api_inputs import DEVICES, assert_near, definite
 from fastchol.api import linalg
 from fastchol.api.op import CHECKED_OP, UNCHECKED_OP
 
-HERE = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 def loss(cholesky, x):
@@ -157,8 +157,8 @@ def test_meta_tensors():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_a_sharded_batch_on_two_processes(tmp_path):
-    environment = {**os.environ, "PYTHONPATH": str(HERE.parent / "src"), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, HERE / "api_rank.py", tmp_path / "store"]
+    environment = {**os.environ, "PYTHONPATH": str(TESTS.parent / "src"), "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, TESTS / "api_rank.py", tmp_path / "store"]
     ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
     try:
         assert [rank.wait(timeout=180) for rank in ranks] == [0, 0]
