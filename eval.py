@@ -1,10 +1,22 @@
 """Test and time a submission the way the `cholesky` leaderboard does.
 
-With no MODE: the tests, then the benchmarks. With a CASES_FILE: the leaderboard runner's protocol, on the file
-descriptor named by POPCORN_FD. docs/harness.md is the manual.
+With a CASES_FILE it speaks the leaderboard runner's protocol, on the file descriptor named by POPCORN_FD.
+docs/harness.md is the manual.
 
-The leaderboard's modes must run with only task.py and reference.py beside this file, so all their parts are here.
-Every other mode belongs in checks/.
+modes:
+  (none)       test, then benchmark
+  test         check the factors of the leaderboard's 17 test inputs
+  benchmark    time the 15 ranked shapes against torch, checking every round
+  leaderboard  the same, with the ranked run's longer limits
+  profile      make one call inside the NVTX range custom_kernel, for a profiler
+  audit        check the factors of hard but legal inputs, at ranked and ragged shapes
+  accuracy     compare full precision's solves, log-determinants and breakdowns with torch's
+  validate     run the organisers' application check, a natural-gradient logistic regression
+  tune         time every candidate of every engine, and write a route table of the winners
+  engines      time the route that each engine would take, and write no table
+
+The first four need only task.py and reference.py beside this file. The next three are handed to checks/, and the last
+two to the package in src/.
 """
 
 import argparse
@@ -19,14 +31,14 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 import torch
 
-from reference import FAMILIES, generate_input, judge, ref_kernel
-from task import BENCHMARKS, TESTS, TestSpec
+from reference import FAMILIES, describe, generate_input, judge, ref_kernel
+from task import BENCHMARKS, TESTS, Kernel, Shape, TestSpec
 
 EXIT_USAGE = 2
 EXIT_NO_DESCRIPTOR = 111
@@ -34,7 +46,7 @@ EXIT_WRONG_RESULT = 112
 EXIT_BAD_CASES = 113
 
 RUNNER_MODES = ("test", "benchmark", "leaderboard", "profile")
-CHECK_MODES = ("audit", "validate")
+CHECK_MODES = ("audit", "accuracy", "validate")
 TUNER_MODES = ("tune", "engines")
 
 INPUT_BYTES = 256 << 20  # a round reads about this much input, in at most MAX_INPUTS calls
@@ -45,8 +57,6 @@ FLUSH_BYTES = 256 << 20
 CPU_BENCHMARKS = [TestSpec(batch=2**16 // n**2, n=n, cond=2, seed=n) for n in (32, 64, 128, 256)]
 CPU_NOTICE = "No GPU found: this run uses CPU tensors. These are NOT the GPU kernels, and the times are not a score."
 
-Kernel = Callable[[torch.Tensor], torch.Tensor]
-Shape = tuple[int, int]  # batch, n
 ShapeFilter = Sequence[tuple[int | None, int]]  # a batch of None stands for any
 Report = dict[str, Any]
 
@@ -182,11 +192,11 @@ class Submission(NamedTuple):
     serves: Callable[[Shape], bool] = lambda shape: True
 
 
-def load_submission(path: Path, routed: bool = False) -> Submission:
-    """`routed` says that an engine or a route table was asked for, which the file must then honour."""
+def load_submission(path: Path, routed: bool = False, name: str = "submission") -> Submission:
+    """Imports the file as `name`. `routed` says that it must honour an engine or a route table that was asked for."""
     if not path.is_file():
         raise HarnessError(f"no submission at {path}")
-    loader = importlib.machinery.SourceFileLoader("submission", str(path))
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader, origin=str(path)))
     module.__file__ = str(path.resolve())
     sys.modules[loader.name] = module  # dataclasses and JIT compilers look a function's module up by name
@@ -228,12 +238,6 @@ def served(submission: Submission, shapes: Sequence[Shape]) -> list[Shape]:
 def served_cases(submission: Submission, cases: list[Case]) -> list[Case]:
     shapes = served(submission, [shape_of(case) for case in cases])
     return [case for case in cases if shape_of(case) in shapes]
-
-
-def describe(error: Exception) -> str:
-    """An error on one line, as the protocol needs it."""
-    text = str(error) if isinstance(error, WrongResult) else f"{type(error).__name__}: {error}"
-    return " ".join(text.split())
 
 
 # Testing and timing
@@ -372,6 +376,8 @@ def run_benchmark(submission: Submission, case: Case, budget: Budget, with_torch
         timing = time_kernel(submission.kernel, inputs, budget, check)
         torch_timing = time_kernel(ref_kernel, check.inputs, QUICK_BUDGET) if with_torch else None
         return Result(case, True, "", check.share, submission.route_name(*shape_of(case)), timing, torch_timing)
+    except WrongResult as error:
+        return Result(case, False, str(error))
     except Exception as error:
         return Result(case, False, describe(error))
 
@@ -503,7 +509,7 @@ def report_benchmarks(submission: Submission, cases: list[Case], budget: Budget,
 
 
 def report_check(mode: str, submission: Submission, wanted: ShapeFilter | None) -> Report:
-    """Run `audit` or `validate`. They live in `checks/`, which the leaderboard's four modes do without."""
+    """Hands a mode over to its module in `checks/`."""
     try:
         check = importlib.import_module(f"checks.{mode}")
     except ModuleNotFoundError as error:
@@ -536,17 +542,39 @@ def report_tuner(args: argparse.Namespace, shapes: Sequence[Shape]) -> Report:
 # The command line
 
 
+def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+    """Refuses a file that cannot be written, or that is, under any name, an input or another output."""
+    for index, output in enumerate(outputs):
+        try:
+            target = output.resolve()
+            if output.is_dir() or not output.parent.is_dir():
+                raise ValueError(f"expected a file name in an existing folder, got {output}")
+            for other in (*inputs, *outputs[:index]):
+                if target == other.resolve() or (output.exists() and other.exists() and output.samefile(other)):
+                    raise ValueError(
+                        f"writing {output} would overwrite {other}, which this run uses: name another file"
+                    )
+            if not output.exists():
+                target.touch()
+                target.unlink()
+            elif output.is_file():
+                output.open("a").close()
+        except (OSError, RuntimeError) as error:  # RuntimeError is a loop of links
+            raise ValueError(f"cannot write {output}: {error}") from error
+
+
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     modes = RUNNER_MODES + CHECK_MODES + TUNER_MODES
     default_submission = Path(__file__).with_name("submission.py")
     add = parser.add_argument
-    add("mode", nargs="?", choices=modes, type=str.lower, metavar="MODE", help=", ".join(modes))
+    add("mode", nargs="?", choices=modes, type=str.lower, metavar="MODE", help="one of the modes above")
     add("cases_file", nargs="?", type=Path, metavar="CASES_FILE", help="speak the runner's protocol on these cases")
     add("--submission", type=Path, default=default_submission, metavar="FILE", help="anyone's entry")
     add("--shapes", type=parse_shapes, metavar="LIST", help="only these shapes, as BATCHxN or N: 4096x32,512,3x100")
     add("--cases", type=Path, metavar="FILE", help="an ordinary report on the cases in FILE")
     add("--quick", action="store_true", help=f"time each shape for about {QUICK_BUDGET.wall_seconds} s")
+    add("--seconds", type=float, metavar="SECONDS", help="stop timing a shape after this long, checks included")
     add("--no-torch", action="store_true", help="do not time torch")
     add("--json", type=Path, metavar="FILE", help="also write the results to FILE")
     add("--engine", metavar="NAME", help="force cuda, triton, mathdx or cute, on the shapes that it serves")
@@ -560,15 +588,20 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--output is for tune")
     if not 0 < args.time_limit <= 86400:
         parser.error(f"--time-limit must be between 0 and 86400 seconds, got {args.time_limit:g}")
+    if args.seconds is not None and not args.seconds > 0:
+        parser.error(f"--seconds must be positive, got {args.seconds:g}")
     if args.mode in TUNER_MODES and args.cases_file:
         parser.error(f"{args.mode} takes its shapes from --shapes or --cases")
     if args.cases and args.cases_file:
         parser.error("give either CASES_FILE or --cases")
     if args.mode in CHECK_MODES and (args.cases or args.cases_file):
         parser.error(f"{args.mode} makes its own inputs and takes no cases file")
-    for flag, path in (("--json", args.json), ("--output", args.output)):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            parser.error(f"{flag} needs a file name in an existing folder, got {path}")
+    own = (Path(__file__).with_name(name) for name in ("eval.py", "reference.py", "task.py"))
+    inputs = (args.cases_file, args.cases, args.submission, args.routes, os.environ.get("FASTCHOL_ROUTES"), *own)
+    try:
+        check_outputs([path for path in (args.json, args.output) if path], [Path(path) for path in inputs if path])
+    except ValueError as error:
+        parser.error(str(error))
     return args
 
 
@@ -577,6 +610,8 @@ def evaluate(args: argparse.Namespace) -> Report:
     budget = RANKED_BUDGET if args.mode == "leaderboard" else BENCHMARK_BUDGET
     if args.quick or not on_gpu:
         budget = QUICK_BUDGET
+    if args.seconds:
+        budget = replace(budget, wall_seconds=args.seconds)
 
     sink = open_descriptor() if args.cases_file else None
     given = read_cases(path) if (path := args.cases_file or args.cases) else None
@@ -588,6 +623,8 @@ def evaluate(args: argparse.Namespace) -> Report:
     os.environ.update({name: str(value) for name, value in routing.items() if value})
     if args.mode in TUNER_MODES:
         return report_tuner(args, [shape_of(case) for case in benchmarks])
+    if args.mode == "accuracy":
+        os.environ.setdefault("FASTCHOL_PRECISION", "full")
     submission = load_submission(args.submission, routed=any(routing.values()))
     if sink:
         with sink:

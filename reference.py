@@ -11,6 +11,7 @@ from task import input_t, output_t
 EPS = 2.0**-23
 UPPER_TOLERANCE = 8  # in units of n * EPS * ||A||, in the matrix 1-norm
 RESIDUAL_TOLERANCE = 20
+PANEL = 2048  # columns; see `times_transpose`
 
 
 def default_device() -> torch.device:
@@ -135,6 +136,11 @@ class Verdict(NamedTuple):
     share: float | None = None
 
 
+def describe(error: Exception) -> str:
+    """An error on one line, as the runner's protocol needs it."""
+    return " ".join(f"{type(error).__name__}: {error}".split())
+
+
 def layout_error(data: input_t, output: object) -> str | None:
     """What keeps `output` from being a tensor like `data`, if anything does."""
     if not isinstance(output, torch.Tensor):
@@ -154,6 +160,20 @@ def _one_norm(matrices: torch.Tensor) -> torch.Tensor:
     return column_sums.amax(dim=-1).double()
 
 
+def times_transpose(factor: torch.Tensor) -> torch.Tensor:
+    """L·Lᵀ. A large lower triangular L goes panel by panel, which skips its zeros and up to five sixths of the work."""
+    n = factor.shape[-1]
+    if n <= 2 * PANEL or factor.triu(1).any():
+        return factor @ factor.mT
+    product = factor.new_empty(factor.shape)
+    for first in range(0, n, PANEL):
+        end = first + PANEL
+        panel = factor[..., first:, :end] @ factor[..., first:end, :end].mT
+        product[..., first:end, first:] = panel.mT
+        product[..., first:, first:end] = panel
+    return product
+
+
 def judge(data: input_t, output: output_t) -> Verdict:
     """Apply the leaderboard's four conditions to every matrix, and name the first matrix that misses one."""
     if error := layout_error(data, output):
@@ -164,7 +184,7 @@ def judge(data: input_t, output: output_t) -> Verdict:
     unit = data.shape[-1] * EPS * _one_norm(data)
     upper = _one_norm(output.triu(1)) / (UPPER_TOLERANCE * unit)
     with ieee_products():
-        residual = _one_norm((output @ output.mT).sub_(data)) / (RESIDUAL_TOLERANCE * unit)
+        residual = _one_norm(times_transpose(output).sub_(data)) / (RESIDUAL_TOLERANCE * unit)
     finite = output.isfinite().all(dim=-1).all(dim=-1)
     positive = (output.diagonal(dim1=-2, dim2=-1) > 0).all(dim=-1)
     # One transfer, so that a check synchronises once.

@@ -1,11 +1,14 @@
 """The `cholesky` leaderboard problem: its types, its 17 tests and its 15 ranked benchmarks."""
 
+from collections.abc import Callable
 from typing import NotRequired, TypeAlias, TypedDict
 
 import torch
 
 input_t: TypeAlias = torch.Tensor  # float32 (batch, n, n), symmetric positive definite
 output_t: TypeAlias = torch.Tensor  # the lower factors, with the input's shape, dtype and device
+Kernel: TypeAlias = Callable[[input_t], output_t]
+Shape: TypeAlias = tuple[int, int]  # batch, n
 
 
 class TestSpec(TypedDict):

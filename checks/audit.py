@@ -1,16 +1,22 @@
-"""`eval.py audit`: does a submission pass the leaderboard's checker on every input that torch clearly can factor?"""
+"""`eval.py audit`: does a submission pass the leaderboard's checker on every input that torch clearly can factor?
+
+Under `FASTCHOL_PRECISION=full`, its solves and log-determinants must also be about as accurate as torch's.
+"""
 
 import math
+import os
+import statistics
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from checks.errors import Exact
 from checks.inputs import AuditInputs, Maker
-from eval import Kernel, Shape, describe
-from reference import Verdict, judge, ref_kernel
-from task import BENCHMARKS
+from reference import EPS, Verdict, describe, judge, ref_kernel, times_transpose
+from task import BENCHMARKS, Kernel, Shape
 
 RAGGED_SHAPES: list[Shape] = [
     (7, 1),
@@ -32,15 +38,17 @@ GPU_SHAPES: list[Shape] = RAGGED_SHAPES + [(spec["batch"], spec["n"]) for spec i
 CPU_SHAPES: list[Shape] = [(7, 1), (16, 32), (8, 33), (4, 64), (3, 100), (2, 128), (1, 257)]
 
 FAILURES_SHOWN_PER_SHAPE = 5
+ERROR_LIMIT = 4  # on the geometric mean of a group's errors, over torch's
+ERRORS = ("solve", "log_determinant")
 
 
 class Outcome(NamedTuple):
-    """One input's fate. `ratio` is the submission's worst residual over torch's, where both passed."""
+    """One input's fate. `ratios` has the submission's residual and its `ERRORS` over torch's, where both passed."""
 
     name: str
     counted: bool
     verdict: Verdict
-    ratio: float | None = None
+    ratios: dict[str, float] | None = None
 
 
 def has_margin(data: torch.Tensor) -> bool:
@@ -54,9 +62,48 @@ def has_margin(data: torch.Tensor) -> bool:
 
 def true_residual(data: torch.Tensor, factor: torch.Tensor) -> float:
     """The worst ‖LLᵀ − A‖ / ‖A‖ in the 1-norm. In float64, as a float32 product's own error would be most of it."""
-    factor = factor.double()
-    error = (factor @ factor.mT).sub_(data).abs_().sum(-2).amax(-1)
+    error = times_transpose(factor.double()).sub_(data).abs_().sum(-2).amax(-1)
     return float((error / data.abs().sum(-2).amax(-1)).max())
+
+
+def error_ratios(data: torch.Tensor, factor: torch.Tensor, expected: torch.Tensor) -> dict[str, float]:
+    """The errors of `factor` over those of `expected`, as root mean squares over the batch.
+
+    An error that is small by luck says nothing, so both count as at least a floor. For the log-determinant that is
+    the size which torch's would have if its pivots' errors had independent signs.
+    """
+
+    def mean(errors: torch.Tensor) -> float:
+        return float(errors.square().mean().sqrt())
+
+    exact = Exact(data)
+    scatter = max(mean(exact.pivot_errors(expected)), EPS) * math.sqrt(data.shape[-1])
+    measures = ((exact.solve_error, EPS), (exact.log_determinant_error, scatter))
+    return {
+        name: max(mean(error(factor)), floor) / max(mean(error(expected)), floor)
+        for name, (error, floor) in zip(ERRORS, measures, strict=True)
+    }
+
+
+def group_limit(size: int) -> float:
+    """How large a geometric mean of `size` ratios may be.
+
+    Where one direction dominates an error, the ratio of two equally good results is Cauchy distributed, and its
+    logarithm has a standard deviation of π/2. Four standard errors of that are under `ERROR_LIMIT` from 21 inputs on.
+    """
+    return max(ERROR_LIMIT, math.exp(4 * (math.pi / 2) / math.sqrt(size)))
+
+
+def pool_errors(outcomes: Sequence[Outcome], error: str) -> dict[str, Any]:
+    """One error's ratios, pooled over each shape and over each kind of input."""
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        if outcome.ratios:
+            for group in outcome.name.split(" ", 1):
+                groups[group].append(outcome.ratios[error])
+    means = {group: statistics.geometric_mean(ratios) for group, ratios in groups.items()}
+    over = [group for group, mean in means.items() if not mean <= group_limit(len(groups[group]))]
+    return {"groups": {group: float(f"{mean:.3g}") for group, mean in means.items()}, "over_limit": over}
 
 
 def audit_input(kernel: Kernel, name: str, make: Maker) -> Outcome:
@@ -72,8 +119,8 @@ def audit_input(kernel: Kernel, name: str, make: Maker) -> Outcome:
     if expected is None or not (counted and verdict.passed):
         return Outcome(name, counted, verdict)
     # Torch can be exact, on a diagonal matrix for one, so its residual is taken as at least eps·‖A‖.
-    floor = torch.finfo(torch.float32).eps
-    return Outcome(name, counted, verdict, true_residual(data, factor) / max(true_residual(data, expected), floor))
+    residual = true_residual(data, factor) / max(true_residual(data, expected), EPS)
+    return Outcome(name, counted, verdict, {"residual": residual} | error_ratios(data, factor, expected))
 
 
 def audit_shape(kernel: Kernel, batch: int, n: int) -> list[Outcome]:
@@ -82,9 +129,11 @@ def audit_shape(kernel: Kernel, batch: int, n: int) -> list[Outcome]:
     outcomes = [audit_input(kernel, f"{batch}x{n} {name}", make) for name, make in makers.items()]
     report = summarise(outcomes)
     worst = report["worst_residual_ratio"]
+    means = (report[f"{error}_ratios"]["groups"].get(f"{batch}x{n}") for error in ERRORS)
+    ratios = "".join(f"{format(value, '.1f') if value else '-':>15}" for value in (worst and worst["value"], *means))
     print(
         f"{f'{batch}x{n}':>10}{report['counted']:>9}{len(report['failures']):>8}{report['borderline']:>12}"
-        f"{format(worst['value'], '.1f') if worst else '-':>16}{time.perf_counter() - began:>9.1f}",
+        f"{ratios}{time.perf_counter() - began:>9.1f}",
         flush=True,
     )
     for failure in report["failures"][:FAILURES_SHOWN_PER_SHAPE]:
@@ -106,15 +155,17 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "passed": not failures,
         "counted": len(counted),
         "failures": failures,
-        "worst_residual_ratio": worst([(outcome.ratio or 0.0, outcome.name) for outcome in passes]),
+        "worst_residual_ratio": worst([(each.ratios["residual"], each.name) for each in passes if each.ratios]),
         "worst_tolerance_share": worst([(outcome.verdict.share or 0.0, outcome.name) for outcome in passes]),
         "borderline": len(borderline),
         "borderline_failures": [outcome.name for outcome in borderline if not outcome.verdict.passed],
+        **{f"{error}_ratios": pool_errors(outcomes, error) for error in ERRORS},
     }
 
 
 def run(kernel: Kernel, shapes: Sequence[Shape]) -> dict[str, Any]:
-    print(f"{'shape':>10}{'counted':>9}{'failed':>8}{'borderline':>12}{'residual/torch':>16}{'seconds':>9}")
+    ratios = "".join(f"{f'{name}/torch':>15}" for name in ("residual", "solve", "log-det"))
+    print(f"{'shape':>10}{'counted':>9}{'failed':>8}{'borderline':>12}{ratios}{'seconds':>9}")
     report = summarise([outcome for batch, n in shapes for outcome in audit_shape(kernel, batch, n)])
     print(f"\n{len(report['failures'])} failures on {report['counted']} counted inputs")
     if ratio := report["worst_residual_ratio"]:
@@ -123,4 +174,16 @@ def run(kernel: Kernel, shapes: Sequence[Shape]) -> dict[str, Any]:
         print(f"Worst passing residual against the tolerance: {share['value']:.1%}, on {share['name']}")
     missed = len(report["borderline_failures"])
     print(f"{report['borderline']} borderline inputs do not count; the submission fails {missed} of them")
+    report["errors_judged"] = os.environ.get("FASTCHOL_PRECISION") == "full"
+    for error in ERRORS:
+        groups, over = (report[f"{error}_ratios"][key] for key in ("groups", "over_limit"))
+        label = error.replace("_", "-")
+        if groups:
+            group = max(groups, key=groups.get)
+            print(f"Worst mean {label} error against torch's: {groups[group]:g}x, on {group}")
+        if over and report["errors_judged"]:
+            print(f"FAIL {label} errors: {'; '.join(f'{group} {groups[group]:g}x' for group in over)}")
+            report["passed"] = False
+    if not report["errors_judged"]:
+        print("These two errors are judged only under FASTCHOL_PRECISION=full")
     return report

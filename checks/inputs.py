@@ -1,5 +1,6 @@
 """The audit's inputs: the leaderboard's families at every condition, and matrices that break low-precision kernels."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property, partial
 
@@ -60,6 +61,8 @@ class AuditInputs:
             makers[f"outliers {samples}n samples"] = partial(self.outliers, max(1, int(samples * self.n)))
         for common, own in ((1.05, 0.02), (1.05, 0.1), (0.7, 0.001)):
             makers[f"equicorrelated {common} + {own}"] = partial(self.equicorrelated, common, own)
+        makers["gram"] = self.gram
+        makers["network"] = self.network
         for kind in ("orthogonal", "projector", "two-valued"):
             for leading in (1, 0.1, 1e-4):
                 makers[f"coupled {kind}, leading block {leading}"] = partial(self.coupled, kind, leading)
@@ -111,6 +114,22 @@ class AuditInputs:
         with ieee_products():
             gram = symmetrised(x.mT @ x)
         return shift_diagonal(gram, 0.01 * gram.diagonal(dim1=-2, dim2=-1).mean(dim=-1, keepdim=True))
+
+    def gram(self) -> torch.Tensor:
+        """XXᵀ with 32 spare columns and no damping, whose last pivots show any bias in the updates."""
+        x = normal(seeded_generator(self.n), self.batch, self.n, self.n + 32)
+        with ieee_products():
+            return symmetrised(x @ x.mT)
+
+    def network(self) -> torch.Tensor:
+        """A square grid of resistors with a small leak to ground: sparse, and ill-conditioned with no small pivot."""
+        generator = seeded_generator(self.n)
+        links = torch.zeros(self.batch, self.n, self.n, device=self.device)
+        for offset in (1, math.isqrt(self.n)):
+            band = links.diagonal(-offset, dim1=-2, dim2=-1)
+            band -= normal(generator, *band.shape).exp_()
+        links = symmetrised(links)
+        return shift_diagonal(links, 1e-3 - links.sum(-1))
 
     def equicorrelated(self, common: float, own: float) -> torch.Tensor:
         """common·ones + own·I, whose rounding errors line up instead of cancelling."""

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from eval import Kernel, Shape, describe
 from reference import (
     decay,
+    describe,
     ieee_products,
     layout_error,
     normal,
@@ -20,6 +20,7 @@ from reference import (
     shift_diagonal,
     symmetrised,
 )
+from task import Kernel, Shape
 
 GPU_SHAPES: list[Shape] = [(4096, 32), (1024, 64), (256, 128), (64, 256), (16, 512), (4, 1024), (2, 2048), (1, 4096)]
 CPU_SHAPES: list[Shape] = [(64, 32), (16, 64), (4, 128), (1, 256)]

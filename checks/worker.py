@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from eval import describe
+from reference import describe
 
 
 class WorkerError(Exception):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import reference
 from reference import EPS, FAMILIES, check_implementation, default_device, generate_input, judge, ref_kernel
 from task import BENCHMARKS, TESTS
 
@@ -149,3 +150,11 @@ def test_the_check_neither_uses_nor_changes_a_submissions_tf32_setting():
         assert matmul.fp32_precision == "tf32"
     finally:
         matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize("above", [0, 1e-3])
+def test_the_product_by_panels_is_the_whole_product(monkeypatch, above):
+    monkeypatch.setattr(reference, "PANEL", 8)
+    factor = torch.randn(2, 37, 37, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).tril()
+    factor[1, 0, 36] = above
+    torch.testing.assert_close(reference.times_transpose(factor), factor @ factor.mT)

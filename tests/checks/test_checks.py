@@ -1,13 +1,14 @@
 """The audit and the application check tell a sound kernel from a sloppy one."""
 
 import json
+import math
 import sys
 
 import pytest
 import torch
 
 import eval as harness
-from checks import audit, validate
+from checks import accuracy, audit, validate
 from checks.inputs import HARD_FEW, AuditInputs
 from reference import default_device, generate_input, ref_kernel
 
@@ -96,6 +97,65 @@ def test_an_exception_is_a_failure_and_the_audit_goes_on():
     assert 0 < len(report["failures"]) < report["counted"]
 
 
+def shifted(share):
+    """A factorization whose every Schur complement is off by `share` of the diagonal, as truncated sums leave it."""
+    return lambda data: accuracy.factor_or_nan(
+        data.double() + share * data.diagonal(dim1=1, dim2=2).diag_embed()
+    ).float()
+
+
+def reordered(data):
+    """As good as torch, with other roundings."""
+    return ref_kernel(data * 9) / 3
+
+
+@pytest.mark.parametrize(("precision", "passed"), [("full", False), ("fast", True)])
+def test_a_bias_within_the_tolerance_fails_the_audit_in_full_precision_only(monkeypatch, precision, passed):
+    monkeypatch.setenv("FASTCHOL_PRECISION", precision)
+    report = audit.run(shifted(2e-6), [(2, 64)])
+    assert (report["failures"], report["passed"]) == ([], passed)
+    assert "2x64" in report["log_determinant_ratios"]["over_limit"]
+    assert "2x64" in report["solve_ratios"]["over_limit"]
+
+
+def test_other_roundings_pass_the_audit_even_one_matrix_at_a_time(monkeypatch):
+    monkeypatch.setenv("FASTCHOL_PRECISION", "full")
+    assert audit.run(reordered, [(1, 33), (1, 64)])["passed"]
+
+
+def test_a_small_group_is_allowed_its_luck():
+    assert audit.group_limit(1) > 500 > audit.group_limit(6) > audit.group_limit(21) == audit.ERROR_LIMIT
+
+
+# Solves, log-determinants and breakdowns
+
+
+def test_the_errors_of_a_scaled_factor():
+    data = generate_input(3, 20, 2, 0)
+    exact, factor = accuracy.Exact(data), torch.linalg.cholesky(data.double()) * 1.01
+    assert exact.solve_error(factor).tolist() == pytest.approx([1 - 1.01**-2] * 3)
+    assert exact.log_determinant_error(factor).tolist() == pytest.approx([40 * math.log(1.01)] * 3)
+
+
+def test_torch_meets_its_own_bar_on_matrices_that_reach_its_limit():
+    report = accuracy.run(accuracy.factor_or_nan, [(32, 60), (16, 128)])
+    assert report["passed"]
+    assert 0 < report["total_breakdowns"]["failed"] < report["total_breakdowns"]["matrices"] / 2
+
+
+def test_a_bias_upwards_fails_on_gram_matrices_and_one_downwards_breaks_down():
+    upwards, downwards = (accuracy.run(shifted(share), [(32, 60)]) for share in (2e-6, -2e-6))
+    assert not any(row["passed"] for row in upwards["gram"])
+    assert upwards["total_breakdowns"]["passed"]
+    assert not downwards["total_breakdowns"]["passed"] and not downwards["breakdowns"][0]["passed"]
+
+
+def test_a_factor_that_is_not_finite_fails_and_leaves_valid_json():
+    report = accuracy.run(lambda data: data * torch.nan, [(4, 8)])
+    assert not report["passed"]
+    assert json.loads(json.dumps(report, allow_nan=False))["gram"][0]["solve"] is None
+
+
 # The application check
 
 
@@ -165,12 +225,13 @@ def test_validate_refuses_a_wrapper_around_torch():
 @pytest.fixture
 def identity_entry(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("FASTCHOL_PRECISION", "full")
     (tmp_path / "entry.py").write_text("def custom_kernel(data):\n    return data\n")
     yield ["--submission", str(tmp_path / "entry.py")]
     sys.modules.pop("submission", None)
 
 
-@pytest.mark.parametrize("mode", ["audit", "validate"])
+@pytest.mark.parametrize("mode", ["audit", "accuracy", "validate"])
 def test_eval_runs_a_check_on_anyones_entry(identity_entry, tmp_path, mode):
     assert harness.main([mode, *identity_entry, "--shapes", "2x8", "--json", str(tmp_path / "out.json")]) == 112
     report = json.loads((tmp_path / "out.json").read_text())
