@@ -1,5 +1,7 @@
 """Cards, inputs and an error measure that the kernel tests share."""
 
+import os
+
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ CONDS = {"dense": 2, "diagonal": 5, "spectrum": 5, "lowrank": 4, "rowscale": 4, 
 
 
 def make_room(needed_bytes):
+    assert needed_bytes <= 4 << 30 or "PYTEST_XDIST_WORKER" not in os.environ, "mark this test `alone`"
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < needed_bytes:
         pytest.skip(f"needs {needed_bytes >> 30} GiB of free GPU memory")

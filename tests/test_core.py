@@ -21,8 +21,9 @@ pytestmark = pytest.mark.gpu
 
 # Registers, one block, and dataflow with and without express in both precisions; aligned and not.
 ROUTES = [(5, 7), (9, 32), (3, 64), (3, 127), (3, 300), (40, 257), (3, 640), (3, 1001), (40, 512)]
-ROUTES += [(40, 1100), (2, 23300)]  # tall tasks, and the large route
-every_route = pytest.mark.parametrize(("batch", "n"), ROUTES)
+ROUTES += [(40, 1100)]  # tall tasks
+LARGE_ROUTE = pytest.param(2, 23300, marks=pytest.mark.alone)
+every_route = pytest.mark.parametrize(("batch", "n"), [*ROUTES, LARGE_ROUTE])
 
 
 def assert_right(data, factor):
@@ -76,7 +77,7 @@ def test_results_survive_later_calls_and_follow_new_contents(batch, n):
     assert watched() is None
 
 
-@pytest.mark.parametrize(("batch", "n"), [shape for shape in ROUTES if shape[1] >= 512])
+@pytest.mark.parametrize(("batch", "n"), [shape for shape in ROUTES if shape[1] >= 512] + [LARGE_ROUTE])
 def test_one_hard_matrix_among_good_ones(batch, n):
     data = good(batch, n)
     data[1] = rbf(1, n, "cuda")[0]
@@ -115,6 +116,7 @@ def test_empty_input(shape):
     assert custom_kernel(torch.empty(shape, device="cuda")).shape == shape
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("batch", "n"),
     [
@@ -168,6 +170,7 @@ def test_out_of_memory_is_torchs_error_and_the_next_call_works():
     assert_right(data, custom_kernel(data))
 
 
+@pytest.mark.alone
 def test_memory_stays_level_over_changing_shapes_and_addresses():
     pool = torch.zeros(1 << 22, device="cuda")
 

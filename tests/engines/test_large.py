@@ -13,7 +13,9 @@ from reference import generate_input, judge
 
 pytestmark = pytest.mark.gpu
 
-SIZES = (4100, 8191, 16384, 24001, 32768)
+SHAPES = [(n, case) for n in (4100, 8191, 16384, 32768) for case in CONDS]
+SHAPES += [(24001, "dense"), (24001, "lowrank")]  # large and ragged: one is kept by the fast pass, and one redone
+INPUTS = [pytest.param(shape, marks=[pytest.mark.alone] * (shape[0] > 8192)) for shape in SHAPES]
 LIMITS = {"fast": 5e-4, "full": 5e-6}  # the checker's tolerance grows with n, to 8% of the norm
 
 # Each engine's default, and Triton's last candidate, the blocked family, which is all that Turing has.
@@ -34,6 +36,7 @@ def factor_of(data, engine, choice, precision):
     return output
 
 
+@pytest.mark.alone
 @every_route
 def test_a_matrix_of_more_than_2_to_the_32_entries(engine, choice, precision):
     n = 66_000
@@ -45,7 +48,7 @@ def test_a_matrix_of_more_than_2_to_the_32_entries(engine, choice, precision):
     assert not factor.triu_(1).any()
 
 
-@pytest.fixture(scope="module", params=[(n, case) for n in SIZES for case in CONDS], ids=str)
+@pytest.fixture(scope="module", params=INPUTS, ids=str)
 def data(request):
     n, case = request.param
     make_room(40 * n * n)

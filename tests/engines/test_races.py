@@ -69,6 +69,7 @@ def rival():
         process.kill()
 
 
+@pytest.mark.alone
 class TestWhileAnotherProcessKeepsTheGpuBusy:
     @every_case
     def test_the_bits_stay_the_same(self, rival, case):

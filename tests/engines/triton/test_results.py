@@ -92,6 +92,7 @@ def test_the_scale_does_not_matter(n, scale):
     assert residual(data, executor(2, n)(data)) < (1e-5 if scale < 2.0**-126 else 5e-7)
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("family", ["blocked", "panels"])
 def test_entries_past_two_to_the_31(family):
     batch, n = 2100, 1024
