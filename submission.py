@@ -16,19 +16,143 @@ import json
 import math
 import os
 import re
+import struct
 import tempfile
 import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from itertools import accumulate, pairwise
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import torch
+
+
+# ======================================================================================================================
+# fastchol.routes.table
+#
+# The route table's format. It imports only the standard library, so that the bundler can load it without torch.
+# ======================================================================================================================
+
+TABLE_VERSION = 1
+ENGINE_NAMES = ("cuda", "triton", "mathdx", "cute")
+FACTORIZATION = "cholesky"  # the operation of a problem, or of a rule, that names none
+
+Span = tuple[int, int | None]  # both ends included; None leaves the top open
+
+
+class TableError(ValueError):
+    """A route table that cannot be used. The message names the file and the rule."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An engine and its options, for the problems that meet every condition. One that is left out always holds."""
+
+    engine: str
+    options: Mapping[str, int | str] = field(default_factory=dict)  # empty: the engine's default
+    architecture: str | None = None
+    dtype: str | None = None
+    precision: str | None = None
+    batch: Span = (1, None)
+    n: Span = (1, None)
+    note: str = ""
+    operation: str = FACTORIZATION
+
+    def covers(self, architecture: str, dtype: str, precision: str, batch: int, n: int) -> bool:
+        """Whether such a problem of the rule's operation meets the conditions."""
+        labels = ((self.architecture, architecture), (self.dtype, dtype), (self.precision, precision))
+        return all(wanted in (None, actual) for wanted, actual in labels) and all(
+            low <= size <= (high or size) for (low, high), size in ((self.batch, batch), (self.n, n))
+        )
+
+
+def _is_span(value: Any) -> bool:
+    if not isinstance(value, list) or len(value) != 2:
+        return False
+    low, high = value
+    return type(low) is int and low >= 1 and (high is None or (type(high) is int and high >= low))
+
+
+_SPAN_FORM = "[lowest, highest] with 1 <= lowest <= highest, or [lowest, null]"
+_RULE_KEYS: dict[str, tuple[Any, str]] = {  # a test for each key's value, and what it expects
+    "operation": (lambda value: isinstance(value, str) and value.isidentifier(), 'a name, such as "cholesky"'),
+    "architecture": (
+        lambda value: isinstance(value, str) and re.fullmatch(r"sm_[0-9]{2,3}", value),
+        'a compute capability with no suffix, such as "sm_90" or "sm_100"',
+    ),
+    "dtype": (lambda value: value in ("float32", "float64"), '"float32" or "float64"'),
+    "precision": (lambda value: value in ("fast", "full"), '"fast" or "full"'),
+    "batch": (_is_span, _SPAN_FORM),
+    "n": (_is_span, _SPAN_FORM),
+    "engine": (lambda value: value in ENGINE_NAMES, f"one of {', '.join(ENGINE_NAMES)}"),
+    "options": (
+        lambda value: isinstance(value, dict) and all(type(each) in (int, str) for each in value.values()),
+        "an object of integers and strings",
+    ),
+    "note": (lambda value: isinstance(value, str), "a string"),
+}
+
+
+def _parse_rule(entry: Any, where: str) -> Rule:
+    if not isinstance(entry, dict) or "engine" not in entry:
+        raise TableError(f'{where}: expected an object with an "engine", got {json.dumps(entry)}')
+    for key, value in entry.items():
+        if key not in _RULE_KEYS:
+            raise TableError(f"{where}: unknown key {key!r}: expected one of {', '.join(_RULE_KEYS)}")
+        accepts, expected = _RULE_KEYS[key]
+        if not accepts(value):
+            raise TableError(f"{where}: {key} must be {expected}, got {json.dumps(value)}")
+    entry.update({key: tuple(entry[key]) for key in ("batch", "n") if key in entry})
+    return Rule(**entry)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"the key {max(keys, key=keys.count)!r} is given twice")
+    return dict(pairs)
+
+
+def parse_table(text: str, origin: str) -> tuple[Rule, ...]:
+    """The rules of a table, in order. One bad rule refuses the whole table; `origin` names it in the error."""
+    try:
+        table = json.loads(text.removeprefix("\ufeff"), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise TableError(f"{origin} is not valid JSON: {error}") from error
+    if not isinstance(table, dict) or type(table.get("format_version")) is not int:
+        raise TableError(f'{origin} is not a route table: expected an object with an integer "format_version"')
+    if table["format_version"] != TABLE_VERSION:
+        raise TableError(
+            f"{origin} has format version {table['format_version']}, and this release reads version {TABLE_VERSION}: "
+            "upgrade fastchol, or tune again"
+        )
+    if unknown := sorted(table.keys() - {"format_version", "note", "rules"}):
+        raise TableError(f"{origin}: unknown key {unknown[0]!r}: expected format_version, note or rules")
+    if not isinstance(table.get("rules"), list):
+        raise TableError(f'{origin}: expected a list under "rules"')
+    return tuple(_parse_rule(entry, f"{origin}, rule {number}") for number, entry in enumerate(table["rules"], 1))
+
+
+def read_table(path: Path) -> tuple[Rule, ...]:
+    """The rules in a file."""
+    try:
+        text = path.read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise TableError(f"cannot read the route table {path} as UTF-8 text: {error}") from error
+    return parse_table(text, str(path))
+
+
+def format_table(rules: Sequence[Rule], note: str = "") -> str:
+    """The text of a table, one rule a line."""
+    blank = vars(Rule(""))
+    entries = ({key: vars(rule)[key] for key in _RULE_KEYS if vars(rule)[key] != blank[key]} for rule in rules)
+    lines = ",".join(f"\n  {json.dumps(entry)}" for entry in entries)
+    return f'{{\n "format_version": {TABLE_VERSION},\n "note": {json.dumps(note)},\n "rules": [{lines}\n ]\n}}\n'
 
 
 # ======================================================================================================================
@@ -63,6 +187,24 @@ class Kernel(Protocol):
         """The cubin, from the on-disk cache if it is there. Needs no GPU; raises `BuildError`."""
 
 
+@dataclass(frozen=True)
+class Layout:
+    """A densely packed batch of matrices, vectors or numbers: one input or output of a plan."""
+
+    batch: int
+    shape: tuple[int, ...]  # of one member of the batch
+    dtype: str
+    column_major: bool = False  # of each matrix
+
+    def sizes_and_strides(self, batch_shape: Sequence[int] | None = None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of such a tensor, whose batch has one dimension unless `batch_shape` says otherwise."""
+        sizes = (*((self.batch,) if batch_shape is None else batch_shape), *self.shape)
+        strides = [math.prod(sizes[dimension + 1 :]) for dimension in range(len(sizes))]
+        if self.column_major:
+            strides[-2:] = 1, sizes[-2]
+        return sizes, tuple(strides)
+
+
 class Buffer(Enum):
     """The memory that a launch can point to."""
 
@@ -77,28 +219,45 @@ class Address:
     """A kernel argument that is known only at call time."""
 
     buffer: Buffer
-    offset: int = 0
+    offset: int = 0  # in bytes
+    index: int = 0  # which of the plan's inputs, or of its outputs
+
+
+Argument = int | float | Address
+
+# A plan's first input and its first output.
+INPUT: Argument = Address(Buffer.INPUT)
+OUTPUT: Argument = Address(Buffer.OUTPUT)
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch. Every argument is 64 bits wide."""
+    """One kernel launch. The arguments have the kernel's names and order, and 64 bits each: a float is a `double`."""
 
     kernel: Kernel
     blocks: int
     threads: int
     shared_bytes: int
-    arguments: tuple[int | Address, ...]
+    arguments: Mapping[str, Argument]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Launches that run one after the other."""
+    """Launches that run one after the other, and the memory that they need."""
 
     name: str
     launches: tuple[Launch, ...]
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
     workspace_bytes: int = 0
     control_words: int = 0
+
+    def slot(self, address: Address) -> int:
+        """Where its buffer comes in a call's list: the inputs, the outputs, the workspace, the control words."""
+        counts = (len(self.inputs), len(self.outputs), 1, 1)
+        if not 0 <= address.index < counts[address.buffer.value]:
+            raise IndexError(f"the plan {self.name} has no {address.buffer.name.lower()} {address.index}")
+        return sum(counts[: address.buffer.value]) + address.index
 
 
 # ======================================================================================================================
@@ -112,14 +271,22 @@ Options = Mapping[str, int | str]  # an engine's own choices, as a route table s
 
 @dataclass(frozen=True)
 class Problem:
-    """All that a plan may know about its input: contiguous matrices, of which only the lower triangles are read."""
+    """All that a plan may know about a call. The factorization reads the lower triangles of contiguous matrices."""
 
     batch: int
     n: int
     dtype: str = "float32"
     precision: str = "full"  # "fast" allows guarded single fp16 products; it never requires them
-    aligned: bool = True  # the first matrix starts on 16 bytes
+    aligned: bool = True  # every input starts on 16 bytes
     portable: bool = False  # use no instruction that Hopper alone has
+    operation: str = FACTORIZATION
+    right_hand_sides: int = 0  # for each matrix, in a solve
+    flags: tuple[Any, ...] = ()  # the operation's own named tuple of hashable values, or empty for its defaults
+
+    @property
+    def matrices(self) -> Layout:
+        """The batch of n×n matrices, row-major."""
+        return Layout(self.batch, (self.n, self.n), self.dtype)
 
     @property
     def rows_aligned(self) -> bool:
@@ -128,13 +295,78 @@ class Problem:
 
 
 class Engine(Protocol):
-    """A source of plans. It imports its compiler only when a kernel is built."""
+    """A source of plans for one operation. It imports its compiler only when a kernel is built."""
 
     def candidates(self, problem: Problem, card: Card) -> list[Options]:
         """The choices worth timing, the default first; none if the engine cannot solve the problem on this card."""
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
-        """Launches that write every entry of the output. A failed pivot makes that diagonal entry not finite."""
+        """Launches that write every entry of the outputs. In a factor, a failed pivot's entry is not finite."""
+
+
+# ======================================================================================================================
+# fastchol.engines.configuration
+#
+# A kernel family's choices, typed, and their translation to and from a rule's options.
+# ======================================================================================================================
+
+@dataclass(frozen=True)
+class Configuration:
+    """Each field is an option: a `bool`, which a rule gives as 0 or 1, or an `Annotated[int, range(...)]`."""
+
+    family: ClassVar[str]
+
+    def options(self) -> Options:
+        """As a route table stores it."""
+        return {"family": self.family, **{each.name: int(getattr(self, each.name)) for each in fields(self)}}
+
+    def changed_by(self, options: Options) -> Self:
+        """A copy with these options. The `ValueError` for one that is unknown or out of range names its key."""
+        kinds: dict[str, Any] = {each.name: each.type for each in fields(self)}
+        changes: dict[str, Any] = {}
+        for key, value in options.items():
+            if key == "family":
+                continue
+            if key not in kinds:
+                raise ValueError(f"unknown option {key!r}: the family {self.family} has {', '.join(kinds) or 'none'}")
+            allowed = range(2) if kinds[key] is bool else kinds[key].__metadata__[0]
+            if not isinstance(value, int) or value not in allowed:
+                kind = f"a multiple of {allowed.step}" if allowed.step > 1 else "an integer"
+                raise ValueError(f"option {key!r} must be {kind} from {allowed[0]} to {allowed[-1]}, got {value!r}")
+            changes[key] = bool(value) if kinds[key] is bool else value
+        return replace(self, **changes)
+
+
+_Chosen = TypeVar("_Chosen", bound=Configuration)
+
+
+def configure(options: Options, *defaults: _Chosen) -> _Chosen:
+    """The configuration that a rule asks for, given the default one of each family that can serve the problem."""
+    for default in defaults:
+        if default.family == options.get("family"):
+            return default.changed_by(options)
+    families = " or ".join(default.family for default in defaults)
+    raise ValueError(f"option 'family' must be {families} for this problem and card, got {options.get('family')!r}")
+
+
+# ======================================================================================================================
+# fastchol.engines.cuda.includes
+#
+# Follows `#include` lines. It imports only the standard library, so that the bundler can load it without torch.
+# ======================================================================================================================
+
+def with_includes(name: str, sources: Mapping[str, str]) -> dict[str, str]:
+    """That source and all that it includes, directly or not, and under any `#if`."""
+    found = {name: sources[name]}
+    pending = [name]
+    for includer in pending:
+        for quoted, other in re.findall(r'^[ \t]*#[ \t]*include\b[ \t]*(?:"(.*?)"|(.*))', found[includer], re.M):
+            if quoted not in sources:
+                raise LookupError(f"{includer} includes {quoted or other}: expected a source's full name, in quotes")
+            if quoted not in found:
+                found[quoted] = sources[quoted]
+                pending.append(quoted)
+    return found
 
 
 # ======================================================================================================================
@@ -144,7 +376,7 @@ class Engine(Protocol):
 # ======================================================================================================================
 
 CUDA_SOURCES: dict[str, str] = {
-    "block.cu": r"""// n <= 16 * STRIPS <= 128. One block factors one matrix as a single diagonal tile.
+    "cholesky/block.cu": r"""// n <= 16 * STRIPS <= 128. One block factors one matrix as a single diagonal tile.
 //
 // Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), FOUR_PRODUCTS (fragment.cuh),
 // GATHER (see below), ALIGNED (rows start on 16 bytes).
@@ -203,7 +435,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   }
 }
 """,
-    "dataflow.cu": r"""// n > 128, any batch, one launch. Persistent blocks take 128x128 tiles by ticket, left-looking: a tile is read once,
+    "cholesky/dataflow.cu": r"""// n > 128, any batch, one launch. Persistent blocks take 128x128 tiles by ticket, left-looking: a tile is read once,
 // collects its updates in registers as their operands appear, and is written once.
 //
 // The loader warp draws tickets, waits on progress counters and fills the ring. Eight worker warps hold a strip each.
@@ -640,6 +872,76 @@ extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 4), 1) cholesky_dat
     if (warp == WORKERS) run_loader(turn, members);
     if (warp == WORKERS + 1) run_herald(turn, members);
   }
+}
+""",
+    "cholesky/registers.cu": r"""// n <= SIZE <= 32. SIZE lanes own a matrix and hold a row each in registers; warps never wait for each other.
+// Shared memory only transposes: coalesced pieces to rows on the way in, and back on the way out.
+//
+// Compile-time parameters: SIZE, WARPS (per block), RESIDENT (blocks to fit on a multiprocessor),
+// ALIGNED (rows start on 16 bytes).
+#include "pivots.cuh"
+
+constexpr int MATRICES = 32 / SIZE;
+constexpr int PITCH = SIZE + 4;  // rows of neighbouring lanes fall in different banks
+constexpr int PIECE = ALIGNED ? 4 : 1;
+static_assert(SIZE % 4 == 0 && 32 % SIZE == 0);
+
+struct Staging {
+  float matrix[WARPS][MATRICES][SIZE * PITCH + SIZE];
+};
+static_assert(sizeof(Staging) <= SHARED_BYTES);
+
+struct Arguments {
+  const float* input;
+  float* output;
+  u64 batch, n;
+};
+
+// Calls visit(matrix, row, column, offset in global memory) for this lane's share of the warp's matrices.
+template <class Visit>
+DEVICE void for_each_piece(int matrices, int n, Visit visit) {
+  constexpr int ACROSS = SIZE / PIECE, DOWN = 32 / ACROSS;
+  const int column = lane_index() % ACROSS * PIECE;
+#pragma unroll
+  for (int top = 0; top < MATRICES * SIZE; top += DOWN) {
+    const int matrix = (top + lane_index() / ACROSS) / SIZE, row = (top + lane_index() / ACROSS) % SIZE;
+    if (matrix < matrices && row < n && column < n) visit(matrix, row, column, (matrix * n + row) * n + column);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_registers(const Arguments args) {
+  const int warp = warp_index(), own_row = threadIdx.x % SIZE, n = args.n;
+  const u64 first = (u64(blockIdx.x) * WARPS + warp) * MATRICES;
+  if (first >= args.batch) return;
+  const int matrices = args.batch - first < MATRICES ? args.batch - first : MATRICES;
+  const float* input = args.input + first * n * n;
+  float* output = args.output + first * n * n;
+  auto& staged = shared_memory<Staging>().matrix[warp];
+  float* own = staged[lane_index() / SIZE];
+
+  for_each_piece(matrices, n, [&](int matrix, int row, int column, int offset) {
+    if (column <= row) copy_async<4 * PIECE>(&staged[matrix][row * PITCH + column], input + offset);
+  });
+  wait_for_copies();
+  __syncwarp();
+
+  const float first_pivot = own[0], diagonal = own[own_row * (PITCH + 1)];
+  float a[SIZE];
+#pragma unroll
+  for (int k = 0; k < SIZE; k += 4) load_four(a + k, own + own_row * PITCH + k);
+  __syncwarp();
+  eliminate<SIZE, SIZE, PITCH, true>(a, diagonal, first_pivot, own);
+
+  const auto lower = [&](int k) { return k <= own_row ? a[k] : 0.0f; };
+#pragma unroll
+  for (int k = 0; k < SIZE; k += 4)
+    four_at(own + own_row * PITCH + k) = make_float4(lower(k), lower(k + 1), lower(k + 2), lower(k + 3));
+  __syncwarp();
+  for_each_piece(matrices, n, [&](int matrix, int row, int column, int offset) {
+    float* piece = &staged[matrix][row * PITCH + column];
+    if constexpr (ALIGNED) four_at(output + offset) = four_at(piece);
+    else output[offset] = *piece;
+  });
 }
 """,
     "diagonal.cuh": r"""// Factors a diagonal tile held as one strip a warp, 16 columns a step.
@@ -1458,76 +1760,6 @@ DEVICE void bulk_commit(u32, PhaseBarrier& landed) {
 }
 #endif
 """,
-    "registers.cu": r"""// n <= SIZE <= 32. SIZE lanes own a matrix and hold a row each in registers; warps never wait for each other.
-// Shared memory only transposes: coalesced pieces to rows on the way in, and back on the way out.
-//
-// Compile-time parameters: SIZE, WARPS (per block), RESIDENT (blocks to fit on a multiprocessor),
-// ALIGNED (rows start on 16 bytes).
-#include "pivots.cuh"
-
-constexpr int MATRICES = 32 / SIZE;
-constexpr int PITCH = SIZE + 4;  // rows of neighbouring lanes fall in different banks
-constexpr int PIECE = ALIGNED ? 4 : 1;
-static_assert(SIZE % 4 == 0 && 32 % SIZE == 0);
-
-struct Staging {
-  float matrix[WARPS][MATRICES][SIZE * PITCH + SIZE];
-};
-static_assert(sizeof(Staging) <= SHARED_BYTES);
-
-struct Arguments {
-  const float* input;
-  float* output;
-  u64 batch, n;
-};
-
-// Calls visit(matrix, row, column, offset in global memory) for this lane's share of the warp's matrices.
-template <class Visit>
-DEVICE void for_each_piece(int matrices, int n, Visit visit) {
-  constexpr int ACROSS = SIZE / PIECE, DOWN = 32 / ACROSS;
-  const int column = lane_index() % ACROSS * PIECE;
-#pragma unroll
-  for (int top = 0; top < MATRICES * SIZE; top += DOWN) {
-    const int matrix = (top + lane_index() / ACROSS) / SIZE, row = (top + lane_index() / ACROSS) % SIZE;
-    if (matrix < matrices && row < n && column < n) visit(matrix, row, column, (matrix * n + row) * n + column);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_registers(const Arguments args) {
-  const int warp = warp_index(), own_row = threadIdx.x % SIZE, n = args.n;
-  const u64 first = (u64(blockIdx.x) * WARPS + warp) * MATRICES;
-  if (first >= args.batch) return;
-  const int matrices = args.batch - first < MATRICES ? args.batch - first : MATRICES;
-  const float* input = args.input + first * n * n;
-  float* output = args.output + first * n * n;
-  auto& staged = shared_memory<Staging>().matrix[warp];
-  float* own = staged[lane_index() / SIZE];
-
-  for_each_piece(matrices, n, [&](int matrix, int row, int column, int offset) {
-    if (column <= row) copy_async<4 * PIECE>(&staged[matrix][row * PITCH + column], input + offset);
-  });
-  wait_for_copies();
-  __syncwarp();
-
-  const float first_pivot = own[0], diagonal = own[own_row * (PITCH + 1)];
-  float a[SIZE];
-#pragma unroll
-  for (int k = 0; k < SIZE; k += 4) load_four(a + k, own + own_row * PITCH + k);
-  __syncwarp();
-  eliminate<SIZE, SIZE, PITCH, true>(a, diagonal, first_pivot, own);
-
-  const auto lower = [&](int k) { return k <= own_row ? a[k] : 0.0f; };
-#pragma unroll
-  for (int k = 0; k < SIZE; k += 4)
-    four_at(own + own_row * PITCH + k) = make_float4(lower(k), lower(k + 1), lower(k + 2), lower(k + 3));
-  __syncwarp();
-  for_each_piece(matrices, n, [&](int matrix, int row, int column, int offset) {
-    float* piece = &staged[matrix][row * PITCH + column];
-    if constexpr (ALIGNED) four_at(output + offset) = four_at(piece);
-    else output[offset] = *piece;
-  });
-}
-""",
     "ring.cuh": r"""// The ring of shared-memory stages between a block's loader warp and its eight worker warps, and the tile product that
 // reads from it.
 #pragma once
@@ -2009,11 +2241,70 @@ class CudaKernel:
 
 
 # ======================================================================================================================
-# fastchol.engines.cuda.plans
+# fastchol.engines.cuda.kernels
 #
-# Plans for the three families of CUDA kernels. Sizes here mirror the kernels' structs, which assert that they fit.
+# How a plan names a kernel of the CUDA engine.
 # ======================================================================================================================
 
+@functools.cache
+def _sources_of(file: str) -> dict[str, str]:
+    return with_includes(file, CUDA_SOURCES)
+
+
+def cuda_kernel(entry: str, file: str, **defines: int) -> CudaKernel:
+    """The function `entry` of the source `file`, compiled with these macros."""
+    return CudaKernel(entry, file, tuple((name, int(value)) for name, value in defines.items()), _sources_of(file))
+
+
+# ======================================================================================================================
+# fastchol.engines.cuda.cholesky.block
+#
+# The plan of block.cu, for n <= 128. Sizes here mirror the kernel's structs, which assert that they fit.
+# ======================================================================================================================
+
+@dataclass(frozen=True)
+class BlockConfiguration(Configuration):
+    """The size of the matrices decides everything."""
+
+    family = "block"
+
+
+def strip_bytes(problem: Problem) -> int:
+    """Shared memory for each strip: a PivotBlock, a panel block and a Transposer."""
+    return 3072 + 1024 + (16 if problem.rows_aligned else 1024)
+
+
+def block_plan(problem: Problem, card: Card) -> Plan:
+    """One block a matrix, one warp for every 16 rows."""
+    strips = -(-problem.n // 16)
+    shared = strips * (strip_bytes(problem) + 64)
+    gathered = strips * (1024 * strips + 16)
+    gather = not problem.rows_aligned and strips > 3 and shared + gathered <= card.shared_bytes
+    shared += gather * gathered
+    kernel = cuda_kernel(
+        "cholesky_block",
+        "cholesky/block.cu",
+        STRIPS=strips,
+        RESIDENT={1: 16, 2: 10, 3: 6, 4: 5, 5: 3, 6: 2, 7: 2, 8: 2}[strips],  # the most that leave no spills
+        GATHER=gather,
+        FOUR_PRODUCTS=1,
+        SHARED_BYTES=shared,
+        ALIGNED=problem.rows_aligned,
+    )
+    launch = Launch(kernel, problem.batch, 32 * strips, shared, {"input": INPUT, "output": OUTPUT, "n": problem.n})
+    return Plan("block", (launch,), (problem.matrices,), (problem.matrices,))
+
+
+# ======================================================================================================================
+# fastchol.engines.cuda.cholesky.dataflow
+#
+# The plan of dataflow.cu, and its defaults. Sizes here mirror the kernel's structs, which assert that they fit.
+# ======================================================================================================================
+
+# Fast precision's residual can reach 2^-11 and somewhat more, and the leaderboard's tolerance grows with n.
+FAST_FROM = 512
+EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
+TALL_ARCHITECTURES = ("sm_90a", "sm_100a")  # elsewhere a worker cannot take the helpers' registers
 TILE = 128
 STAMP_WORDS = 14
 _SLAB_BYTES = 4096
@@ -2022,57 +2313,26 @@ _FOUR_PRODUCTS_BELOW = 384
 _STASH_BYTES = 36 * 1024
 _DIAGONAL_STEPS_BYTES = 44 * 1024
 _MAILBOX_AND_BARRIER_BYTES = 512 + 4096
-_MATRICES = (Address(Buffer.INPUT), Address(Buffer.OUTPUT))
 
 
-def _cuda_kernel(name: str, problem: Problem, **defines: int) -> CudaKernel:
-    defines["ALIGNED"] = problem.rows_aligned
-    return CudaKernel(f"cholesky_{name}", f"{name}.cu", tuple((k, int(v)) for k, v in defines.items()), CUDA_SOURCES)
+@dataclass(frozen=True, kw_only=True)
+class DataflowConfiguration(Configuration):
+    """What a rule may choose of the dataflow kernel."""
 
-
-def _strip_bytes(problem: Problem) -> int:
-    """Shared memory for each strip: a PivotBlock, a panel block and a Transposer."""
-    return 3072 + 1024 + (16 if problem.rows_aligned else 1024)
-
-
-def registers_plan(problem: Problem, card: Card) -> Plan:
-    """For n <= 32: one lane a row."""
-    batch, n, warps = problem.batch, problem.n, 4
-    size = 8 if n <= 8 else 16 if n <= 16 else 32
-    matrices = warps * 32 // size
-    shared = 4 * matrices * size * (size + 5)
-    resident = 4 if size == 16 else 0  # 0 leaves the registers to the assembler, whose choice spills at 16
-    kernel = _cuda_kernel("registers", problem, SIZE=size, WARPS=warps, RESIDENT=resident, SHARED_BYTES=shared)
-    if size == 32 and card.capability == (9, 0):
-        shared = card.shared_bytes // 6 - 1024  # six blocks at a time stagger loads and stores best: 5% over seven
-    return Plan("registers", (Launch(kernel, -(-batch // matrices), 32 * warps, shared, (*_MATRICES, batch, n)),))
-
-
-def block_plan(problem: Problem, card: Card) -> Plan:
-    """For n <= 128: one block a matrix, one warp for every 16 rows."""
-    strips = -(-problem.n // 16)
-    shared = strips * (_strip_bytes(problem) + 64)
-    gathered = strips * (1024 * strips + 16)
-    gather = not problem.rows_aligned and strips > 3 and shared + gathered <= card.shared_bytes
-    shared += gather * gathered
-    resident = {1: 16, 2: 10, 3: 6, 4: 5, 5: 3, 6: 2, 7: 2, 8: 2}[strips]  # the most that leave no spills
-    kernel = _cuda_kernel(
-        "block", problem, STRIPS=strips, RESIDENT=resident, GATHER=gather, FOUR_PRODUCTS=1, SHARED_BYTES=shared
-    )
-    return Plan("block", (Launch(kernel, problem.batch, 32 * strips, shared, (*_MATRICES, problem.n)),))
+    family = "dataflow"
+    fast: bool = False  # one guarded fp16 product, then a launch that redoes the flagged matrices
+    group: Annotated[int, range(1, 1 << 31)] = 1 << 30  # matrices whose tiles take turns
+    band: Annotated[int, range(1, 2049)] = 1  # columns of tiles that go down the matrix together
+    tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
+    express: bool = False  # shorten the pivot chain, at some cost in throughput
 
 
 @dataclass(frozen=True)
-class Dataflow:
-    """The dataflow family for one problem: any n, but meant for n > 128."""
+class Dataflow(DataflowConfiguration):
+    """A configuration applied to one problem and card: any n, but meant for n > 128."""
 
     problem: Problem
     card: Card
-    fast: bool = False  # one guarded fp16 product, then a launch that redoes the flagged matrices
-    group: int = 1 << 30  # matrices whose tiles take turns
-    band: int = 1  # columns of tiles that go down the matrix together
-    express: bool = False  # shorten the pivot chain, at some cost in throughput
-    tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
     stamps: bool = False  # append a timeline to the workspace
     debug: tuple[tuple[str, int], ...] = ()  # further defines: DELAYS, POLL_LIMIT
 
@@ -2115,14 +2375,14 @@ class Dataflow:
         problem, card = self.problem, self.card
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
-        fixed_bytes = 8 * _strip_bytes(problem) + _MAILBOX_AND_BARRIER_BYTES + _STASH_BYTES * self.express
+        fixed_bytes = 8 * strip_bytes(problem) + _MAILBOX_AND_BARRIER_BYTES + _STASH_BYTES * self.express
         tall = self.tall and fast
         stage_bytes = 2 * _SLAB_BYTES * (2 + tall)
         stages = min(_RING_BYTES, card.shared_bytes - fixed_bytes) // stage_bytes
         shared = stages * stage_bytes + fixed_bytes
-        kernel = _cuda_kernel(
-            "dataflow",
-            problem,
+        kernel = cuda_kernel(
+            "cholesky_dataflow",
+            "cholesky/dataflow.cu",
             FAST=fast,
             REDO=redo,
             EXPRESS=self.express,
@@ -2133,16 +2393,27 @@ class Dataflow:
             FOUR_PRODUCTS=problem.n < _FOUR_PRODUCTS_BELOW and not fast,
             STAMPS=self.stamps and not redo,
             SHARED_BYTES=shared,
+            ALIGNED=problem.rows_aligned,
             **dict(self.debug),
         )
-        side, redo_list, operands, stamps = (
-            Address(Buffer.WORKSPACE, offset) for offset in (self.side_at, 0, operands_at, self.workspace_bytes)
-        )
-        places = (*_MATRICES, side, redo_list, Address(Buffer.CONTROL), operands, stamps)
         tickets = self.tickets(first, end, redo)
-        numbers = (problem.batch, problem.n, min(problem.batch, self.group), self.band, first, end, tickets)
-        blocks = min(problem.batch * tickets, card.multiprocessors)
-        return Launch(kernel, blocks, 384, shared, (*places, *numbers))
+        arguments = {
+            "input": INPUT,
+            "output": OUTPUT,
+            "side": Address(Buffer.WORKSPACE, self.side_at),
+            "redo_list": Address(Buffer.WORKSPACE),
+            "control": Address(Buffer.CONTROL),
+            "operands": Address(Buffer.WORKSPACE, operands_at),
+            "stamps": Address(Buffer.WORKSPACE, self.workspace_bytes),
+            "batch": problem.batch,
+            "n": problem.n,
+            "group": min(problem.batch, self.group),
+            "band": self.band,
+            "first": first,
+            "end": end,
+            "tickets": tickets,
+        }
+        return Launch(kernel, min(problem.batch * tickets, card.multiprocessors), 384, shared, arguments)
 
     def redo_launches(self) -> tuple[Launch, ...]:
         """What must end a plan that used `launch`: in fast precision, the redo of flagged matrices."""
@@ -2153,22 +2424,12 @@ class Dataflow:
         return Plan(
             "dataflow/fast" if self.fast else "dataflow/full",
             (self.launch(), *self.redo_launches()),
+            (self.problem.matrices,),
+            (self.problem.matrices,),
             self.workspace_bytes
             + (8 * STAMP_WORDS * self.problem.batch * self.tickets(0, self.tiles) if self.stamps else 0),
             self.control_words,
         )
-
-
-# ======================================================================================================================
-# fastchol.engines.cuda.engine
-#
-# The inline CUDA engine: which kernel family serves a problem, and with which settings.
-# ======================================================================================================================
-
-# Fast precision's residual can reach 2^-11 and somewhat more, and the leaderboard's tolerance grows with n.
-FAST_FROM = 512
-EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
-TALL_ARCHITECTURES = ("sm_90a", "sm_100a")  # elsewhere a worker cannot take the helpers' registers
 
 
 def _default_band(tiles: int, group: int, tall: bool) -> int:
@@ -2178,8 +2439,8 @@ def _default_band(tiles: int, group: int, tall: bool) -> int:
     return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 136 else 4
 
 
-def dataflow_options(problem: Problem, card: Card) -> dict[str, int | str]:
-    """The dataflow kernel's default settings."""
+def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
+    """The configuration that a rule without options gets."""
     batch, tiles = problem.batch, -(-problem.n // TILE)
     column = batch * tiles  # tiles that can be at work in one step of the pivot chain
     # Enough matrices at once to keep every block busy, and few enough for their side copies to stay in L2.
@@ -2188,27 +2449,70 @@ def dataflow_options(problem: Problem, card: Card) -> dict[str, int | str]:
     # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.
     busy = tiles >= 8 and column * tiles >= (14 if batch >= 4 else 20) * card.multiprocessors
     tall = fast and busy and card.architecture in TALL_ARCHITECTURES
-    return {
-        "family": "dataflow",
-        "fast": int(fast),
-        "group": group,
-        "band": _default_band(tiles, group, tall),
-        "tall": int(tall),
-        # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
-        "express": int(4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors),
-    }
+    # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
+    express = 4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors
+    band = _default_band(tiles, group, tall)
+    return DataflowConfiguration(fast=fast, group=group, band=band, tall=tall, express=express)
+
+
+def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) -> Dataflow:
+    """A rule covers many problems, so what it chooses holds only where the problem and the card allow it."""
+    fast = chosen.fast and problem.precision == "fast" and problem.n >= FAST_FROM
+    express = chosen.express and card.shared_bytes >= EXPRESS_SHARED_BYTES
+    tall = chosen.tall and fast and card.architecture in TALL_ARCHITECTURES
+    return Dataflow(problem, card, fast=fast, group=chosen.group, band=chosen.band, tall=tall, express=express)
 
 
 def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:
-    """Options may come from a table: they choose fast precision only where the problem allows it."""
-    chosen = {**dataflow_options(problem, card), **options}
-    fast = bool(chosen["fast"]) and problem.precision == "fast" and problem.n >= FAST_FROM
-    group, band = int(chosen["group"]), int(chosen["band"])
-    if group < 1 or band < 1:
-        raise ValueError(f"expected a group and a band of at least 1, got {group} and {band}")
-    express = bool(chosen["express"]) and card.shared_bytes >= EXPRESS_SHARED_BYTES
-    tall = bool(chosen["tall"]) and fast and card.architecture in TALL_ARCHITECTURES
-    return Dataflow(problem, card, fast, group, band, express, tall)
+    """The same for the default configuration with these changes."""
+    return dataflow_for(problem, card, default_dataflow(problem, card).changed_by(options))
+
+
+# ======================================================================================================================
+# fastchol.engines.cuda.cholesky.registers
+#
+# The plan of registers.cu, for n <= 32: one lane a row.
+# ======================================================================================================================
+
+@dataclass(frozen=True)
+class RegistersConfiguration(Configuration):
+    """The size of the matrices decides everything."""
+
+    family = "registers"
+
+
+def registers_plan(problem: Problem, card: Card) -> Plan:
+    """One launch, in which a warp factors one, two or four matrices."""
+    batch, n, warps = problem.batch, problem.n, 4
+    size = 8 if n <= 8 else 16 if n <= 16 else 32
+    matrices = warps * 32 // size
+    shared = 4 * matrices * size * (size + 5)
+    kernel = cuda_kernel(
+        "cholesky_registers",
+        "cholesky/registers.cu",
+        SIZE=size,
+        WARPS=warps,
+        RESIDENT=4 if size == 16 else 0,  # 0 leaves the registers to the assembler, whose choice spills at 16
+        SHARED_BYTES=shared,
+        ALIGNED=problem.rows_aligned,
+    )
+    if size == 32 and card.capability == (9, 0):
+        shared = card.shared_bytes // 6 - 1024  # six blocks at a time stagger loads and stores best: 5% over seven
+    arguments = {"input": INPUT, "output": OUTPUT, "batch": batch, "n": n}
+    launch = Launch(kernel, -(-batch // matrices), 32 * warps, shared, arguments)
+    return Plan("registers", (launch,), (problem.matrices,), (problem.matrices,))
+
+
+# ======================================================================================================================
+# fastchol.engines.cuda.engine
+#
+# The inline CUDA engine's factorization: which kernel family serves a problem, and with which configuration.
+# ======================================================================================================================
+
+def _cuda_families(problem: Problem, card: Card) -> list[Configuration]:
+    """The default configuration of each family that can serve the problem, the quickest first."""
+    small = [(32, RegistersConfiguration()), (TILE, BlockConfiguration())]
+    return [*(family for largest, family in small if problem.n <= largest), default_dataflow(problem, card)]
 
 
 class CudaEngine:
@@ -2218,30 +2522,24 @@ class CudaEngine:
         """The choices worth timing, the default first."""
         if problem.dtype != "float32" or card.capability < (8, 0):
             return []
-        if problem.n <= 32:
-            return [{"family": "registers"}]
-        if problem.n <= TILE:
-            return [{"family": "block"}]
-        default = dataflow_options(problem, card)
-        changes: list[Options] = [{}, {"express": 1 - int(default["express"])}, {"band": int(default["band"]) + 1}]
-        if problem.precision == "fast" and problem.n >= FAST_FROM:
-            changes.append({"fast": 1 - int(default["fast"])})
+        default = _cuda_families(problem, card)[0]
+        if not isinstance(default, DataflowConfiguration):
+            return [default.options()]
+        choices = [default, replace(default, express=not default.express), replace(default, band=default.band + 1)]
+        if default.fast:
+            choices.append(replace(default, fast=False))
             if card.architecture in TALL_ARCHITECTURES and problem.n > 4 * TILE:
-                changes.append({"tall": 1 - int(default["tall"])})
+                choices.append(replace(default, tall=not default.tall))
         if problem.batch > 16:
-            changes.append({"group": -(-int(default["group"]) // 2)})
-        return [{**default, **change} for change in changes]
+            choices.append(replace(default, group=-(-default.group // 2)))
+        return [choice.options() for choice in choices]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
-        """The plan for one of the candidates."""
-        family = options.get("family")
-        if family == "registers" and problem.n <= 32:
-            return registers_plan(problem, card)
-        if family == "block" and problem.n <= TILE:
-            return block_plan(problem, card)
-        if family == "dataflow":
-            return dataflow_from(problem, card, options).plan()
-        raise ValueError(f"the CUDA engine has no kernel family {family!r} for n = {problem.n}")
+        """The plan for a candidate, or for any other options of a family."""
+        chosen = configure(options, *_cuda_families(problem, card))
+        if isinstance(chosen, DataflowConfiguration):
+            return dataflow_for(problem, card, chosen).plan()
+        return block_plan(problem, card) if isinstance(chosen, BlockConfiguration) else registers_plan(problem, card)
 
 
 # ======================================================================================================================
@@ -2839,6 +3137,15 @@ class CuteHopperUpdate(CuteUpdate):
 # The large-matrix route: the dataflow kernel factors a panel at a time, and one deep product updates the next.
 # ======================================================================================================================
 
+@dataclass(frozen=True, kw_only=True)
+class PanelsConfiguration(DataflowConfiguration):
+    """The dataflow kernel's choices, and how the matrix is cut into panels."""
+
+    family = "panels"
+    width: Annotated[int, range(TILE, (1 << 18) + 1, TILE)] = 2048
+    fitted: bool = False  # uneven panels of at most that width, chosen to fill the card
+
+
 @dataclass(frozen=True)
 class Update:
     """For each matrix, and `first <= c < end`, `c <= r < n`:
@@ -2892,6 +3199,8 @@ def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], updat
     return Plan(
         f"{name}/{'fast' if dataflow.fast else 'full'}",
         (*launches, *dataflow.redo_launches()),
+        (problem.matrices,),
+        (problem.matrices,),
         max(dataflow.workspace_bytes, operands.offset + problem.batch * parts * side * side * 2),
         dataflow.control_words,
     )
@@ -2985,10 +3294,20 @@ def cute_launch(update: Update, card: Card) -> Launch:
     tiles = tiling.count(update.n - update.first, update.end - update.first)
     clusters = min(update.batch * tiles, card.multiprocessors // 2)
     maps = replace(update.operands, offset=update.operands.offset + 2 * update.batch * update.parts * update.side**2)
-    places = (Address(Buffer.INPUT), Address(Buffer.OUTPUT), update.operands, maps)
-    sizes = (update.batch, update.n, update.first, update.end, update.side, tiles)
+    arguments = {
+        "source": INPUT,
+        "target": OUTPUT,
+        "operands": update.operands,
+        "maps": maps,
+        "batch": update.batch,
+        "n": update.n,
+        "first": update.first,
+        "end": update.end,
+        "side": update.side,
+        "per_matrix": tiles,
+    }
     kernel = CuteKernel(update.parts, update.aligned)
-    return Launch(kernel, 2 * clusters, tiling.THREADS, tiling.SHARED_BYTES, (*places, *sizes))
+    return Launch(kernel, 2 * clusters, tiling.THREADS, tiling.SHARED_BYTES, arguments)
 
 
 class CuteEngine:
@@ -2998,21 +3317,18 @@ class CuteEngine:
         """The choices worth timing, the default first. Each has at least one update."""
         if problem.dtype != "float32" or problem.n <= TILE or problem.portable or card.architecture not in CUTE_UPDATES:
             return []
-        fast = problem.precision == "fast" and problem.n >= FAST_FROM
-        default = {**dataflow_options(problem, card), "family": "panels", "fast": int(fast)}
+        default = PanelsConfiguration(**vars(default_dataflow(problem, card)))
         widest = 1 << ((problem.n - 1).bit_length() - 1)
         if problem.n < CUTE_FITTED_FROM:
-            return [{**default, "width": width} for width in (widest, widest // 2) if width >= TILE]
-        choices = [(min(widest, 8192), 1), (4096, 1), (2048, 0)]
-        return [{**default, "width": width, "fitted": fitted} for width, fitted in dict.fromkeys(choices)]
+            return [replace(default, width=width).options() for width in (widest, widest // 2) if width >= TILE]
+        choices = [(min(widest, 8192), True), (4096, True), (2048, False)]
+        return [replace(default, width=width, fitted=fitted).options() for width, fitted in dict.fromkeys(choices)]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
-        """The plan for a candidate, or for any other width. With `fitted`, that is the widest of uneven panels."""
-        width = options.get("width")
-        if options.get("family") != "panels" or not isinstance(width, int) or width <= 0 or width % TILE:
-            raise ValueError(f"expected the family 'panels' and a width in multiples of {TILE}, got {dict(options)}")
-        dataflow = dataflow_from(problem, card, options)
-        widths = fitted_widths(dataflow, width) if options.get("fitted") else width
+        """The plan for a candidate, or for any other options of the family `panels`."""
+        chosen = configure(options, PanelsConfiguration(**vars(default_dataflow(problem, card))))
+        dataflow = dataflow_for(problem, card, chosen)
+        widths = fitted_widths(dataflow, chosen.width) if chosen.fitted else chosen.width
         plan = panels_plan("cute", dataflow, widths, lambda update: cute_launch(update, card))
         return replace(plan, workspace_bytes=plan.workspace_bytes + card.multiprocessors * CuteTiling.MAP_BYTES)
 
@@ -3338,7 +3654,20 @@ DX_LARGEST_N = 2048  # here torch is already as fast on a single matrix
 # For each compiled size, the threads and matrices of a block. With 128 threads, size 128 takes 30 times as long.
 _DX_BLOCKS = {8: (64, 16), 16: (128, 8), 32: (128, 4), 64: (128, 1), 96: (256, 1), 128: (256, 1), 160: (512, 1)}
 _DX_BLOCK_WINS_UP_TO = {"float32": 160, "float64": 96}
-_DX_INPUT, _DX_OUTPUT = Address(Buffer.INPUT), Address(Buffer.OUTPUT)
+
+
+@dataclass(frozen=True)
+class DxBlockConfiguration(Configuration):
+    """Whole matrices in shared memory. Their size decides everything."""
+
+    family = "block"
+
+
+@dataclass(frozen=True)
+class DxTiledConfiguration(Configuration):
+    """A chain of tile kernels. The card's shared memory decides the tile."""
+
+    family = "tiled"
 
 
 def _dx_block_bytes(layout: DxLayout) -> int:
@@ -3361,8 +3690,9 @@ def _dx_block_layout(problem: Problem, card: Card) -> DxLayout | None:
 
 def _dx_block_plan(problem: Problem, layout: DxLayout) -> Plan:
     kernel, blocks = MathdxKernel("block", layout), -(-problem.batch // layout.matrices)
-    arguments = (_DX_INPUT, _DX_OUTPUT, problem.batch, problem.n)
-    return Plan("mathdx/block", (Launch(kernel, blocks, layout.threads, _dx_block_bytes(layout), arguments),))
+    arguments = {"source": INPUT, "output": OUTPUT, "batch": problem.batch, "n": problem.n}
+    launch = Launch(kernel, blocks, layout.threads, _dx_block_bytes(layout), arguments)
+    return Plan("mathdx/block", (launch,), (problem.matrices,), (problem.matrices,))
 
 
 def _dx_tiled_plan(problem: Problem, card: Card) -> Plan:
@@ -3378,12 +3708,13 @@ def _dx_tiled_plan(problem: Problem, card: Card) -> Plan:
         below = tiles - step - 1
         others = below * (below + 3) // 2 if step else 0
         # The update at step 1 is the first to touch most tiles, so it reads the input: there is no copy pass.
-        updating = (_DX_INPUT if step <= 1 else _DX_OUTPUT, _DX_OUTPUT, batch, n, step, others)
+        source = INPUT if step <= 1 else OUTPUT
+        updating = {"source": source, "output": OUTPUT, "batch": batch, "n": n, "step": step, "others": others}
         launches.append(Launch(update, batch * (1 + others), layout.threads, _dx_update_bytes(layout), updating))
         if below:
-            solving = (_DX_OUTPUT if step else _DX_INPUT, _DX_OUTPUT, n, step, below)
+            solving = {"source": OUTPUT if step else INPUT, "output": OUTPUT, "n": n, "step": step, "below": below}
             launches.append(Launch(solve, batch * below, layout.threads, solve_bytes, solving))
-    return Plan("mathdx/tiled", tuple(launches))
+    return Plan("mathdx/tiled", tuple(launches), (problem.matrices,), (problem.matrices,))
 
 
 class MathdxEngine:
@@ -3394,19 +3725,27 @@ class MathdxEngine:
         known = (7, 5) <= card.capability <= (12, 1)
         if not known or problem.dtype not in _DX_BLOCK_WINS_UP_TO or problem.n > DX_LARGEST_N:
             return []
-        families = ["tiled"] if problem.n > 64 else []
+        families: list[Configuration] = [DxTiledConfiguration()] if problem.n > 64 else []
         if _dx_block_layout(problem, card):
-            families.insert(0 if problem.n <= _DX_BLOCK_WINS_UP_TO[problem.dtype] else 1, "block")
-        return [{"family": family} for family in families]
+            families.insert(0 if problem.n <= _DX_BLOCK_WINS_UP_TO[problem.dtype] else 1, DxBlockConfiguration())
+        return [family.options() for family in families]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
         """The plan for the family `block` or `tiled`."""
-        family = options.get("family")
-        if family == "tiled":
-            return _dx_tiled_plan(problem, card)
-        if family == "block" and (layout := _dx_block_layout(problem, card)):
+        layout = _dx_block_layout(problem, card)
+        chosen = configure(options, DxTiledConfiguration(), *([DxBlockConfiguration()] if layout else []))
+        if layout and isinstance(chosen, DxBlockConfiguration):
             return _dx_block_plan(problem, layout)
-        raise ValueError(f"the MathDx engine has no kernel family {family!r} for n = {problem.n} on this card")
+        return _dx_tiled_plan(problem, card)
+
+
+# ======================================================================================================================
+# fastchol.engines.operations
+#
+# The package's other operations are left out.
+# ======================================================================================================================
+
+OTHER_OPERATIONS: dict[str, dict[str, Engine]] = {}
 
 
 # ======================================================================================================================
@@ -3494,9 +3833,9 @@ class TritonKernel:
         """The function's name in the cubin."""
         return self.function.__name__
 
-    def launch(self, blocks: int, *arguments: int | Address, scratch: Address | int = 0) -> Launch:
+    def launch(self, blocks: int, scratch: Argument = 0, **arguments: Argument) -> Launch:
         """Triton appends two arguments of its own: the descriptors' scratch memory, and its profiler's."""
-        return Launch(self, blocks, 32 * self.warps, self.shared_bytes, (*arguments, scratch, 0))
+        return Launch(self, blocks, 32 * self.warps, self.shared_bytes, {**arguments, "scratch": scratch, "profile": 0})
 
     def build(self, architecture: str) -> bytes:
         """The cubin, from the cache if it is there. Triton is imported only if it is not."""
@@ -3697,9 +4036,9 @@ def update_launch(update: Update, card: Card) -> Launch:
     )
     tiles = tiling.count(n - update.first, update.end - update.first)
     blocks = min(batch * tiles, min(card.shared_bytes // tiling.shared_bytes, _MOST_RESIDENT) * card.multiprocessors)
-    places = (Address(Buffer.INPUT), Address(Buffer.OUTPUT), update.operands)
     scratch = Address(Buffer.WORKSPACE, update.operands.offset + 2 * batch * parts * side * side)
-    return kernel.launch(blocks, *places, batch, n, side, update.first, update.end, tiles, scratch=scratch)
+    sizes = {"batch": batch, "n": n, "side": side, "first": update.first, "end": update.end, "tiles": tiles}
+    return kernel.launch(blocks, scratch, source=INPUT, target=OUTPUT, operands=update.operands, **sizes)
 
 
 # ======================================================================================================================
@@ -3777,14 +4116,21 @@ def factor_in_registers(
     tl.store(target + places, tl.where(columns <= rows[:, None], from_columns(factor), 0.0), inside)
 
 
+@dataclass(frozen=True)
+class TritonRegistersConfiguration(Configuration):
+    """The size of the matrices decides everything."""
+
+    family = "registers"
+
+
 def triton_registers_plan(problem: Problem) -> Plan:
     """For n <= 32, in one launch."""
     batch, n = problem.batch, problem.n
     size = 8 if n <= 8 else 16 if n <= 16 else 32
     floats, length = matrix_types(problem.aligned and n % 4 == 0)
     kernel = TritonKernel(factor_in_registers, (floats, floats, "i64", length), (("SIZE", size),), 1, 1, 4096)
-    launch = kernel.launch(-(-batch * size // 32), Address(Buffer.INPUT), Address(Buffer.OUTPUT), batch, n)
-    return Plan("triton/registers", (launch,))
+    launch = kernel.launch(-(-batch * size // 32), source=INPUT, target=OUTPUT, batch=batch, n=n)
+    return Plan("triton/registers", (launch,), (problem.matrices,), (problem.matrices,))
 
 
 # ======================================================================================================================
@@ -3861,6 +4207,14 @@ def factor_step(
             tl.store(slots + turn, square)
 
 
+@dataclass(frozen=True)
+class TritonBlockedConfiguration(Configuration):
+    """How many columns a panel has."""
+
+    family = "blocked"
+    width: Annotated[int, range(64, (1 << 18) + 1, 64)] = 256
+
+
 def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
     """For any n, in panels of `width` columns, a multiple of 64."""
     batch, n = problem.batch, problem.n
@@ -3868,19 +4222,20 @@ def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
     floats, length = matrix_types(aligned)
     types = (floats, floats, floats, "*fp16:16", "*fp32:16", length, "i64:32", "i64:32", "i64:32", "i64")
     step = TritonKernel(factor_step, types, (), 1, 3, 16384)
-    source, target, corners = Address(Buffer.INPUT), Address(Buffer.OUTPUT), Address(Buffer.WORKSPACE)
+    corners = Address(Buffer.WORKSPACE)
     operands = Address(Buffer.WORKSPACE, batch * 2 * 32 * 32 * 4)
     launches = []
     for first in range(0, n, width):
         end = min(first + width, n)
         if first:
             launches.append(update_launch(Update(batch, n, first, end, side, 2, operands, aligned), card))
-        places = (source, target if first else source, target, operands, corners)
+        tensors = {"source": INPUT, "updated": OUTPUT if first else INPUT, "target": OUTPUT}
         for left in range(first, end, 32):
             strips = max(1, (side - left) // 32 - 1)
-            launches.append(step.launch(batch * strips, *places, n, side, first, left, strips))
+            sizes = {"n": n, "side": side, "first": first, "left": left, "strips": strips}
+            launches.append(step.launch(batch * strips, **tensors, operands=operands, corners=corners, **sizes))
     workspace_bytes = operands.offset + 4 * batch * side * side + update_scratch_bytes(card)
-    return Plan("triton/blocked", tuple(launches), workspace_bytes)
+    return Plan("triton/blocked", tuple(launches), (problem.matrices,), (problem.matrices,), workspace_bytes)
 
 
 # ======================================================================================================================
@@ -3939,30 +4294,30 @@ class TritonEngine:
         if problem.dtype != "float32" or card.capability < (7, 5):
             return []
         if n <= 32:
-            return [{"family": "registers"}]
+            return [TritonRegistersConfiguration().options()]
         widths = (256,) if n <= 128 else (256, 128) if n < 8192 else (512, 256) if n <= 8192 else (512,)
-        blocked: list[Options] = [{"family": "blocked", "width": width} for width in widths]
+        blocked = [TritonBlockedConfiguration(width).options() for width in widths]
         if n <= TRITON_PANELS_ABOVE or not has_wide_products(card):
             return blocked
-        panels = {**dataflow_options(problem, card), "family": "panels"}
-        panels["band"] = min(int(panels["band"]), 2 if n <= 20480 else 3)  # a panel leans on its pivot chain more
-        choices = ((8192, 1), (4096, 1), (2048, 1), (2048, 0))
-        return [*({**panels, "width": width, "fitted": fitted} for width, fitted in choices), *blocked]
+        panels = PanelsConfiguration(**vars(default_dataflow(problem, card)))
+        panels = replace(panels, band=min(panels.band, 2 if n <= 20480 else 3))  # a panel leans on its pivot chain more
+        choices = ((8192, True), (4096, True), (2048, True), (2048, False))
+        return [*(replace(panels, width=width, fitted=fitted).options() for width, fitted in choices), *blocked]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
-        """The plan for a candidate, or for any other width. With `fitted`, that is the widest of uneven panels."""
-        family, width = options.get("family"), options.get("width")
-        if family == "registers" and problem.n <= 32:
+        """The plan for a candidate, or for any other options of a family."""
+        families: list[Configuration] = [TritonBlockedConfiguration()]
+        if problem.n <= 32:
+            families.append(TritonRegistersConfiguration())
+        if has_wide_products(card):
+            families.append(PanelsConfiguration(**vars(default_dataflow(problem, card))))
+        chosen = configure(options, *families)
+        if isinstance(chosen, TritonBlockedConfiguration):
+            return triton_blocked_plan(problem, card, chosen.width)
+        if not isinstance(chosen, PanelsConfiguration):
             return triton_registers_plan(problem)
-        if family != "blocked" and not (family == "panels" and has_wide_products(card)):
-            raise ValueError(f"the Triton engine has no family {family!r} for n = {problem.n} on {card.architecture}")
-        multiple = TILE if family == "panels" else 64
-        if not isinstance(width, int) or width <= 0 or width % multiple:
-            raise ValueError(f"expected a width that is a positive multiple of {multiple}, got {width!r}")
-        if family == "blocked":
-            return triton_blocked_plan(problem, card, width)
-        dataflow = dataflow_from(problem, card, {**dataflow_options(problem, card), **options})
-        widths = triton_widths(dataflow, width) if options.get("fitted") else width
+        dataflow = dataflow_for(problem, card, chosen)
+        widths = triton_widths(dataflow, chosen.width) if chosen.fitted else chosen.width
         plan = panels_plan("triton/panels", dataflow, widths, lambda update: update_launch(update, card))
         return replace(plan, workspace_bytes=plan.workspace_bytes + update_scratch_bytes(card))
 
@@ -4001,126 +4356,6 @@ BUNDLED_TABLE: str | None = None
 
 
 # ======================================================================================================================
-# fastchol.routes.table
-#
-# The route table's format. It imports only the standard library, so that the bundler can load it without torch.
-# ======================================================================================================================
-
-TABLE_VERSION = 1
-ENGINE_NAMES = ("cuda", "triton", "mathdx", "cute")
-
-Span = tuple[int, int | None]  # both ends included; None leaves the top open
-
-
-class TableError(ValueError):
-    """A route table that cannot be used. The message names the file and the rule."""
-
-
-@dataclass(frozen=True)
-class Rule:
-    """An engine and its options, for the problems that meet every condition. A condition left out always holds."""
-
-    engine: str
-    options: Mapping[str, int | str] = field(default_factory=dict)  # empty: the engine's default
-    architecture: str | None = None
-    dtype: str | None = None
-    precision: str | None = None
-    batch: Span = (1, None)
-    n: Span = (1, None)
-    note: str = ""
-
-    def covers(self, architecture: str, dtype: str, precision: str, batch: int, n: int) -> bool:
-        """Whether such a problem meets the conditions."""
-        labels = ((self.architecture, architecture), (self.dtype, dtype), (self.precision, precision))
-        return all(wanted in (None, actual) for wanted, actual in labels) and all(
-            low <= size <= (high or size) for (low, high), size in ((self.batch, batch), (self.n, n))
-        )
-
-
-def _is_span(value: Any) -> bool:
-    if not isinstance(value, list) or len(value) != 2:
-        return False
-    low, high = value
-    return type(low) is int and low >= 1 and (high is None or (type(high) is int and high >= low))
-
-
-_SPAN_FORM = "[lowest, highest] with 1 <= lowest <= highest, or [lowest, null]"
-_RULE_KEYS: dict[str, tuple[Any, str]] = {  # a test for each key's value, and what it expects
-    "architecture": (
-        lambda value: isinstance(value, str) and re.fullmatch(r"sm_[0-9]{2,3}", value),
-        'a compute capability with no suffix, such as "sm_90" or "sm_100"',
-    ),
-    "dtype": (lambda value: value in ("float32", "float64"), '"float32" or "float64"'),
-    "precision": (lambda value: value in ("fast", "full"), '"fast" or "full"'),
-    "batch": (_is_span, _SPAN_FORM),
-    "n": (_is_span, _SPAN_FORM),
-    "engine": (lambda value: value in ENGINE_NAMES, f"one of {', '.join(ENGINE_NAMES)}"),
-    "options": (
-        lambda value: isinstance(value, dict) and all(type(each) in (int, str) for each in value.values()),
-        "an object of integers and strings",
-    ),
-    "note": (lambda value: isinstance(value, str), "a string"),
-}
-
-
-def _parse_rule(entry: Any, where: str) -> Rule:
-    if not isinstance(entry, dict) or "engine" not in entry:
-        raise TableError(f'{where}: expected an object with an "engine", got {json.dumps(entry)}')
-    for key, value in entry.items():
-        if key not in _RULE_KEYS:
-            raise TableError(f"{where}: unknown key {key!r}: expected one of {', '.join(_RULE_KEYS)}")
-        accepts, expected = _RULE_KEYS[key]
-        if not accepts(value):
-            raise TableError(f"{where}: {key} must be {expected}, got {json.dumps(value)}")
-    entry.update({key: tuple(entry[key]) for key in ("batch", "n") if key in entry})
-    return Rule(**entry)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if len(set(keys)) < len(keys):
-        raise ValueError(f"the key {max(keys, key=keys.count)!r} is given twice")
-    return dict(pairs)
-
-
-def parse_table(text: str, origin: str) -> tuple[Rule, ...]:
-    """The rules of a table, in order. One bad rule refuses the whole table; `origin` names it in the error."""
-    try:
-        table = json.loads(text.removeprefix("\ufeff"), object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise TableError(f"{origin} is not valid JSON: {error}") from error
-    if not isinstance(table, dict) or type(table.get("format_version")) is not int:
-        raise TableError(f'{origin} is not a route table: expected an object with an integer "format_version"')
-    if table["format_version"] != TABLE_VERSION:
-        raise TableError(
-            f"{origin} has format version {table['format_version']}, and this release reads version {TABLE_VERSION}: "
-            "upgrade fastchol, or tune again"
-        )
-    if unknown := sorted(table.keys() - {"format_version", "note", "rules"}):
-        raise TableError(f"{origin}: unknown key {unknown[0]!r}: expected format_version, note or rules")
-    if not isinstance(table.get("rules"), list):
-        raise TableError(f'{origin}: expected a list under "rules"')
-    return tuple(_parse_rule(entry, f"{origin}, rule {number}") for number, entry in enumerate(table["rules"], 1))
-
-
-def read_table(path: Path) -> tuple[Rule, ...]:
-    """The rules in a file."""
-    try:
-        text = path.read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError) as error:
-        raise TableError(f"cannot read the route table {path} as UTF-8 text: {error}") from error
-    return parse_table(text, str(path))
-
-
-def format_table(rules: Sequence[Rule], note: str = "") -> str:
-    """The text of a table, one rule a line."""
-    blank = vars(Rule(""))
-    entries = ({key: vars(rule)[key] for key in _RULE_KEYS if vars(rule)[key] != blank[key]} for rule in rules)
-    lines = ",".join(f"\n  {json.dumps(entry)}" for entry in entries)
-    return f'{{\n "format_version": {TABLE_VERSION},\n "note": {json.dumps(note)},\n "rules": [{lines}\n ]\n}}\n'
-
-
-# ======================================================================================================================
 # fastchol.dispatch
 #
 # From a problem and a card to a plan. It needs no GPU, compiles nothing and imports no compiler.
@@ -4136,8 +4371,9 @@ ENGINES: dict[str, Engine] = {
     "cute": CuteEngine(),
 }
 
-# Who is asked, in turn, for a problem that no rule covers.
-DEFAULT_ENGINES = {"float32": ("cuda", "triton"), "float64": ("mathdx",)}
+# Each operation's engines, in the order in which they are asked when no rule applies.
+OPERATIONS: dict[str, Mapping[str, Engine]] = {FACTORIZATION: ENGINES, **OTHER_OPERATIONS}
+
 _COMPILER_MODULES = {"cuda": (), "triton": ("triton",), "mathdx": ("nvmath", "numba_cuda"), "cute": ("cutlass",)}
 
 
@@ -4150,7 +4386,7 @@ class Routing:
     """The user's say in dispatch."""
 
     rules: tuple[Rule, ...] = ()  # tried before the shipped ones
-    engine: str | None = None  # use no other
+    engine: str | None = None  # use no other, for the operations that it has
 
     def __post_init__(self) -> None:
         if self.engine is not None and self.engine not in ENGINES:
@@ -4169,6 +4405,10 @@ class Route:
 @functools.cache
 def _routing_from(table_path: str, engine: str) -> Routing:
     rules = read_table(Path(table_path)) if table_path else ()
+    for number, rule in enumerate(rules, 1):
+        if OTHER_OPERATIONS and rule.operation not in OPERATIONS:  # the bundle cannot tell: it knows only one
+            expected = f"one of {', '.join(OPERATIONS)}"
+            raise TableError(f'{table_path}, rule {number}: operation must be {expected}, got "{rule.operation}"')
     if BUNDLED_TABLE is not None:
         rules += parse_table(BUNDLED_TABLE, "the bundled route table")
     return Routing(rules, engine.strip().lower() or None)
@@ -4196,22 +4436,34 @@ def table_architecture(problem: Problem, card: Card) -> str:
     return f"sm_{major}{minor}"
 
 
+def _engines_for(problem: Problem, routing: Routing) -> Mapping[str, Engine]:
+    """The operation's engines, or only the forced one if it is among them."""
+    if problem.operation not in OPERATIONS:
+        raise ValueError(f"unknown operation {problem.operation!r}: expected one of {', '.join(OPERATIONS)}")
+    engines = OPERATIONS[problem.operation]
+    return {name: engine for name, engine in engines.items() if name == routing.engine} or engines
+
+
 def _rules_for(problem: Problem, card: Card, routing: Routing) -> Iterator[Rule]:
     facts = (table_architecture(problem, card), problem.dtype, problem.precision, problem.batch, problem.n)
-    yield from (rule for rule in routing.rules if rule.covers(*facts))
+
+    def applies(rule: Rule) -> bool:
+        return rule.operation == problem.operation and rule.covers(*facts)
+
+    yield from filter(applies, routing.rules)
     # A shipped rule only gains speed, so it must not make an optional package necessary.
-    yield from (rule for rule in shipped_rules() if rule.covers(*facts) and is_installed(rule.engine))
-    yield from map(Rule, (routing.engine,) if routing.engine else DEFAULT_ENGINES.get(problem.dtype, ()))
+    yield from (rule for rule in shipped_rules() if applies(rule) and is_installed(rule.engine))
+    yield from map(Rule, OPERATIONS[problem.operation])
 
 
 def find_route(problem: Problem, card: Card, routing: Routing | None = None) -> Route | None:
     """The first of the user's rules, the shipped rules and the defaults that its engine can serve, if there is one."""
     routing = routing or current_routing()
+    engines = _engines_for(problem, routing)
     if not (0 < problem.n <= LARGEST_N and 0 < problem.batch <= LARGEST_BATCH):
         return None
     for rule in _rules_for(problem, card, routing):
-        engine = ENGINES.get(rule.engine)
-        if engine is None or routing.engine not in (None, rule.engine):
+        if (engine := engines.get(rule.engine)) is None:
             continue
         if not (candidates := engine.candidates(problem, card)):
             continue
@@ -4239,7 +4491,9 @@ def choose_plan(problem: Problem, card: Card, routing: Routing | None = None) ->
     routing = routing or current_routing()
     if route := find_route(problem, card, routing):
         return route.plan
-    subject = f"the {routing.engine} engine does not factor" if routing.engine else "no engine factors"
+    verb = "factor" if problem.operation == FACTORIZATION else f"serve {problem.operation} for"
+    forced = routing.engine in OPERATIONS[problem.operation]
+    subject = f"the {routing.engine} engine does not {verb}" if forced else f"no engine can {verb}"
     raise NoRouteError(f"{subject} {problem.batch} {problem.dtype} matrices of n = {problem.n} on {card.architecture}")
 
 
@@ -4249,7 +4503,7 @@ def choose_plan(problem: Problem, card: Card, routing: Routing | None = None) ->
 # A launch, made ready for the driver.
 # ======================================================================================================================
 
-Buffers = tuple[int, int, int, int]  # device addresses, in the order of `Buffer`
+Buffers = tuple[int, ...]  # device addresses, in the order of `Plan.slot`
 
 
 def driver_result(result: tuple[Any, ...]) -> Any:
@@ -4264,6 +4518,13 @@ def pointer_argument(address: int) -> Any:
     return ctypes.c_void_p.from_param(address)
 
 
+def argument_word(argument: Argument) -> int:
+    """A number's 64 bits. An address is 0 until the call."""
+    if isinstance(argument, float):
+        return int.from_bytes(struct.pack("<d", argument), "little")
+    return 0 if isinstance(argument, Address) else argument
+
+
 class LaunchConfiguration(ctypes.Structure):
     """The driver's `CUlaunchConfig`, with no attributes."""
 
@@ -4271,7 +4532,7 @@ class LaunchConfiguration(ctypes.Structure):
         ("grid", ctypes.c_uint * 3),
         ("block", ctypes.c_uint * 3),
         ("shared_bytes", ctypes.c_uint),
-        ("handle", ctypes.c_void_p),
+        ("queue", ctypes.c_void_p),
         ("attributes", ctypes.c_void_p),
         ("attribute_count", ctypes.c_uint),
     )
@@ -4280,25 +4541,25 @@ class LaunchConfiguration(ctypes.Structure):
 class BoundStep:
     """A launch with its argument words laid out. `function` is the address of its loaded kernel."""
 
-    def __init__(self, step: Launch, function: int) -> None:
-        count = len(step.arguments)
+    def __init__(self, plan: Plan, step: Launch, function: int) -> None:
+        arguments, count = step.arguments.values(), len(step.arguments)
         self.step, self.function = step, function
-        self.words = (ctypes.c_uint64 * count)(*(0 if isinstance(a, Address) else a for a in step.arguments))
-        self._places = [(i, a.buffer.value, a.offset) for i, a in enumerate(step.arguments) if isinstance(a, Address)]
+        self.words = (ctypes.c_uint64 * count)(*map(argument_word, arguments))
+        self._places = [(i, plan.slot(a), a.offset) for i, a in enumerate(arguments) if isinstance(a, Address)]
         # A kernel that takes the words as one struct reads only the first of these pointers.
         self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.words) + 8 * i for i in range(count)))
         self.parameters = ctypes.addressof(self._pointers)
         self._configuration = LaunchConfiguration((step.blocks, 1, 1), (step.threads, 1, 1), step.shared_bytes)
-        self._handle = 0
+        self._queue = 0
         self._call = (*map(pointer_argument, (ctypes.addressof(self._configuration), function, self.parameters)), None)
 
-    def point_at(self, buffers: Buffers, handle: int = 0) -> tuple[Any, ...]:
+    def point_at(self, buffers: Buffers, queue: int = 0) -> tuple[Any, ...]:
         """Fills in the addresses, and where the launch is queued. Returns the arguments of `cuLaunchKernelEx`."""
         words = self.words
         for index, buffer, offset in self._places:
             words[index] = buffers[buffer] + offset
-        if handle != self._handle:
-            self._configuration.handle = self._handle = handle
+        if queue != self._queue:
+            self._configuration.queue = self._queue = queue
         return self._call
 
 
@@ -4344,7 +4605,7 @@ class GraphCache:
                 driver_result(self._driver.cuGraphExecDestroy(held[0]))
 
     def _build(self, steps: Sequence[BoundStep], buffers: Buffers) -> Any:
-        """A linear chain, built node by node, since work on CUDA's default handle cannot be captured."""
+        """A linear chain, built node by node, since work on CUDA's default queue cannot be captured."""
         driver = self._driver
         graph = driver_result(driver.cuGraphCreate(0))
         try:
@@ -4464,100 +4725,102 @@ def open_device(index: int) -> Device:
 # torch or the driver costs microseconds.
 # ======================================================================================================================
 
-Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes and strides, as plain tuples
+Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes and strides, as plain tuples
 
 # What torch.compile's own code allocates with: the caching allocator of the current GPU, without torch's dispatcher.
 _allocate: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Executor:
-    """A plan bound to one GPU.
+    """A plan bound to one GPU. Inputs must have the plan's layouts.
 
-    `handle` is where the work is queued, 0 being CUDA's default. `captured` says that the caller is recording it into
-    a graph of their own, which may then run at any time.
+    `queue` is where the work goes, 0 being CUDA's default. `captured` says that the caller is recording it into a
+    graph of their own, which may then run at any time.
     """
 
     def __init__(self, device: Device, plan: Plan) -> None:
         self.device = device
         self.plan = plan
-        self._steps = tuple(BoundStep(step, device.function(step.kernel, step.shared_bytes)) for step in plan.launches)
+        self._steps = tuple(BoundStep(plan, s, device.function(s.kernel, s.shared_bytes)) for s in plan.launches)
         self._graphed = len(plan.launches) > 1
         self._workspace = ((plan.workspace_bytes,), (1,), torch.uint8) if plan.workspace_bytes else None
+        self._allocations: dict[tuple[int, ...] | None, list[Allocation]] = {}
 
-    def __call__(self, data: torch.Tensor, handle: int = 0, captured: bool = False) -> torch.Tensor:
-        """The plan's result for contiguous `data`, in a new tensor."""
-        return self.produce(data.data_ptr(), (tuple(data.shape), data.stride(), data.dtype), handle, captured)
+    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
+        """The plan's first output, in a new tensor."""
+        return self.produce([tensor.data_ptr() for tensor in inputs])[0]
 
-    def produce(self, source: int, layout: Layout, handle: int = 0, captured: bool = False) -> torch.Tensor:
-        """The same for the input at the address `source`, which the caller keeps alive."""
+    def _outputs(self, batch_shape: tuple[int, ...] | None) -> list[Allocation]:
+        made = [(*each.sizes_and_strides(batch_shape), getattr(torch, each.dtype)) for each in self.plan.outputs]
+        return self._allocations.setdefault(batch_shape, made)
+
+    def produce(
+        self, sources: Sequence[int], batch_shape: tuple[int, ...] | None = None, queue: int = 0, captured: bool = False
+    ) -> list[torch.Tensor]:
+        """Every output, for the inputs at the addresses `sources`, which the caller keeps alive."""
         with self.device.lock:
             if self.device.is_current():
-                output = _allocate(*layout)
+                outputs, addresses = [], [*sources]
+                for allocation in self._allocations.get(batch_shape) or self._outputs(batch_shape):
+                    outputs.append(output := _allocate(*allocation))
+                    addresses.append(output.data_ptr())
                 if self._workspace is None:
-                    self._launch(source, output.data_ptr(), 0, handle, captured)
+                    self._launch((*addresses, 0), queue, captured)
                 else:
                     workspace = _allocate(*self._workspace)
-                    self._launch(source, output.data_ptr(), workspace.data_ptr(), handle, captured)
-                return output
+                    self._launch((*addresses, workspace.data_ptr()), queue, captured)
+                return outputs
         with self.device.current():
-            return self.produce(source, layout, handle, captured)
+            return self.produce(sources, batch_shape, queue, captured)
 
-    def producer(self, layout: Layout) -> Callable[[int], torch.Tensor]:
-        """`produce` for one layout on CUDA's default handle, with a shorter path for a launch from input to output."""
+    def producer(self) -> Callable[[int], torch.Tensor]:
+        """`produce` for one input and one output on CUDA's default queue, with a shorter path for a lone launch."""
         first, *others = self.plan.launches
-        places = [(i, word) for i, word in enumerate(first.arguments) if isinstance(word, Address)]
-        if others or places != [(0, Address(Buffer.INPUT)), (1, Address(Buffer.OUTPUT))]:
-            return lambda source: self.produce(source, layout)
-        bound = BoundStep(first, self._steps[0].function)  # its own, so the handle stays the default
-        arguments = bound.point_at((0, 0, 0, 0))
+        places = [(i, word) for i, word in enumerate(first.arguments.values()) if isinstance(word, Address)]
+        if others or places != [(0, INPUT), (1, OUTPUT)]:
+            return lambda source: self.produce((source,))[0]
+        bound = BoundStep(self.plan, first, self._steps[0].function)  # its own, so the queue stays the default
+        arguments, (allocation,) = bound.point_at((0, 0, 0, 0)), self._outputs(None)
         index, lock, launch = self.device.index, self.device.lock, self.device.launch_kernel
         current_index = torch._C._cuda_getDevice
 
         def produce(source: int) -> torch.Tensor:
             if current_index() == index:
-                output, words = _allocate(*layout), bound.words
+                output, words = _allocate(*allocation), bound.words
                 with lock:
                     words[0], words[1] = source, output.data_ptr()
                     if not launch(*arguments):
                         return output
                 del output
             # The driver refuses a kernel whose context is not the thread's. This sets it, or raises any other error.
-            return self.produce(source, layout)
+            return self.produce((source,))[0]
 
         return produce
 
-    def run(
-        self,
-        data: torch.Tensor,
-        output: torch.Tensor,
-        workspace: torch.Tensor | None,
-        handle: int = 0,
-        captured: bool = False,
-    ) -> None:
-        """Launches the plan on memory that the caller provides."""
+    def run(self, *tensors: torch.Tensor | None, queue: int = 0, captured: bool = False) -> None:
+        """Launches the plan on memory that the caller provides: its inputs, its outputs, then its workspace or None."""
         with self.device.lock:
             if self.device.is_current():
-                scratch = 0 if workspace is None else workspace.data_ptr()
-                self._launch(data.data_ptr(), output.data_ptr(), scratch, handle, captured)
+                self._launch(tuple(0 if tensor is None else tensor.data_ptr() for tensor in tensors), queue, captured)
                 return
         with self.device.current():
-            self.run(data, output, workspace, handle, captured)
+            self.run(*tensors, queue=queue, captured=captured)
 
-    def _launch(self, source: int, target: int, scratch: int, handle: int, captured: bool) -> None:
+    def _launch(self, addresses: Buffers, queue: int, captured: bool) -> None:
         device, words, control_at = self.device, self.plan.control_words, 0
         if words and captured:
             control = torch.zeros(words, dtype=torch.int32, device=device.place)
             control_at = control.data_ptr()
         elif words:
-            control_at = device.control(handle, words)
-        buffers = (source, target, scratch, control_at)
+            control_at = device.control(queue, words)
+        buffers = (*addresses, control_at)
         if self._graphed and not captured and (graph := device.graphs.find(self._steps, buffers)) is not None:
-            if status := device.launch_graph(graph, pointer_argument(handle) if handle else None):
+            if status := device.launch_graph(graph, pointer_argument(queue) if queue else None):
                 device.fail(status)
             return
         try:
             for bound in self._steps:
-                if status := device.launch_kernel(*bound.point_at(buffers, handle)):
+                if status := device.launch_kernel(*bound.point_at(buffers, queue)):
                     device.fail(status)
         except BaseException:
             device.release()  # a plan cut short leaves its control words dirty
@@ -4573,19 +4836,28 @@ class Executor:
 PRECISIONS = ("fast", "full")
 
 
-def describe_problem(batch: int, n: int, dtype: torch.dtype, precision: str, aligned: bool) -> Problem:
+def describe_problem(
+    batch: int,
+    n: int,
+    dtype: torch.dtype,
+    precision: str,
+    aligned: bool,
+    operation: str = FACTORIZATION,
+    right_hand_sides: int = 0,
+    flags: tuple[Any, ...] = (),
+) -> Problem:
     """`FASTCHOL_PORTABLE=1` keeps a Hopper card to the routes that other cards take."""
     if precision not in PRECISIONS:
         raise ValueError(f"expected precision 'fast' or 'full', got {precision!r}")
-    portable = os.environ.get("FASTCHOL_PORTABLE") == "1"
-    return Problem(batch, n, str(dtype).removeprefix("torch."), precision, aligned, portable)
+    portable, name = os.environ.get("FASTCHOL_PORTABLE") == "1", str(dtype).removeprefix("torch.")
+    return Problem(batch, n, name, precision, aligned, portable, operation, right_hand_sides, flags)
 
 
 @functools.lru_cache(maxsize=512)
-def executor_for(batch: int, n: int, dtype: torch.dtype, precision: str, aligned: bool, index: int) -> Executor:
-    """The compiled and loaded plan for such inputs on `cuda:index`."""
+def executor_for(index: int, *facts: Any) -> Executor:
+    """The compiled and loaded plan on `cuda:index`, for the problem that `describe_problem` makes of `facts`."""
     device = open_device(index)
-    return Executor(device, choose_plan(describe_problem(batch, n, dtype, precision, aligned), device.card))
+    return Executor(device, choose_plan(describe_problem(*facts), device.card))
 
 
 # ======================================================================================================================
@@ -4607,15 +4879,14 @@ def entry_route(shape: torch.Size, dtype: torch.dtype, index: int, offset: int) 
     batch, n, _ = shape
     if index < 0 or batch == 0 or n == 0:
         return None
-    executor = executor_for(batch, n, dtype, ENTRY_PRECISION, offset == 0, index)
-    return executor.producer(((batch, n, n), (n * n, n, 1), dtype))
+    return executor_for(index, batch, n, dtype, ENTRY_PRECISION, offset == 0).producer()
 
 
 def custom_kernel(data: torch.Tensor) -> torch.Tensor:
     """The lower Cholesky factors of float32 matrices `(batch, n, n)`, in a new tensor.
 
     Only the lower triangles are read. A matrix that is not positive definite gets a factor that is not finite. The work
-    is queued on CUDA's default handle; a CPU tensor goes to torch.
+    is queued on CUDA's default queue; a CPU tensor goes to torch.
     """
     if not isinstance(data, torch.Tensor):
         raise TypeError(f"expected a float32 tensor, got {type(data).__name__}")

@@ -1,5 +1,6 @@
 """Dispatch: every problem has a route, every launch fits its card, and engines cost nothing until they are built."""
 
+import inspect
 import json
 import subprocess
 import sys
@@ -46,7 +47,7 @@ def assert_fits(plan, card):
         assert 1 <= step.blocks < 1 << 31
         assert 1 <= step.threads <= 1024
         assert 0 <= step.shared_bytes <= card.shared_bytes
-        for argument in step.arguments:
+        for argument in step.arguments.values():
             if isinstance(argument, Address) and argument.buffer is Buffer.WORKSPACE:
                 assert 0 <= argument.offset <= plan.workspace_bytes
 
@@ -182,3 +183,79 @@ def test_engines_load_lazily_and_a_missing_one_names_its_extra(monkeypatch, tmp_
     monkeypatch.setenv("FASTCHOL_CACHE_DIR", str(tmp_path / "cache"))
     result = subprocess.run([sys.executable, "-c", WITHOUT_COMPILERS], capture_output=True, text=True, cwd=tmp_path)
     assert result.stdout.split() == ["[]", "True", "True", "True"], result.stderr
+
+
+@pytest.mark.parametrize(
+    ("engine", "family", "key", "value"),
+    [
+        *(("cuda", "dataflow", *option) for option in [("expres", 0), ("fast", "0"), ("band", 1 << 32), ("group", 0)]),
+        ("cuda", "block", "band", 1),
+        ("triton", "panels", "fitted", 2),
+        ("triton", "blocked", "tall", 1),
+        ("cute", "panels", "width", 1 << 40),
+        ("mathdx", "tiled", "width", 64),
+    ],
+)
+def test_a_bad_option_is_named_and_its_rule_passed_over(engine, family, key, value):
+    problem = Problem(2, 100 if family == "block" else 1024, precision="fast")
+    with pytest.warns(UserWarning, match=f"passing over the rule for {engine} .*: .*option '{key}'"):
+        route = find_route(problem, H100, Routing((Rule(engine, {"family": family, key: value}),)))
+    assert route == find_route(problem, H100)
+
+
+RELEASED_DATAFLOW = {"fast": 1, "group": 640, "band": 5, "tall": 1, "express": 0}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("engine", "n", "options"),
+    [
+        ("cuda", 32, {"family": "registers"}),
+        ("cuda", 128, {"family": "block"}),
+        ("cuda", 4096, {"family": "dataflow", **RELEASED_DATAFLOW}),
+        ("triton", 32, {"family": "registers"}),
+        ("triton", 512, {"family": "blocked", "width": 128}),
+        ("triton", 16384, {"family": "panels", **RELEASED_DATAFLOW, "width": 2048, "fitted": 0}),
+        ("cute", 512, {"family": "panels", **RELEASED_DATAFLOW, "width": 128}),
+        ("cute", 16384, {"family": "panels", **RELEASED_DATAFLOW, "width": 8192, "fitted": 1}),
+        ("mathdx", 128, {"family": "block"}),
+        ("mathdx", 128, {"family": "tiled"}),
+    ],
+)
+def test_every_kind_of_options_that_the_first_tuner_wrote_is_taken(engine, n, options):
+    route = find_route(Problem(1, n, precision="fast"), H100, Routing((Rule(engine, options),)))
+    assert (route.engine, route.options) == (engine, options)
+
+
+def test_a_rule_holds_for_one_operation(monkeypatch):
+    monkeypatch.setitem(dispatch.OPERATIONS, "other", {name: ENGINES[name] for name in ("cuda", "triton")})
+
+    def engines(rule):
+        return [
+            find_route(Problem(4, 64, operation=name), H100, Routing((rule,))).engine for name in ("cholesky", "other")
+        ]
+
+    assert engines(Rule("triton")) == ["triton", "cuda"]
+    assert engines(Rule("triton", operation="other")) == ["cuda", "triton"]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_forced_engine_leaves_alone_the_operations_that_it_lacks(engine):
+    assert choose_plan(Problem(4, 64, operation="info"), T4, Routing(engine=engine)).name == "info"
+
+
+def test_an_unknown_operation_is_named(monkeypatch, tmp_path):
+    with pytest.raises(ValueError, match="unknown operation 'qr': expected one of cholesky, info"):
+        find_route(Problem(4, 64, operation="qr"), H100)
+    (tmp_path / "t.json").write_text('{"format_version": 1, "rules": [{"engine": "cuda", "operation": "qr"}]}')
+    monkeypatch.setenv("FASTCHOL_ROUTES", str(tmp_path / "t.json"))
+    with pytest.raises(TableError, match="rule 1: operation must be one of cholesky, info"):
+        find_route(Problem(4, 64), H100)
+
+
+@pytest.mark.parametrize("n", [8, 600, 16384])
+def test_tritons_launches_name_their_functions_parameters(n):
+    for step in choose_plan(Problem(1, n), H100, Routing(engine="triton")).launches:
+        if hasattr(step.kernel, "function"):
+            names = [name for name in inspect.signature(step.kernel.function).parameters if name.islower()]
+            assert list(step.arguments) == [*names, "scratch", "profile"]

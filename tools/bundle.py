@@ -7,6 +7,7 @@ make this safe; the bundler refuses a package that breaks one.
 import argparse
 import ast
 import builtins
+import re
 import runpy
 import sys
 from collections import defaultdict
@@ -20,6 +21,8 @@ PACKAGE = "fastchol"
 ENTRY_MODULE = "fastchol.leaderboard"
 SOURCES_MODULE = "fastchol.engines.cuda.sources"
 SOURCES_NAME = "CUDA_SOURCES"
+OPERATIONS_MODULE = "fastchol.engines.operations"
+KERNELS_FOLDER = "cholesky"  # beside the sources module; it is carried with all that it includes
 TABLES_MODULE = "fastchol.routes.shipped"
 
 # The leaderboard's server refuses a larger file, and one that holds this word in any letter case.
@@ -179,10 +182,20 @@ def raw_string(path: Path, text: str) -> str:
 
 
 def inline_cuda_sources(name: str, path: Path) -> Module:
-    """Stands in for the module that reads the CUDA files beside it."""
-    files = sorted(file for file in path.parent.iterdir() if file.suffix in (".cu", ".cuh"))
-    texts = {file: file.read_text(encoding="utf-8") for file in files}
-    entries = "".join(f'    "{file.name}": {raw_string(file, text)},\n' for file, text in texts.items())
+    """Stands in for the module that reads the CUDA files, with those that the factorization's kernels include."""
+    engine = ROOT / "src" / PACKAGE / "engines" / "cuda"  # importing the package needs torch
+    cuda_files = runpy.run_path(str(engine / "sources.py"))["cuda_files"]
+    with_includes = runpy.run_path(str(engine / "includes.py"))["with_includes"]
+    carried: dict[str, str] = {}
+    try:
+        files: dict[str, Path] = cuda_files(path.parent)
+        sources = {key: file.read_text(encoding="utf-8") for key, file in files.items()}
+        for key in sources:
+            if key.startswith(f"{KERNELS_FOLDER}/"):
+                carried |= with_includes(key, sources)
+    except (LookupError, ValueError) as error:
+        raise BundleError(f"{path.parent}: {error}") from error
+    entries = "".join(f'    "{key}": {raw_string(files[key], carried[key])},\n' for key in sorted(carried))
     body = f"{SOURCES_NAME}: dict[str, str] = {{\n{entries}}}"
     return Module(name, path, "The CUDA source files, by name.", body, {SOURCES_NAME})
 
@@ -212,6 +225,12 @@ def collect_modules(source_root: Path, routes: Path | None = None) -> list[Modul
     def read(name: str, path: Path) -> Module:
         if name == TABLES_MODULE:
             return inline_route_tables(name, path, routes)
+        if name == OPERATIONS_MODULE:
+            body = "OTHER_OPERATIONS: dict[str, dict[str, Engine]] = {}"
+            summary = "The package's other operations are left out."
+            return Module(
+                name, path, summary, body, {"OTHER_OPERATIONS"}, internal={"fastchol.engines.base": {"Engine"}}
+            )
         return inline_cuda_sources(name, path) if name == SOURCES_MODULE else read_python_module(name, path)
 
     def visit(name: str, importers: tuple[str, ...]) -> Module:
@@ -252,6 +271,14 @@ def check_unique_names(modules: Sequence[Module]) -> None:
         raise BundleError(f"top-level names must be unique across the bundled modules: {'; '.join(sorted(clashes))}")
 
 
+def check_kernels_are_carried(modules: Sequence[Module]) -> None:
+    """A plan that names a kernel of another operation would fail only when it is first used."""
+    for module in modules:
+        for file in re.findall(r'"([\w/]+\.cu)"', module.body):
+            if module.name != SOURCES_MODULE and not file.startswith(f"{KERNELS_FOLDER}/"):
+                raise BundleError(f"{module.path} names {file}, but only the kernels in {KERNELS_FOLDER}/ are bundled")
+
+
 def import_block(imports: set[Import]) -> str:
     """`__future__`, the standard library and the rest, each merged and sorted."""
     groups: defaultdict[int, dict[str, list[str]]] = defaultdict(dict)
@@ -277,6 +304,7 @@ def bundle(source_root: Path, routes: Path | None = None) -> str:
     """The text of submission.py for the package under `source_root`, with the route table `routes` built in."""
     modules = collect_modules(source_root, routes)
     check_unique_names(modules)
+    check_kernels_are_carried(modules)
     imports = import_block({entry for module in modules for entry in module.external})
     text = "\n\n\n".join([f"{HEADER}\n\n{imports}".rstrip(), *map(section, modules)]) + "\n"
     if BANNED_WORD in text.lower():

@@ -62,8 +62,8 @@ def measure(device: Device, plan: Plan, data: torch.Tensor) -> str:
         return microseconds(lambda: executor.run(data, output, workspace))
 
     updates = [step for step in plan.launches if isinstance(step.kernel, CuteKernel)]
-    panels = [[word for word in update.arguments if isinstance(word, int)][2:4] for update in updates]
-    operands = updates[0].arguments[2]
+    panels = [[word for word in update.arguments.values() if isinstance(word, int)][2:4] for update in updates]
+    operands = updates[0].arguments["operands"]
     assert isinstance(operands, Address)
     total = time_of(plan.launches)  # leaves the operands in the workspace
     times = {

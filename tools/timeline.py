@@ -11,8 +11,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "src")]
 
 from fastchol.engines.base import Problem  # noqa: E402
-from fastchol.engines.cuda.engine import dataflow_from  # noqa: E402
-from fastchol.engines.cuda.plans import STAMP_WORDS  # noqa: E402
+from fastchol.engines.cuda.cholesky.dataflow import STAMP_WORDS, dataflow_from  # noqa: E402
 from fastchol.runtime.device import open_device  # noqa: E402
 from fastchol.runtime.executor import Executor  # noqa: E402
 from reference import generate_input  # noqa: E402

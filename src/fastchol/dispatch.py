@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +12,10 @@ from fastchol.engines.base import Engine, Options, Problem
 from fastchol.engines.cuda.engine import CudaEngine
 from fastchol.engines.cute.engine import CuteEngine
 from fastchol.engines.mathdx.engine import MathdxEngine
+from fastchol.engines.operations import OTHER_OPERATIONS
 from fastchol.engines.triton.engine import TritonEngine
 from fastchol.routes.shipped import BUNDLED_TABLE, SHIPPED_TABLES
-from fastchol.routes.table import Rule, parse_table, read_table
+from fastchol.routes.table import FACTORIZATION, Rule, TableError, parse_table, read_table
 from fastchol.runtime.plan import Card, Plan
 
 LARGEST_N = 1 << 18
@@ -27,8 +28,9 @@ ENGINES: dict[str, Engine] = {
     "cute": CuteEngine(),
 }
 
-# Who is asked, in turn, for a problem that no rule covers.
-DEFAULT_ENGINES = {"float32": ("cuda", "triton"), "float64": ("mathdx",)}
+# Each operation's engines, in the order in which they are asked when no rule applies.
+OPERATIONS: dict[str, Mapping[str, Engine]] = {FACTORIZATION: ENGINES, **OTHER_OPERATIONS}
+
 _COMPILER_MODULES = {"cuda": (), "triton": ("triton",), "mathdx": ("nvmath", "numba_cuda"), "cute": ("cutlass",)}
 
 
@@ -41,7 +43,7 @@ class Routing:
     """The user's say in dispatch."""
 
     rules: tuple[Rule, ...] = ()  # tried before the shipped ones
-    engine: str | None = None  # use no other
+    engine: str | None = None  # use no other, for the operations that it has
 
     def __post_init__(self) -> None:
         if self.engine is not None and self.engine not in ENGINES:
@@ -60,6 +62,10 @@ class Route:
 @functools.cache
 def _routing_from(table_path: str, engine: str) -> Routing:
     rules = read_table(Path(table_path)) if table_path else ()
+    for number, rule in enumerate(rules, 1):
+        if OTHER_OPERATIONS and rule.operation not in OPERATIONS:  # the bundle cannot tell: it knows only one
+            expected = f"one of {', '.join(OPERATIONS)}"
+            raise TableError(f'{table_path}, rule {number}: operation must be {expected}, got "{rule.operation}"')
     if BUNDLED_TABLE is not None:
         rules += parse_table(BUNDLED_TABLE, "the bundled route table")
     return Routing(rules, engine.strip().lower() or None)
@@ -87,22 +93,34 @@ def table_architecture(problem: Problem, card: Card) -> str:
     return f"sm_{major}{minor}"
 
 
+def _engines_for(problem: Problem, routing: Routing) -> Mapping[str, Engine]:
+    """The operation's engines, or only the forced one if it is among them."""
+    if problem.operation not in OPERATIONS:
+        raise ValueError(f"unknown operation {problem.operation!r}: expected one of {', '.join(OPERATIONS)}")
+    engines = OPERATIONS[problem.operation]
+    return {name: engine for name, engine in engines.items() if name == routing.engine} or engines
+
+
 def _rules_for(problem: Problem, card: Card, routing: Routing) -> Iterator[Rule]:
     facts = (table_architecture(problem, card), problem.dtype, problem.precision, problem.batch, problem.n)
-    yield from (rule for rule in routing.rules if rule.covers(*facts))
+
+    def applies(rule: Rule) -> bool:
+        return rule.operation == problem.operation and rule.covers(*facts)
+
+    yield from filter(applies, routing.rules)
     # A shipped rule only gains speed, so it must not make an optional package necessary.
-    yield from (rule for rule in shipped_rules() if rule.covers(*facts) and is_installed(rule.engine))
-    yield from map(Rule, (routing.engine,) if routing.engine else DEFAULT_ENGINES.get(problem.dtype, ()))
+    yield from (rule for rule in shipped_rules() if applies(rule) and is_installed(rule.engine))
+    yield from map(Rule, OPERATIONS[problem.operation])
 
 
 def find_route(problem: Problem, card: Card, routing: Routing | None = None) -> Route | None:
     """The first of the user's rules, the shipped rules and the defaults that its engine can serve, if there is one."""
     routing = routing or current_routing()
+    engines = _engines_for(problem, routing)
     if not (0 < problem.n <= LARGEST_N and 0 < problem.batch <= LARGEST_BATCH):
         return None
     for rule in _rules_for(problem, card, routing):
-        engine = ENGINES.get(rule.engine)
-        if engine is None or routing.engine not in (None, rule.engine):
+        if (engine := engines.get(rule.engine)) is None:
             continue
         if not (candidates := engine.candidates(problem, card)):
             continue
@@ -130,5 +148,7 @@ def choose_plan(problem: Problem, card: Card, routing: Routing | None = None) ->
     routing = routing or current_routing()
     if route := find_route(problem, card, routing):
         return route.plan
-    subject = f"the {routing.engine} engine does not factor" if routing.engine else "no engine factors"
+    verb = "factor" if problem.operation == FACTORIZATION else f"serve {problem.operation} for"
+    forced = routing.engine in OPERATIONS[problem.operation]
+    subject = f"the {routing.engine} engine does not {verb}" if forced else f"no engine can {verb}"
     raise NoRouteError(f"{subject} {problem.batch} {problem.dtype} matrices of n = {problem.n} on {card.architecture}")

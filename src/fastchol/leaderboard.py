@@ -23,15 +23,14 @@ def entry_route(shape: torch.Size, dtype: torch.dtype, index: int, offset: int) 
     batch, n, _ = shape
     if index < 0 or batch == 0 or n == 0:
         return None
-    executor = executor_for(batch, n, dtype, ENTRY_PRECISION, offset == 0, index)
-    return executor.producer(((batch, n, n), (n * n, n, 1), dtype))
+    return executor_for(index, batch, n, dtype, ENTRY_PRECISION, offset == 0).producer()
 
 
 def custom_kernel(data: torch.Tensor) -> torch.Tensor:
     """The lower Cholesky factors of float32 matrices `(batch, n, n)`, in a new tensor.
 
     Only the lower triangles are read. A matrix that is not positive definite gets a factor that is not finite. The work
-    is queued on CUDA's default handle; a CPU tensor goes to torch.
+    is queued on CUDA's default queue; a CPU tensor goes to torch.
     """
     if not isinstance(data, torch.Tensor):
         raise TypeError(f"expected a float32 tensor, got {type(data).__name__}")

@@ -7,7 +7,6 @@ import torch
 
 import fastchol
 from api_inputs import assert_near, definite
-from fastchol.api.info import info_executor
 from fastchol.core import executor_for
 from fastchol.runtime.device import open_device
 
@@ -132,7 +131,7 @@ def test_release_gives_back_all_memory():
     assert torch.cuda.memory_allocated() > before
     fastchol.release()
     assert torch.cuda.memory_allocated() == before
-    assert len(open_device(0).graphs) == executor_for.cache_info().currsize == info_executor.cache_info().currsize == 0
+    assert len(open_device(0).graphs) == executor_for.cache_info().currsize == 0
     assert_right(fastchol.cholesky_ex(A, precision="fast"), 2048, 0, "fast")
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from emulator import HostCall, emulate
 from fastchol.engines.base import Problem
-from fastchol.engines.cuda.plans import Dataflow
+from fastchol.engines.cuda.cholesky.dataflow import Dataflow
 from fastchol.engines.panels import panels_plan
-from fastchol.runtime.plan import Address, Buffer
+from fastchol.runtime.plan import INPUT, OUTPUT
 from matrices import H100, dense, from_fast_pass, rbf, residual
 
 
@@ -29,7 +29,7 @@ def numpy_update(update):
         product = p @ p[:, : update.end - update.first].transpose(0, 2, 1)
         out[:, rows, columns] = a[:, rows, columns] * s[:, rows, None] * s[:, None, columns] - product
 
-    return HostCall(run, (Address(Buffer.INPUT), Address(Buffer.OUTPUT), update.operands))
+    return HostCall(run, {"source": INPUT, "target": OUTPUT, "operands": update.operands})
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,9 @@ def numpy_update(update):
 def test_panels_and_updates_make_the_factor(make, fast, width):
     """The last two rows of tiles are one tall task. At a width of 384, the first panel ends between them."""
     data = make(1, 388) * 1e-12
-    plan = panels_plan("numpy", Dataflow(Problem(1, 388), H100, fast, band=2 - fast, tall=fast), width, numpy_update)
+    plan = panels_plan(
+        "numpy", Dataflow(Problem(1, 388), H100, fast=fast, band=2 - fast, tall=fast), width, numpy_update
+    )
     factor = emulate(plan, data)
     stays_fast = fast and make is dense
     assert from_fast_pass(factor) == [stays_fast]

@@ -15,7 +15,9 @@ from fastchol.runtime import executor
 from fastchol.runtime.compiler import BuildError, CudaKernel, cached_build
 from fastchol.runtime.graphs import GRAPH_LIMIT, GraphCache
 from fastchol.runtime.launch import BoundStep
-from fastchol.runtime.plan import Address, Buffer, Launch, Plan
+from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Launch, Layout, Plan
+
+FOUR = (Layout(4, (), "float32"),)
 
 
 def kernel_of(body):
@@ -96,8 +98,8 @@ class RecordingDriver:
 
 @pytest.fixture
 def graphs():
-    launches = [Launch(None, 1, 32, 0, (Address(buffer, 8), 7)) for buffer in (Buffer.INPUT, Buffer.OUTPUT)]
-    driver = RecordingDriver(tuple(BoundStep(launch, 1) for launch in launches))
+    launches = [Launch(None, 1, 32, 0, {"at": Address(buffer, 8), "n": 7}) for buffer in (Buffer.INPUT, Buffer.OUTPUT)]
+    driver = RecordingDriver(tuple(BoundStep(Plan("two", (), FOUR, FOUR), launch, 1) for launch in launches))
     return driver, GraphCache(driver)
 
 
@@ -134,10 +136,10 @@ def test_the_short_path_launches_or_hands_over(monkeypatch, current, status, thi
 
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current, raising=False)
     monkeypatch.setattr(executor, "_allocate", lambda sizes, strides, dtype: torch.empty(sizes, dtype=dtype))
-    monkeypatch.setattr(executor.Executor, "produce", lambda self, source, layout: source)
+    monkeypatch.setattr(executor.Executor, "produce", lambda self, sources: sources)
     device = SimpleNamespace(index=0, lock=threading.RLock(), launch_kernel=launch, function=lambda *_: 1)
-    plan = Plan("one", (Launch(None, 1, 32, 0, (Address(Buffer.INPUT), Address(Buffer.OUTPUT), third)),))
-    produce = executor.Executor(device, plan).producer(((4,), (1,), torch.float32))
+    plan = Plan("one", (Launch(None, 1, 32, 0, {"input": INPUT, "output": OUTPUT, "third": third}),), FOUR, FOUR)
+    produce = executor.Executor(device, plan).producer()
     first, second = produce(100), produce(200)
     if short:
         assert launched == [[100, first.data_ptr(), 7], [200, second.data_ptr(), 7]]

@@ -87,14 +87,16 @@ def test_local_names_may_repeat(package, tmp_path):
     assert namespace["A"] == namespace["B"] == [0, 1, 2]
 
 
-def test_cuda_files_become_readable_strings_with_the_same_text(package, tmp_path):
-    cuda = {
-        "kernel.cu": '#include "tile.cuh"\n#define TWICE(x) \\\n    x x\nasm("mov;\\n\\t");  // L·Lᵀ\n',
-        "tile.cuh": '// three quotes: """\n',
+def test_the_factorizations_sources_become_readable_strings_and_no_others(package, tmp_path):
+    carried = {
+        "cholesky/kernel.cu": '#include "tile/strip.cuh"\n#define TWICE(x) \\\n    x x\nasm("mov;\\n\\t");  // L·Lᵀ\n',
+        "include/tile/strip.cuh": '#if X\n#  include "solve/shared.cuh"\n#endif\n// three quotes: """\n',
+        "solve/shared.cuh": '#include "tile/strip.cuh"\n// #include "unused.cuh"\n',
     }
-    text = bundle.bundle(package(with_cuda({**cuda, "notes.txt": "left out\n"})))
-    assert execute(text, tmp_path)["CUDA_SOURCES"] == cuda
-    assert all(source in text for source in cuda.values())
+    others = {"solve/kernel.cu": "// a stream\n", "include/unused.cuh": "\n", "notes.txt": "left out\n"}
+    text = bundle.bundle(package(with_cuda(carried | others)))
+    assert execute(text, tmp_path)["CUDA_SOURCES"] == {k.removeprefix("include/"): v for k, v in carried.items()}
+    assert all(source in text for source in carried.values())
 
 
 @pytest.mark.parametrize(
@@ -114,6 +116,7 @@ def test_cuda_files_become_readable_strings_with_the_same_text(package, tmp_path
         ("from fastchol.a import A\nfrom cmath import sqrt\n", "sqrt is cmath.sqrt and math.sqrt"),
         ("def compile(): ...\n", "builtins.compile"),
         ("import os; X = 1\n", "shares its line"),
+        ('FILE = "solve/k.cu"\n', "names solve/k.cu, but only the kernels in cholesky/"),
         ("HERE = __file__\n", "__file__"),
         ("def broken(:\n", "leaderboard.py:1: "),
         ("X = 1\n# UpStReAm\n", "leaderboard.py:2: the server refuses the word"),
@@ -132,17 +135,20 @@ def test_a_broken_convention_is_named(package, entry, message):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("k.cu", "// fine\ncudaStream_t s;\n", "k.cu:2: the server refuses the word"),
-        ("streaming.cu", "// fine\n", "the name of a bundled file"),
-        ("k.cu", "// \"\"\" and '''\n", "both kinds of triple quotes"),
-        ("k.cu", '#include "tile.cuh"', "end with a newline"),
-        ("k.cu", "// " + "é" * 500_000 + "\n", "at most 1,000,000"),
+        ("cholesky/k.cu", "// fine\ncudaStream_t s;\n", "k.cu:2: the server refuses the word"),
+        ("cholesky/streaming.cu", "// fine\n", "the name of a bundled file"),
+        ("cholesky/k.cu", "// \"\"\" and '''\n", "both kinds of triple quotes"),
+        ("cholesky/k.cu", "// fine", "end with a newline"),
+        ("cholesky/k.cu", "// " + "é" * 500_000 + "\n", "at most 1,000,000"),
+        ("cholesky/k.cu", '#include "tile.h"\n', "cholesky/k.cu includes tile.h"),
+        ("cholesky/k.cu", "#include HEADER\n", "cholesky/k.cu includes HEADER"),
+        ("include/tile.cuh", "\n", "both named tile.cuh"),
     ],
-    ids=["banned word", "banned name", "quotes", "newline", "size in bytes"],
+    ids=["banned word", "banned name", "quotes", "newline", "size in bytes", "absent", "computed", "same name"],
 )
 def test_an_unfit_cuda_file_is_refused(package, name, text, message):
     with pytest.raises(bundle.BundleError, match=message):
-        bundle.bundle(package(with_cuda({name: text})))
+        bundle.bundle(package(with_cuda({name: text, "tile.cuh": "\n"})))
 
 
 def test_the_entry_must_define_custom_kernel(package):

@@ -3,7 +3,7 @@ import torch
 import timeline
 from emulator import emulate
 from fastchol.engines.base import Problem
-from fastchol.engines.cuda.plans import STAMP_WORDS, Dataflow
+from fastchol.engines.cuda.cholesky.dataflow import STAMP_WORDS, Dataflow
 from matrices import H100, dense
 
 

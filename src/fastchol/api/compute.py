@@ -6,9 +6,10 @@ import math
 import torch
 from torch import Tensor
 
-from fastchol.api.info import amended_on_host, info_executor
+from fastchol.api.info import amended_on_host
 from fastchol.core import describe_problem, executor_for
 from fastchol.dispatch import choose_plan, find_route, is_installed
+from fastchol.engines.cuda.info.engine import InfoFlags
 from fastchol.runtime.device import open_device
 
 _LONE_FLOAT64_FROM = 1024  # docs/mathdx.md has the times
@@ -61,8 +62,8 @@ def _with_torch(A: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
         return factor, amended_on_host(factor, info)
     if A.is_cuda and A.numel():
         index = A.get_device()
-        amend = info_executor(info.numel(), A.shape[-1], A.dtype, True, index)
-        amend.run(factor.mT.contiguous(), info, None, torch._C._cuda_getCurrentRawStream(index))  # no copy
+        amend = executor_for(index, info.numel(), A.shape[-1], A.dtype, "full", True, "info", 0, InfoFlags(amend=True))
+        amend.run(factor.mT.contiguous(), info, None, queue=torch._C._cuda_getCurrentRawStream(index))  # no copy
     return factor, info
 
 
@@ -75,14 +76,11 @@ def _lower_on_engines(A: Tensor, precision: str, stateless: bool) -> tuple[Tenso
     batch = entries // (n * n)
     handle = torch._C._cuda_getCurrentRawStream(index)
     captured = stateless or (handle != 0 and _is_capturing(index))  # the default stream cannot be captured
-    factor = executor_for(batch, n, A.dtype, precision, A.data_ptr() % 16 == 0, index)(A, handle, captured)
-    if len(shape) == 2:  # `empty_strided` is the cheapest way to allocate
-        info = torch.empty_strided((), (), dtype=torch.int32, device=A.device)
-    elif len(shape) == 3:
-        info = torch.empty_strided((batch,), (1,), dtype=torch.int32, device=A.device)
-    else:
-        info = A.new_empty(shape[:-2], dtype=torch.int32)
-    info_executor(batch, n, A.dtype, False, index).run(factor, info, None, handle, captured)
+    source, batch_shape = A.data_ptr(), shape[:-2]
+    factorize = executor_for(index, batch, n, A.dtype, precision, source % 16 == 0)
+    (factor,) = factorize.produce((source,), batch_shape, handle, captured)
+    inspect = executor_for(index, batch, n, A.dtype, "full", True, "info")
+    (info,) = inspect.produce((factor.data_ptr(),), batch_shape, handle, captured)
     return factor, info
 
 
@@ -98,7 +96,6 @@ def release() -> None:
     allocator, and later calls rebuild what they need.
     """
     executor_for.cache_clear()
-    info_executor.cache_clear()
     _serves_float64.cache_clear()
     if open_device.cache_info().currsize:
         for index in range(torch.cuda.device_count()):

@@ -3,9 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Annotated
 
-from fastchol.engines.cuda.plans import TILE, Dataflow
+from fastchol.engines.cuda.cholesky.dataflow import TILE, Dataflow, DataflowConfiguration
 from fastchol.runtime.plan import Address, Buffer, Launch, Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class PanelsConfiguration(DataflowConfiguration):
+    """The dataflow kernel's choices, and how the matrix is cut into panels."""
+
+    family = "panels"
+    width: Annotated[int, range(TILE, (1 << 18) + 1, TILE)] = 2048
+    fitted: bool = False  # uneven panels of at most that width, chosen to fill the card
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,8 @@ def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], updat
     return Plan(
         f"{name}/{'fast' if dataflow.fast else 'full'}",
         (*launches, *dataflow.redo_launches()),
+        (problem.matrices,),
+        (problem.matrices,),
         max(dataflow.workspace_bytes, operands.offset + problem.batch * parts * side * side * 2),
         dataflow.control_words,
     )

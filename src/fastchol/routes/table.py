@@ -9,6 +9,7 @@ from typing import Any
 
 TABLE_VERSION = 1
 ENGINE_NAMES = ("cuda", "triton", "mathdx", "cute")
+FACTORIZATION = "cholesky"  # the operation of a problem, or of a rule, that names none
 
 Span = tuple[int, int | None]  # both ends included; None leaves the top open
 
@@ -19,7 +20,7 @@ class TableError(ValueError):
 
 @dataclass(frozen=True)
 class Rule:
-    """An engine and its options, for the problems that meet every condition. A condition left out always holds."""
+    """An engine and its options, for the problems that meet every condition. One that is left out always holds."""
 
     engine: str
     options: Mapping[str, int | str] = field(default_factory=dict)  # empty: the engine's default
@@ -29,9 +30,10 @@ class Rule:
     batch: Span = (1, None)
     n: Span = (1, None)
     note: str = ""
+    operation: str = FACTORIZATION
 
     def covers(self, architecture: str, dtype: str, precision: str, batch: int, n: int) -> bool:
-        """Whether such a problem meets the conditions."""
+        """Whether such a problem of the rule's operation meets the conditions."""
         labels = ((self.architecture, architecture), (self.dtype, dtype), (self.precision, precision))
         return all(wanted in (None, actual) for wanted, actual in labels) and all(
             low <= size <= (high or size) for (low, high), size in ((self.batch, batch), (self.n, n))
@@ -47,6 +49,7 @@ def _is_span(value: Any) -> bool:
 
 _SPAN_FORM = "[lowest, highest] with 1 <= lowest <= highest, or [lowest, null]"
 _RULE_KEYS: dict[str, tuple[Any, str]] = {  # a test for each key's value, and what it expects
+    "operation": (lambda value: isinstance(value, str) and value.isidentifier(), 'a name, such as "cholesky"'),
     "architecture": (
         lambda value: isinstance(value, str) and re.fullmatch(r"sm_[0-9]{2,3}", value),
         'a compute capability with no suffix, such as "sm_90" or "sm_100"',

@@ -41,7 +41,7 @@ class GraphCache:
                 driver_result(self._driver.cuGraphExecDestroy(held[0]))
 
     def _build(self, steps: Sequence[BoundStep], buffers: Buffers) -> Any:
-        """A linear chain, built node by node, since work on CUDA's default handle cannot be captured."""
+        """A linear chain, built node by node, since work on CUDA's default queue cannot be captured."""
         driver = self._driver
         graph = driver_result(driver.cuGraphCreate(0))
         try:

@@ -1,11 +1,12 @@
 """A launch, made ready for the driver."""
 
 import ctypes
+import struct
 from typing import Any
 
-from fastchol.runtime.plan import Address, Launch
+from fastchol.runtime.plan import Address, Argument, Launch, Plan
 
-Buffers = tuple[int, int, int, int]  # device addresses, in the order of `Buffer`
+Buffers = tuple[int, ...]  # device addresses, in the order of `Plan.slot`
 
 
 def driver_result(result: tuple[Any, ...]) -> Any:
@@ -20,6 +21,13 @@ def pointer_argument(address: int) -> Any:
     return ctypes.c_void_p.from_param(address)
 
 
+def argument_word(argument: Argument) -> int:
+    """A number's 64 bits. An address is 0 until the call."""
+    if isinstance(argument, float):
+        return int.from_bytes(struct.pack("<d", argument), "little")
+    return 0 if isinstance(argument, Address) else argument
+
+
 class LaunchConfiguration(ctypes.Structure):
     """The driver's `CUlaunchConfig`, with no attributes."""
 
@@ -27,7 +35,7 @@ class LaunchConfiguration(ctypes.Structure):
         ("grid", ctypes.c_uint * 3),
         ("block", ctypes.c_uint * 3),
         ("shared_bytes", ctypes.c_uint),
-        ("handle", ctypes.c_void_p),
+        ("queue", ctypes.c_void_p),
         ("attributes", ctypes.c_void_p),
         ("attribute_count", ctypes.c_uint),
     )
@@ -36,23 +44,23 @@ class LaunchConfiguration(ctypes.Structure):
 class BoundStep:
     """A launch with its argument words laid out. `function` is the address of its loaded kernel."""
 
-    def __init__(self, step: Launch, function: int) -> None:
-        count = len(step.arguments)
+    def __init__(self, plan: Plan, step: Launch, function: int) -> None:
+        arguments, count = step.arguments.values(), len(step.arguments)
         self.step, self.function = step, function
-        self.words = (ctypes.c_uint64 * count)(*(0 if isinstance(a, Address) else a for a in step.arguments))
-        self._places = [(i, a.buffer.value, a.offset) for i, a in enumerate(step.arguments) if isinstance(a, Address)]
+        self.words = (ctypes.c_uint64 * count)(*map(argument_word, arguments))
+        self._places = [(i, plan.slot(a), a.offset) for i, a in enumerate(arguments) if isinstance(a, Address)]
         # A kernel that takes the words as one struct reads only the first of these pointers.
         self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.words) + 8 * i for i in range(count)))
         self.parameters = ctypes.addressof(self._pointers)
         self._configuration = LaunchConfiguration((step.blocks, 1, 1), (step.threads, 1, 1), step.shared_bytes)
-        self._handle = 0
+        self._queue = 0
         self._call = (*map(pointer_argument, (ctypes.addressof(self._configuration), function, self.parameters)), None)
 
-    def point_at(self, buffers: Buffers, handle: int = 0) -> tuple[Any, ...]:
+    def point_at(self, buffers: Buffers, queue: int = 0) -> tuple[Any, ...]:
         """Fills in the addresses, and where the launch is queued. Returns the arguments of `cuLaunchKernelEx`."""
         words = self.words
         for index, buffer, offset in self._places:
             words[index] = buffers[buffer] + offset
-        if handle != self._handle:
-            self._configuration.handle = self._handle = handle
+        if queue != self._queue:
+            self._configuration.queue = self._queue = queue
         return self._call

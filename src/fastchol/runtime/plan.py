@@ -1,5 +1,7 @@
 """What an engine hands to the runtime: plain data that needs no GPU to build or inspect."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Protocol
@@ -31,6 +33,24 @@ class Kernel(Protocol):
         """The cubin, from the on-disk cache if it is there. Needs no GPU; raises `BuildError`."""
 
 
+@dataclass(frozen=True)
+class Layout:
+    """A densely packed batch of matrices, vectors or numbers: one input or output of a plan."""
+
+    batch: int
+    shape: tuple[int, ...]  # of one member of the batch
+    dtype: str
+    column_major: bool = False  # of each matrix
+
+    def sizes_and_strides(self, batch_shape: Sequence[int] | None = None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of such a tensor, whose batch has one dimension unless `batch_shape` says otherwise."""
+        sizes = (*((self.batch,) if batch_shape is None else batch_shape), *self.shape)
+        strides = [math.prod(sizes[dimension + 1 :]) for dimension in range(len(sizes))]
+        if self.column_major:
+            strides[-2:] = 1, sizes[-2]
+        return sizes, tuple(strides)
+
+
 class Buffer(Enum):
     """The memory that a launch can point to."""
 
@@ -45,25 +65,42 @@ class Address:
     """A kernel argument that is known only at call time."""
 
     buffer: Buffer
-    offset: int = 0
+    offset: int = 0  # in bytes
+    index: int = 0  # which of the plan's inputs, or of its outputs
+
+
+Argument = int | float | Address
+
+# A plan's first input and its first output.
+INPUT: Argument = Address(Buffer.INPUT)
+OUTPUT: Argument = Address(Buffer.OUTPUT)
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch. Every argument is 64 bits wide."""
+    """One kernel launch. The arguments have the kernel's names and order, and 64 bits each: a float is a `double`."""
 
     kernel: Kernel
     blocks: int
     threads: int
     shared_bytes: int
-    arguments: tuple[int | Address, ...]
+    arguments: Mapping[str, Argument]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Launches that run one after the other."""
+    """Launches that run one after the other, and the memory that they need."""
 
     name: str
     launches: tuple[Launch, ...]
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
     workspace_bytes: int = 0
     control_words: int = 0
+
+    def slot(self, address: Address) -> int:
+        """Where its buffer comes in a call's list: the inputs, the outputs, the workspace, the control words."""
+        counts = (len(self.inputs), len(self.outputs), 1, 1)
+        if not 0 <= address.index < counts[address.buffer.value]:
+            raise IndexError(f"the plan {self.name} has no {address.buffer.name.lower()} {address.index}")
+        return sum(counts[: address.buffer.value]) + address.index

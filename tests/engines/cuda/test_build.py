@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fastchol.engines.base import Problem
-from fastchol.engines.cuda.engine import CudaEngine, dataflow_from
-from fastchol.engines.cuda.plans import Dataflow
+from fastchol.engines.cuda.cholesky.dataflow import Dataflow, dataflow_from
+from fastchol.engines.cuda.engine import CudaEngine
 from fastchol.runtime.plan import Card
 from matrices import A100, B200, H100
 
@@ -39,7 +39,7 @@ def test_every_kernel_compiles(card):
         if card is not A100:
             assert re.findall(r"(\d+) bytes spill", log) == ["0", "0"], (kernel, log)
             # With fewer at launch, the workers would wait for ever for the registers that they ask for.
-            assert kernel.file != "dataflow.cu" or "Used 168 registers" in log
+            assert kernel.file != "cholesky/dataflow.cu" or "Used 168 registers" in log
 
 
 @pytest.mark.parametrize("n", [127, 1024, 1023])

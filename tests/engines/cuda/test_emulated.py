@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from checks.inputs import AuditInputs
 from emulator import HostCall, emulate
 from fastchol.engines.base import Problem
+from fastchol.engines.cuda.cholesky.dataflow import Dataflow
 from fastchol.engines.cuda.engine import CudaEngine
-from fastchol.engines.cuda.plans import Dataflow
 from fastchol.runtime.plan import Address, Buffer
 from matrices import B200, H100, dense, first_bad_pivot, from_fast_pass, poison_upper, rbf, residual
 from reference import judge
@@ -68,7 +68,7 @@ def test_denormal_diagonals(n):
     ],
 )
 def test_dataflow(n, card, fast, express, resident):
-    plan = Dataflow(Problem(1, n), card, fast, band=2, express=express).plan()
+    plan = Dataflow(Problem(1, n), card, fast=fast, band=2, express=express).plan()
     factor = assert_factors(plan, dense(1, n), FAST if fast else FULL, resident=resident, seed=n)
     assert from_fast_pass(factor) == [fast]
 
@@ -76,7 +76,7 @@ def test_dataflow(n, card, fast, express, resident):
 @pytest.mark.parametrize(("n", "card", "express"), [(516, H100, True), (387, B200, False)])
 def test_tall_tasks_give_the_same_bits(n, card, express):
     """The last pair of rows is ragged."""
-    data, dataflow = dense(1, n), Dataflow(Problem(1, n), card, True, band=1 + express, express=express)
+    data, dataflow = dense(1, n), Dataflow(Problem(1, n), card, fast=True, band=1 + express, express=express)
     factor = assert_factors(replace(dataflow, tall=True).plan(), data, FAST)
     assert from_fast_pass(factor) == [True]
     assert torch.equal(factor, emulate(dataflow.plan(), data))
@@ -86,7 +86,7 @@ def test_the_guard_sees_a_rising_diagonal_in_a_tall_task():
     scales = torch.ones(388)
     scales[-2] = 16
     data = dense(1, 388) * scales[:, None] * scales
-    assert_factors(Dataflow(Problem(1, 388), H100, True, tall=True).plan(), data, FULL)
+    assert_factors(Dataflow(Problem(1, 388), H100, fast=True, tall=True).plan(), data, FULL)
 
 
 def test_the_bits_depend_on_neither_schedule_nor_grouping():
@@ -136,4 +136,4 @@ def steal_ticket():
     def run(control):
         ctypes.c_uint32.from_address(control).value = 1
 
-    return HostCall(run, (Address(Buffer.CONTROL),))
+    return HostCall(run, {"control": Address(Buffer.CONTROL)})

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 
 from emulator import emulate
 from fastchol.engines.base import Problem
-from fastchol.engines.cuda.engine import dataflow_from
-from fastchol.engines.cuda.plans import Dataflow
-from fastchol.runtime.plan import Plan
+from fastchol.engines.cuda.cholesky.dataflow import Dataflow, dataflow_from
+from fastchol.runtime.plan import Layout, Plan
 from matrices import H100
 
 
@@ -23,8 +22,9 @@ def tickets(dataflow, panel=None):
     sources = {**launch.kernel.sources, "tickets.cu": Path(__file__).with_name("tickets.cu").read_text()}
     defines = (("REDO", 0), ("PANELS", 1), ("EXPRESS", 0), ("TALL", int(dataflow.tall)))
     kernel = replace(launch.kernel, entry="list_tickets", file="tickets.cu", defines=defines, sources=sources)
-    plan = Plan("tickets", (replace(launch, kernel=kernel, blocks=1, threads=32),), 0, dataflow.control_words)
-    listed = emulate(plan, torch.zeros(dataflow.problem.batch * dataflow.tickets(*(panel or (0, dataflow.tiles))), 4))
+    table = (Layout(dataflow.problem.batch * dataflow.tickets(*(panel or (0, dataflow.tiles))), (4,), "float32"),)
+    launches = (replace(launch, kernel=kernel, blocks=1, threads=32),)
+    listed = emulate(Plan("tickets", launches, table, table, 0, dataflow.control_words), torch.zeros(table[0].batch, 4))
     return [tuple(entry) for entry in listed[listed[:, 0].isfinite()].int().tolist()]
 
 
@@ -72,7 +72,9 @@ def test_tickets_name_every_tile_once_and_after_those_it_reads(batch, tiles, gro
     first = data.draw(st.integers(0, tiles - 1))
     end = data.draw(st.integers(first + 1, tiles))
     seen = set()
-    for task in tickets(Dataflow(Problem(batch, 128 * tiles - 5), H100, True, group, band, tall=tall), (first, end)):
+    for task in tickets(
+        Dataflow(Problem(batch, 128 * tiles - 5), H100, fast=True, group=group, band=band, tall=tall), (first, end)
+    ):
         _, row, column, height = task
         assert not tiles_of(task) & seen and needs(task, first) <= seen
         assert height == 1 or row > column + 1, "a task on the pivot chain is tall"
@@ -81,7 +83,7 @@ def test_tickets_name_every_tile_once_and_after_those_it_reads(batch, tiles, gro
 
 
 def test_the_order_holds_at_the_largest_n():
-    order = tickets(Dataflow(Problem(1, 1 << 18), H100, True, band=3, tall=True), (0, 7))
+    order = tickets(Dataflow(Problem(1, 1 << 18), H100, fast=True, band=3, tall=True), (0, 7))
     assert sorted(tile for task in order for tile in tiles_of(task)) == [
         (0, r, c) for r in range(2048) for c in range(min(7, r + 1))
     ]

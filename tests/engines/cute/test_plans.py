@@ -50,7 +50,7 @@ def test_plans_cover_the_columns_and_fit_the_card(card, precision, batch, n):
     for options in CuteEngine().candidates(problem, card):
         plan = CuteEngine().plan(problem, card, options)
         updates = updates_of(plan)
-        panels = [launch.arguments[6:8] for launch in updates]
+        panels = [(launch.arguments["first"], launch.arguments["end"]) for launch in updates]
         assert panels[-1][1] == n
         assert all(left[1] == right[0] for left, right in itertools.pairwise(panels))
         assert all(first % 128 == 0 < end - first <= options["width"] for first, end in panels)
@@ -58,14 +58,14 @@ def test_plans_cover_the_columns_and_fit_the_card(card, precision, batch, n):
             assert launch.kernel.parts == 2 or precision == "fast"
             assert launch.blocks % 2 == 0 < launch.blocks <= card.multiprocessors
             assert launch.threads <= 1024 and launch.shared_bytes <= card.shared_bytes
-            maps = launch.arguments[3].offset
+            maps = launch.arguments["maps"].offset
             assert maps % 128 == 0 and maps + 128 * launch.blocks <= plan.workspace_bytes
 
 
 def test_fitted_widths_leave_fewer_blocks_idle():
     def busy_share(**options):
         plan = CuteEngine().plan(Problem(1, 32768, precision="fast"), H100, {"family": "panels", "fast": 1, **options})
-        work = [(launch.arguments[6], launch.arguments[9] / 66) for launch in updates_of(plan)]
+        work = [(launch.arguments["first"], launch.arguments["per_matrix"] / 66) for launch in updates_of(plan)]
         return sum(depth * waves for depth, waves in work) / sum(depth * math.ceil(waves) for depth, waves in work)
 
     assert 1 - busy_share(width=2048, fitted=1) < (1 - busy_share(width=2048)) / 2
@@ -86,7 +86,7 @@ def test_offers_nothing_outside_its_range(problem, card):
 
 @pytest.mark.parametrize("change", [{"family": "dataflow"}, {"width": 0}, {"width": 200}, {"width": "wide"}])
 def test_refuses_bad_options(change):
-    with pytest.raises(ValueError, match="multiples of 128"):
+    with pytest.raises(ValueError, match=f"option {next(iter(change))!r} must be"):
         CuteEngine().plan(Problem(1, 4096), H100, {"family": "panels", "width": 1024, **change})
 
 

@@ -54,7 +54,10 @@ def test_an_update_keeps_its_contract(device, parts, batch, n, first, end):
         planes[:, part, first:n, :first] = torch.randn(batch, n - first, first, device="cuda") * 4 / 4096**part
     update = Update(batch, n, first, end, side, parts, Address(Buffer.WORKSPACE), n % 4 == 0)
     output = torch.full_like(data, torch.nan)
-    Executor(device, Plan("update", (cute_launch(update, device.card),))).run(data, output, workspace)
+    matrices = (Problem(batch, n).matrices,)
+    Executor(device, Plan("update", (cute_launch(update, device.card),), matrices, matrices)).run(
+        data, output, workspace
+    )
 
     p = planes[:, :, first:n, :first].double().sum(1)
     s = 2.0 ** (70 - ((data.diagonal(dim1=1, dim2=2).view(torch.int32) >> 23) + 1) // 2).double()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import bundle
 from fastchol.engines.base import Problem
-from fastchol.engines.cuda.plans import Dataflow
+from fastchol.engines.cuda.cholesky.dataflow import Dataflow
 from fastchol.engines.triton.engine import TritonEngine
 from fastchol.engines.triton.toolchain import TritonKernel
 from fastchol.engines.triton.update import UpdateTiling
@@ -103,7 +103,7 @@ def test_the_tile_count_is_of_those_that_reach_the_lower_triangle(shape, columns
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.integers(1, 3), st.integers(1, 20000), st.integers(1, 64), st.booleans(), st.sampled_from([H100, B200]))
 def test_fitted_widths_cover_the_matrix(batch, n, widest, fast, card):
-    widths = triton_widths(Dataflow(Problem(batch, n), card, fast), 128 * widest)
+    widths = triton_widths(Dataflow(Problem(batch, n), card, fast=fast), 128 * widest)
     assert n <= sum(widths) < n + 128
     assert all(0 < width <= 128 * widest and width % 128 == 0 for width in widths)
 
@@ -122,11 +122,10 @@ def test_every_candidate_fits_the_card(card, batch, n):
 @pytest.mark.parametrize(
     ("card", "options", "message"),
     [
-        (H100, {"family": "registers"}, "no family 'registers' for n = 600"),
-        (A100, {"family": "panels", "width": 256}, "no family 'panels' for n = 600 on sm_80"),
-        (H100, {"family": "panels", "width": 192}, "multiple of 128, got 192"),
-        (H100, {"family": "blocked", "width": 0}, "multiple of 64, got 0"),
-        (H100, {"family": "blocked"}, "multiple of 64, got None"),
+        (H100, {"family": "registers"}, "must be blocked or panels .* got 'registers'"),
+        (A100, {"family": "panels", "width": 256}, "must be blocked for .* got 'panels'"),
+        (H100, {"family": "panels", "width": 192}, "multiple of 128 .* got 192"),
+        (H100, {"family": "blocked", "width": 0}, "multiple of 64 .* got 0"),
     ],
 )
 def test_bad_options_are_refused(card, options, message):

@@ -5,17 +5,17 @@ import inspect
 from dataclasses import dataclass, replace
 
 from fastchol.engines.base import Options, Problem
-from fastchol.engines.cuda.engine import FAST_FROM, dataflow_from, dataflow_options
-from fastchol.engines.cuda.plans import TILE
+from fastchol.engines.configuration import configure
+from fastchol.engines.cuda.cholesky.dataflow import TILE, dataflow_for, default_dataflow
 from fastchol.engines.cute.blackwell import CuteBlackwellUpdate
 from fastchol.engines.cute.hopper import CuteHopperUpdate
 from fastchol.engines.cute.tiling import CuteTiling
 from fastchol.engines.cute.tracer import CuteTracer
 from fastchol.engines.cute.update import CuteUpdate
 from fastchol.engines.cute.widths import fitted_widths
-from fastchol.engines.panels import Update, panels_plan
+from fastchol.engines.panels import PanelsConfiguration, Update, panels_plan
 from fastchol.runtime.compiler import BuildError, cached_build
-from fastchol.runtime.plan import Address, Buffer, Card, Launch, Plan
+from fastchol.runtime.plan import INPUT, OUTPUT, Card, Launch, Plan
 
 CUTE_FITTED_FROM = 8192
 CUTE_UPDATES: dict[str, type[CuteUpdate]] = {"sm_90a": CuteHopperUpdate, "sm_100a": CuteBlackwellUpdate}
@@ -67,10 +67,20 @@ def cute_launch(update: Update, card: Card) -> Launch:
     tiles = tiling.count(update.n - update.first, update.end - update.first)
     clusters = min(update.batch * tiles, card.multiprocessors // 2)
     maps = replace(update.operands, offset=update.operands.offset + 2 * update.batch * update.parts * update.side**2)
-    places = (Address(Buffer.INPUT), Address(Buffer.OUTPUT), update.operands, maps)
-    sizes = (update.batch, update.n, update.first, update.end, update.side, tiles)
+    arguments = {
+        "source": INPUT,
+        "target": OUTPUT,
+        "operands": update.operands,
+        "maps": maps,
+        "batch": update.batch,
+        "n": update.n,
+        "first": update.first,
+        "end": update.end,
+        "side": update.side,
+        "per_matrix": tiles,
+    }
     kernel = CuteKernel(update.parts, update.aligned)
-    return Launch(kernel, 2 * clusters, tiling.THREADS, tiling.SHARED_BYTES, (*places, *sizes))
+    return Launch(kernel, 2 * clusters, tiling.THREADS, tiling.SHARED_BYTES, arguments)
 
 
 class CuteEngine:
@@ -80,20 +90,17 @@ class CuteEngine:
         """The choices worth timing, the default first. Each has at least one update."""
         if problem.dtype != "float32" or problem.n <= TILE or problem.portable or card.architecture not in CUTE_UPDATES:
             return []
-        fast = problem.precision == "fast" and problem.n >= FAST_FROM
-        default = {**dataflow_options(problem, card), "family": "panels", "fast": int(fast)}
+        default = PanelsConfiguration(**vars(default_dataflow(problem, card)))
         widest = 1 << ((problem.n - 1).bit_length() - 1)
         if problem.n < CUTE_FITTED_FROM:
-            return [{**default, "width": width} for width in (widest, widest // 2) if width >= TILE]
-        choices = [(min(widest, 8192), 1), (4096, 1), (2048, 0)]
-        return [{**default, "width": width, "fitted": fitted} for width, fitted in dict.fromkeys(choices)]
+            return [replace(default, width=width).options() for width in (widest, widest // 2) if width >= TILE]
+        choices = [(min(widest, 8192), True), (4096, True), (2048, False)]
+        return [replace(default, width=width, fitted=fitted).options() for width, fitted in dict.fromkeys(choices)]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
-        """The plan for a candidate, or for any other width. With `fitted`, that is the widest of uneven panels."""
-        width = options.get("width")
-        if options.get("family") != "panels" or not isinstance(width, int) or width <= 0 or width % TILE:
-            raise ValueError(f"expected the family 'panels' and a width in multiples of {TILE}, got {dict(options)}")
-        dataflow = dataflow_from(problem, card, options)
-        widths = fitted_widths(dataflow, width) if options.get("fitted") else width
+        """The plan for a candidate, or for any other options of the family `panels`."""
+        chosen = configure(options, PanelsConfiguration(**vars(default_dataflow(problem, card))))
+        dataflow = dataflow_for(problem, card, chosen)
+        widths = fitted_widths(dataflow, chosen.width) if chosen.fitted else chosen.width
         plan = panels_plan("cute", dataflow, widths, lambda update: cute_launch(update, card))
         return replace(plan, workspace_bytes=plan.workspace_bytes + card.multiprocessors * CuteTiling.MAP_BYTES)

@@ -2,7 +2,7 @@
 
 import functools
 
-from fastchol.engines.cuda.plans import TILE, Dataflow
+from fastchol.engines.cuda.cholesky.dataflow import TILE, Dataflow
 from fastchol.engines.cute.tiling import CuteTiling
 from fastchol.engines.panels import cheapest_widths
 

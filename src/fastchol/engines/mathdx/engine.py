@@ -1,17 +1,32 @@
 """The Numba/MathDx engine: one block a matrix while it fits shared memory, and a chain of tile kernels beyond."""
 
 import math
+from dataclasses import dataclass
 
 from fastchol.engines.base import Options, Problem
+from fastchol.engines.configuration import Configuration, configure
 from fastchol.engines.mathdx.build import MathdxKernel
 from fastchol.engines.mathdx.kernels import DxLayout
-from fastchol.runtime.plan import Address, Buffer, Card, Launch, Plan
+from fastchol.runtime.plan import INPUT, OUTPUT, Card, Launch, Plan
 
 DX_LARGEST_N = 2048  # here torch is already as fast on a single matrix
 # For each compiled size, the threads and matrices of a block. With 128 threads, size 128 takes 30 times as long.
 _DX_BLOCKS = {8: (64, 16), 16: (128, 8), 32: (128, 4), 64: (128, 1), 96: (256, 1), 128: (256, 1), 160: (512, 1)}
 _DX_BLOCK_WINS_UP_TO = {"float32": 160, "float64": 96}
-_DX_INPUT, _DX_OUTPUT = Address(Buffer.INPUT), Address(Buffer.OUTPUT)
+
+
+@dataclass(frozen=True)
+class DxBlockConfiguration(Configuration):
+    """Whole matrices in shared memory. Their size decides everything."""
+
+    family = "block"
+
+
+@dataclass(frozen=True)
+class DxTiledConfiguration(Configuration):
+    """A chain of tile kernels. The card's shared memory decides the tile."""
+
+    family = "tiled"
 
 
 def _dx_block_bytes(layout: DxLayout) -> int:
@@ -34,8 +49,9 @@ def _dx_block_layout(problem: Problem, card: Card) -> DxLayout | None:
 
 def _dx_block_plan(problem: Problem, layout: DxLayout) -> Plan:
     kernel, blocks = MathdxKernel("block", layout), -(-problem.batch // layout.matrices)
-    arguments = (_DX_INPUT, _DX_OUTPUT, problem.batch, problem.n)
-    return Plan("mathdx/block", (Launch(kernel, blocks, layout.threads, _dx_block_bytes(layout), arguments),))
+    arguments = {"source": INPUT, "output": OUTPUT, "batch": problem.batch, "n": problem.n}
+    launch = Launch(kernel, blocks, layout.threads, _dx_block_bytes(layout), arguments)
+    return Plan("mathdx/block", (launch,), (problem.matrices,), (problem.matrices,))
 
 
 def _dx_tiled_plan(problem: Problem, card: Card) -> Plan:
@@ -51,12 +67,13 @@ def _dx_tiled_plan(problem: Problem, card: Card) -> Plan:
         below = tiles - step - 1
         others = below * (below + 3) // 2 if step else 0
         # The update at step 1 is the first to touch most tiles, so it reads the input: there is no copy pass.
-        updating = (_DX_INPUT if step <= 1 else _DX_OUTPUT, _DX_OUTPUT, batch, n, step, others)
+        source = INPUT if step <= 1 else OUTPUT
+        updating = {"source": source, "output": OUTPUT, "batch": batch, "n": n, "step": step, "others": others}
         launches.append(Launch(update, batch * (1 + others), layout.threads, _dx_update_bytes(layout), updating))
         if below:
-            solving = (_DX_OUTPUT if step else _DX_INPUT, _DX_OUTPUT, n, step, below)
+            solving = {"source": OUTPUT if step else INPUT, "output": OUTPUT, "n": n, "step": step, "below": below}
             launches.append(Launch(solve, batch * below, layout.threads, solve_bytes, solving))
-    return Plan("mathdx/tiled", tuple(launches))
+    return Plan("mathdx/tiled", tuple(launches), (problem.matrices,), (problem.matrices,))
 
 
 class MathdxEngine:
@@ -67,16 +84,15 @@ class MathdxEngine:
         known = (7, 5) <= card.capability <= (12, 1)
         if not known or problem.dtype not in _DX_BLOCK_WINS_UP_TO or problem.n > DX_LARGEST_N:
             return []
-        families = ["tiled"] if problem.n > 64 else []
+        families: list[Configuration] = [DxTiledConfiguration()] if problem.n > 64 else []
         if _dx_block_layout(problem, card):
-            families.insert(0 if problem.n <= _DX_BLOCK_WINS_UP_TO[problem.dtype] else 1, "block")
-        return [{"family": family} for family in families]
+            families.insert(0 if problem.n <= _DX_BLOCK_WINS_UP_TO[problem.dtype] else 1, DxBlockConfiguration())
+        return [family.options() for family in families]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
         """The plan for the family `block` or `tiled`."""
-        family = options.get("family")
-        if family == "tiled":
-            return _dx_tiled_plan(problem, card)
-        if family == "block" and (layout := _dx_block_layout(problem, card)):
+        layout = _dx_block_layout(problem, card)
+        chosen = configure(options, DxTiledConfiguration(), *([DxBlockConfiguration()] if layout else []))
+        if layout and isinstance(chosen, DxBlockConfiguration):
             return _dx_block_plan(problem, layout)
-        raise ValueError(f"the MathDx engine has no kernel family {family!r} for n = {problem.n} on this card")
+        return _dx_tiled_plan(problem, card)

@@ -5,12 +5,16 @@ It solves 32 rows, and factors the diagonal block for itself, so that no block w
 that block, its factor stays in the workspace until the next step.
 """
 
+from dataclasses import dataclass
+from typing import Annotated
+
 from fastchol.engines.base import Problem
+from fastchol.engines.configuration import Configuration
 from fastchol.engines.panels import Update
 from fastchol.engines.triton.registers import eliminate_columns, from_columns, to_columns
 from fastchol.engines.triton.toolchain import TritonKernel, device_function, matrix_types, tl
 from fastchol.engines.triton.update import diagonal_scales, load_lower, update_launch, update_scratch_bytes
-from fastchol.runtime.plan import Address, Buffer, Card, Plan
+from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Plan
 
 
 @device_function
@@ -77,6 +81,14 @@ def factor_step(
             tl.store(slots + turn, square)
 
 
+@dataclass(frozen=True)
+class TritonBlockedConfiguration(Configuration):
+    """How many columns a panel has."""
+
+    family = "blocked"
+    width: Annotated[int, range(64, (1 << 18) + 1, 64)] = 256
+
+
 def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
     """For any n, in panels of `width` columns, a multiple of 64."""
     batch, n = problem.batch, problem.n
@@ -84,16 +96,17 @@ def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
     floats, length = matrix_types(aligned)
     types = (floats, floats, floats, "*fp16:16", "*fp32:16", length, "i64:32", "i64:32", "i64:32", "i64")
     step = TritonKernel(factor_step, types, (), 1, 3, 16384)
-    source, target, corners = Address(Buffer.INPUT), Address(Buffer.OUTPUT), Address(Buffer.WORKSPACE)
+    corners = Address(Buffer.WORKSPACE)
     operands = Address(Buffer.WORKSPACE, batch * 2 * 32 * 32 * 4)
     launches = []
     for first in range(0, n, width):
         end = min(first + width, n)
         if first:
             launches.append(update_launch(Update(batch, n, first, end, side, 2, operands, aligned), card))
-        places = (source, target if first else source, target, operands, corners)
+        tensors = {"source": INPUT, "updated": OUTPUT if first else INPUT, "target": OUTPUT}
         for left in range(first, end, 32):
             strips = max(1, (side - left) // 32 - 1)
-            launches.append(step.launch(batch * strips, *places, n, side, first, left, strips))
+            sizes = {"n": n, "side": side, "first": first, "left": left, "strips": strips}
+            launches.append(step.launch(batch * strips, **tensors, operands=operands, corners=corners, **sizes))
     workspace_bytes = operands.offset + 4 * batch * side * side + update_scratch_bytes(card)
-    return Plan("triton/blocked", tuple(launches), workspace_bytes)
+    return Plan("triton/blocked", tuple(launches), (problem.matrices,), (problem.matrices,), workspace_bytes)

@@ -4,10 +4,13 @@ A tile is taken apart into a tuple of columns. Triton then keeps each column in 
 `tl.gather` into one shuffle.
 """
 
+from dataclasses import dataclass
+
 from fastchol.engines.base import Problem
+from fastchol.engines.configuration import Configuration
 from fastchol.engines.triton.toolchain import TritonKernel, device_function, matrix_types, tl
 from fastchol.engines.triton.update import column_halves
-from fastchol.runtime.plan import Address, Buffer, Plan
+from fastchol.runtime.plan import INPUT, OUTPUT, Plan
 
 
 @device_function
@@ -76,11 +79,18 @@ def factor_in_registers(
     tl.store(target + places, tl.where(columns <= rows[:, None], from_columns(factor), 0.0), inside)
 
 
+@dataclass(frozen=True)
+class TritonRegistersConfiguration(Configuration):
+    """The size of the matrices decides everything."""
+
+    family = "registers"
+
+
 def triton_registers_plan(problem: Problem) -> Plan:
     """For n <= 32, in one launch."""
     batch, n = problem.batch, problem.n
     size = 8 if n <= 8 else 16 if n <= 16 else 32
     floats, length = matrix_types(problem.aligned and n % 4 == 0)
     kernel = TritonKernel(factor_in_registers, (floats, floats, "i64", length), (("SIZE", size),), 1, 1, 4096)
-    launch = kernel.launch(-(-batch * size // 32), Address(Buffer.INPUT), Address(Buffer.OUTPUT), batch, n)
-    return Plan("triton/registers", (launch,))
+    launch = kernel.launch(-(-batch * size // 32), source=INPUT, target=OUTPUT, batch=batch, n=n)
+    return Plan("triton/registers", (launch,), (problem.matrices,), (problem.matrices,))

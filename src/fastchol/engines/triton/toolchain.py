@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from fastchol.runtime.compiler import BuildError, cached_build
-from fastchol.runtime.plan import Address, Launch
+from fastchol.runtime.plan import Argument, Launch
 
 # Enough of `triton.language` for annotations. The compiler sees the real module in its place.
 tl: Any = SimpleNamespace(tensor="tensor", constexpr="constexpr", tuple="tuple")
@@ -92,9 +92,9 @@ class TritonKernel:
         """The function's name in the cubin."""
         return self.function.__name__
 
-    def launch(self, blocks: int, *arguments: int | Address, scratch: Address | int = 0) -> Launch:
+    def launch(self, blocks: int, scratch: Argument = 0, **arguments: Argument) -> Launch:
         """Triton appends two arguments of its own: the descriptors' scratch memory, and its profiler's."""
-        return Launch(self, blocks, 32 * self.warps, self.shared_bytes, (*arguments, scratch, 0))
+        return Launch(self, blocks, 32 * self.warps, self.shared_bytes, {**arguments, "scratch": scratch, "profile": 0})
 
     def build(self, architecture: str) -> bytes:
         """The cubin, from the cache if it is there. Triton is imported only if it is not."""

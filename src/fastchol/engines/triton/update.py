@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fastchol.engines.panels import Update
 from fastchol.engines.triton.toolchain import DESCRIPTOR_BYTES, TritonKernel, device_function, matrix_types, tl
-from fastchol.runtime.plan import Address, Buffer, Card, Launch
+from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Launch
 
 _MOST_RESIDENT = 3
 
@@ -166,6 +166,6 @@ def update_launch(update: Update, card: Card) -> Launch:
     )
     tiles = tiling.count(n - update.first, update.end - update.first)
     blocks = min(batch * tiles, min(card.shared_bytes // tiling.shared_bytes, _MOST_RESIDENT) * card.multiprocessors)
-    places = (Address(Buffer.INPUT), Address(Buffer.OUTPUT), update.operands)
     scratch = Address(Buffer.WORKSPACE, update.operands.offset + 2 * batch * parts * side * side)
-    return kernel.launch(blocks, *places, batch, n, side, update.first, update.end, tiles, scratch=scratch)
+    sizes = {"batch": batch, "n": n, "side": side, "first": update.first, "end": update.end, "tiles": tiles}
+    return kernel.launch(blocks, scratch, source=INPUT, target=OUTPUT, operands=update.operands, **sizes)

@@ -7,7 +7,7 @@ guess; the waves, which matter more, come from the card's own multiprocessor cou
 import functools
 import math
 
-from fastchol.engines.cuda.plans import TILE, Dataflow
+from fastchol.engines.cuda.cholesky.dataflow import TILE, Dataflow
 from fastchol.engines.panels import cheapest_widths
 from fastchol.engines.triton.update import wide_tiling
 

@@ -1,20 +1,17 @@
 """The `info` kernel, and the route through the engines, on the CPU emulator."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-import fastchol
 from api_inputs import definite
 from emulator import emulate
-from fastchol.api import compute
-from fastchol.api.info import amended_on_host, info_plan
+from fastchol.api.info import amended_on_host
+from fastchol.dispatch import choose_plan
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.engine import CudaEngine
-from fastchol.engines.cuda.plans import registers_plan
-from fastchol.runtime.plan import Plan
+from fastchol.engines.cuda.info.engine import InfoFlags
 from matrices import A100, B200, H100
 
 PRELUDE = """#include "builtins.h"
@@ -22,16 +19,17 @@ PRELUDE = """#include "builtins.h"
 """
 
 
+def info_plan(batch, n, dtype, amend=False):
+    return choose_plan(Problem(batch, n, str(dtype)[6:], operation="info", flags=InfoFlags(amend)), H100)
+
+
 def emulated_info(factors, known=None):
     """With `known`, the kernel amends that."""
-    batch, n, _ = factors.shape
-    (launch,) = info_plan(batch, n, factors.dtype, amend=known is not None).launches
-    kernel = replace(launch.kernel, sources={"info.cu": PRELUDE + launch.kernel.sources["info.cu"]})
-    info = torch.tensor((known or [-1] * batch) + [-1] * 8, dtype=torch.int32)
-    arguments = (factors.data_ptr(), info.data_ptr(), *launch.arguments[2:])
-    emulate(Plan("info", (replace(launch, kernel=kernel, arguments=arguments),)), torch.empty(1))
-    assert (info[batch:] == -1).all(), "wrote past the batch"
-    return info[:batch].tolist()
+    plan = info_plan(*factors.shape[:2], factors.dtype, amend=known is not None)
+    (launch,) = plan.launches
+    kernel = replace(launch.kernel, sources={name: PRELUDE + text for name, text in launch.kernel.sources.items()})
+    initial = [torch.tensor(known)] if known else []
+    return emulate(replace(plan, launches=(replace(launch, kernel=kernel),)), factors, initial=initial).tolist()
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
@@ -68,31 +66,6 @@ def test_the_cuda_kernels_show_the_first_failing_minor(n):
     engine, problem = CudaEngine(), Problem(6, n, portable=True)
     factors = emulate(engine.plan(problem, H100, engine.candidates(problem, H100)[0]), A)
     assert emulated_info(factors) == [n, 2, n // 2 + 1, 18, 21, 0]
-
-
-@pytest.mark.parametrize("upper", [False, True])
-@pytest.mark.parametrize("batch", [(), (3,), (2, 1, 3), (2, 0)])
-def test_the_engines_route_at_any_rank(batch, upper, monkeypatch):
-    def executor_for(count, n, dtype, precision, aligned, index):
-        plan = registers_plan(Problem(count, n, aligned=aligned), H100)
-        return lambda data, *_: emulate(plan, data) if data.is_contiguous() else pytest.fail("not contiguous")
-
-    def info_executor(count, n, *_):
-        def run(factor, info, *_):
-            info.view(count).copy_(torch.tensor(emulated_info(factor.view(count, n, n))))
-
-        return SimpleNamespace(run=run)
-
-    monkeypatch.setattr(compute, "reason_for_torch", lambda *_: None)
-    monkeypatch.setattr(compute, "executor_for", executor_for)
-    monkeypatch.setattr(compute, "info_executor", info_executor)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
-    A = definite(*batch, 32)
-    A.view(-1, 32, 32)[2::3, 4, 4] = -1
-    A = A.triu() if upper else A.tril()
-    result, expected = fastchol.cholesky_ex(A, upper=upper), torch.linalg.cholesky_ex(A, upper=upper)
-    torch.testing.assert_close(result.info, expected.info)
-    torch.testing.assert_close(result.L[result.info == 0], expected.L[expected.info == 0])
 
 
 @pytest.mark.parametrize("card", [A100, H100, B200], ids=lambda card: card.architecture)

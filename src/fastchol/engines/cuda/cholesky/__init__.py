@@ -1,0 +1,1 @@
+"""The factorization: a kernel and its plan for each family."""

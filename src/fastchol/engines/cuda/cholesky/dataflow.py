@@ -1,0 +1,176 @@
+"""The plan of dataflow.cu, and its defaults. Sizes here mirror the kernel's structs, which assert that they fit."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastchol.engines.base import Options, Problem
+from fastchol.engines.configuration import Configuration
+from fastchol.engines.cuda.cholesky.block import strip_bytes
+from fastchol.engines.cuda.kernels import cuda_kernel
+from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Launch, Plan
+
+# Fast precision's residual can reach 2^-11 and somewhat more, and the leaderboard's tolerance grows with n.
+FAST_FROM = 512
+EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
+TALL_ARCHITECTURES = ("sm_90a", "sm_100a")  # elsewhere a worker cannot take the helpers' registers
+TILE = 128
+STAMP_WORDS = 14
+_SLAB_BYTES = 4096
+_RING_BYTES = 120 << 10  # a longer ring would shrink L1, which holds the input loads that are in flight
+_FOUR_PRODUCTS_BELOW = 384
+_STASH_BYTES = 36 * 1024
+_DIAGONAL_STEPS_BYTES = 44 * 1024
+_MAILBOX_AND_BARRIER_BYTES = 512 + 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataflowConfiguration(Configuration):
+    """What a rule may choose of the dataflow kernel."""
+
+    family = "dataflow"
+    fast: bool = False  # one guarded fp16 product, then a launch that redoes the flagged matrices
+    group: Annotated[int, range(1, 1 << 31)] = 1 << 30  # matrices whose tiles take turns
+    band: Annotated[int, range(1, 2049)] = 1  # columns of tiles that go down the matrix together
+    tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
+    express: bool = False  # shorten the pivot chain, at some cost in throughput
+
+
+@dataclass(frozen=True)
+class Dataflow(DataflowConfiguration):
+    """A configuration applied to one problem and card: any n, but meant for n > 128."""
+
+    problem: Problem
+    card: Card
+    stamps: bool = False  # append a timeline to the workspace
+    debug: tuple[tuple[str, int], ...] = ()  # further defines: DELAYS, POLL_LIMIT
+
+    @property
+    def tiles(self) -> int:
+        """Tiles along a side."""
+        return -(-self.problem.n // TILE)
+
+    def side_bytes(self, fast: bool) -> int:
+        """The side copy, at the start of the workspace after the redo list."""
+        below = self.tiles * (self.tiles - 1) // 2 * 8 * _SLAB_BYTES * (1 if fast else 2)
+        return self.problem.batch * (below + (self.tiles - 1) * _DIAGONAL_STEPS_BYTES)
+
+    @property
+    def side_at(self) -> int:
+        """Where the side copy starts in the workspace."""
+        return -(-self.problem.batch // 256) * 1024
+
+    @property
+    def workspace_bytes(self) -> int:
+        """Sized for full precision, which a fast plan may need for every matrix. A timeline comes after it."""
+        return self.side_at + self.side_bytes(fast=False)
+
+    @property
+    def control_words(self) -> int:
+        """A header, a redo mark for each matrix and counters for each row of tiles."""
+        return 32 + self.problem.batch * (4 * self.tiles + 1)
+
+    def tickets(self, first: int, end: int, redo: bool = False) -> int:
+        """One matrix's tickets, blank ones too, for columns `first` to `end`. See schedule.cuh."""
+        count = 0
+        for left in range(first, end, self.band):
+            width, rows = min(self.band, end - left), self.tiles - left
+            pairs = max(rows - width - 1, 0) // 2 if self.tall and self.fast and not redo else 0
+            count += (rows - pairs) * width
+        return count
+
+    def launch(self, panel: tuple[int, int] | None = None, operands_at: int = 0, redo: bool = False) -> Launch:
+        """Factors everything, or the columns of tiles in `panel`, whose operands then also go to `operands_at`."""
+        problem, card = self.problem, self.card
+        first, end = panel or (0, self.tiles)
+        fast = self.fast and not redo
+        fixed_bytes = 8 * strip_bytes(problem) + _MAILBOX_AND_BARRIER_BYTES + _STASH_BYTES * self.express
+        tall = self.tall and fast
+        stage_bytes = 2 * _SLAB_BYTES * (2 + tall)
+        stages = min(_RING_BYTES, card.shared_bytes - fixed_bytes) // stage_bytes
+        shared = stages * stage_bytes + fixed_bytes
+        kernel = cuda_kernel(
+            "cholesky_dataflow",
+            "cholesky/dataflow.cu",
+            FAST=fast,
+            REDO=redo,
+            EXPRESS=self.express,
+            TALL=tall,
+            PANELS=panel is not None,
+            WARPGROUPS=card.capability == (9, 0) and not problem.portable,
+            STAGES=stages,
+            FOUR_PRODUCTS=problem.n < _FOUR_PRODUCTS_BELOW and not fast,
+            STAMPS=self.stamps and not redo,
+            SHARED_BYTES=shared,
+            ALIGNED=problem.rows_aligned,
+            **dict(self.debug),
+        )
+        tickets = self.tickets(first, end, redo)
+        arguments = {
+            "input": INPUT,
+            "output": OUTPUT,
+            "side": Address(Buffer.WORKSPACE, self.side_at),
+            "redo_list": Address(Buffer.WORKSPACE),
+            "control": Address(Buffer.CONTROL),
+            "operands": Address(Buffer.WORKSPACE, operands_at),
+            "stamps": Address(Buffer.WORKSPACE, self.workspace_bytes),
+            "batch": problem.batch,
+            "n": problem.n,
+            "group": min(problem.batch, self.group),
+            "band": self.band,
+            "first": first,
+            "end": end,
+            "tickets": tickets,
+        }
+        return Launch(kernel, min(problem.batch * tickets, card.multiprocessors), 384, shared, arguments)
+
+    def redo_launches(self) -> tuple[Launch, ...]:
+        """What must end a plan that used `launch`: in fast precision, the redo of flagged matrices."""
+        return (self.launch(redo=True),) if self.fast else ()
+
+    def plan(self) -> Plan:
+        """The whole factorization in one launch."""
+        return Plan(
+            "dataflow/fast" if self.fast else "dataflow/full",
+            (self.launch(), *self.redo_launches()),
+            (self.problem.matrices,),
+            (self.problem.matrices,),
+            self.workspace_bytes
+            + (8 * STAMP_WORDS * self.problem.batch * self.tickets(0, self.tiles) if self.stamps else 0),
+            self.control_words,
+        )
+
+
+def _default_band(tiles: int, group: int, tall: bool) -> int:
+    """Wider as the side copies of a group outgrow L2. A single column at a time keeps the pivot chain shortest."""
+    if not tall:
+        return 1 if tiles < 64 else 2 if tiles < 96 else 3
+    return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 136 else 4
+
+
+def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
+    """The configuration that a rule without options gets."""
+    batch, tiles = problem.batch, -(-problem.n // TILE)
+    column = batch * tiles  # tiles that can be at work in one step of the pivot chain
+    # Enough matrices at once to keep every block busy, and few enough for their side copies to stay in L2.
+    group = -(-batch // max(1, round(column / (2 * card.multiprocessors))))
+    fast = problem.precision == "fast" and problem.n >= FAST_FROM
+    # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.
+    busy = tiles >= 8 and column * tiles >= (14 if batch >= 4 else 20) * card.multiprocessors
+    tall = fast and busy and card.architecture in TALL_ARCHITECTURES
+    # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
+    express = 4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors
+    band = _default_band(tiles, group, tall)
+    return DataflowConfiguration(fast=fast, group=group, band=band, tall=tall, express=express)
+
+
+def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) -> Dataflow:
+    """A rule covers many problems, so what it chooses holds only where the problem and the card allow it."""
+    fast = chosen.fast and problem.precision == "fast" and problem.n >= FAST_FROM
+    express = chosen.express and card.shared_bytes >= EXPRESS_SHARED_BYTES
+    tall = chosen.tall and fast and card.architecture in TALL_ARCHITECTURES
+    return Dataflow(problem, card, fast=fast, group=chosen.group, band=chosen.band, tall=tall, express=express)
+
+
+def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:
+    """The same for the default configuration with these changes."""
+    return dataflow_for(problem, card, default_dataflow(problem, card).changed_by(options))

@@ -1,0 +1,37 @@
+"""The plan of registers.cu, for n <= 32: one lane a row."""
+
+from dataclasses import dataclass
+
+from fastchol.engines.base import Problem
+from fastchol.engines.configuration import Configuration
+from fastchol.engines.cuda.kernels import cuda_kernel
+from fastchol.runtime.plan import INPUT, OUTPUT, Card, Launch, Plan
+
+
+@dataclass(frozen=True)
+class RegistersConfiguration(Configuration):
+    """The size of the matrices decides everything."""
+
+    family = "registers"
+
+
+def registers_plan(problem: Problem, card: Card) -> Plan:
+    """One launch, in which a warp factors one, two or four matrices."""
+    batch, n, warps = problem.batch, problem.n, 4
+    size = 8 if n <= 8 else 16 if n <= 16 else 32
+    matrices = warps * 32 // size
+    shared = 4 * matrices * size * (size + 5)
+    kernel = cuda_kernel(
+        "cholesky_registers",
+        "cholesky/registers.cu",
+        SIZE=size,
+        WARPS=warps,
+        RESIDENT=4 if size == 16 else 0,  # 0 leaves the registers to the assembler, whose choice spills at 16
+        SHARED_BYTES=shared,
+        ALIGNED=problem.rows_aligned,
+    )
+    if size == 32 and card.capability == (9, 0):
+        shared = card.shared_bytes // 6 - 1024  # six blocks at a time stagger loads and stores best: 5% over seven
+    arguments = {"input": INPUT, "output": OUTPUT, "batch": batch, "n": n}
+    launch = Launch(kernel, -(-batch // matrices), 32 * warps, shared, arguments)
+    return Plan("registers", (launch,), (problem.matrices,), (problem.matrices,))

@@ -1,0 +1,1 @@
+"""The operation `info`: where each factorization failed."""

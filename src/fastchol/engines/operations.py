@@ -1,0 +1,11 @@
+"""The operations other than the factorization. The bundler replaces this module with an empty table."""
+
+from collections.abc import Mapping
+
+from fastchol.engines.base import Engine
+from fastchol.engines.cuda.info.engine import InfoEngine
+
+# Each operation's engines, in the order in which they are asked when no rule applies.
+OTHER_OPERATIONS: dict[str, Mapping[str, Engine]] = {
+    "info": {"cuda": InfoEngine()},
+}
