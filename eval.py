@@ -523,27 +523,27 @@ def report_check(mode: str, submission: Submission, wanted: ShapeFilter | None) 
 
 
 def report_tuner(args: argparse.Namespace, shapes: Sequence[Shape]) -> Report:
-    """Run `tune` or `engines`. They measure the package's engines, not a submission."""
-    if not torch.cuda.is_available():
-        raise HarnessError(f"{args.mode} measures the GPU at hand, and there is none")
+    """Hands a mode over to the package's tuner, at the entry's precision. It measures engines, not a submission."""
     sys.path.insert(0, str(Path(__file__).resolve().with_name("src")))
     try:
-        tuner = importlib.import_module("checks.tune")
+        from fastchol.tuning import tuner
     except ModuleNotFoundError as error:
-        raise HarnessError(f"{args.mode} needs the folders checks/ and src/ beside eval.py: {error}") from error
-    print(f"Engines on {device_name()}, torch {torch.__version__}\n", flush=True)
+        raise HarnessError(f"{args.mode} needs the fastchol package, or src/ beside eval.py: {error}") from error
+    precision = os.environ.get("FASTCHOL_PRECISION") or "fast"
     try:
-        report: Report = tuner.run(list(dict.fromkeys(shapes)), args.output, args.time_limit, not args.no_torch)
+        return tuner.run(shapes, precision, args.output, args.time_limit, not args.no_torch)
     except ValueError as error:
         raise HarnessError(str(error)) from error
-    return report
 
 
 # The command line
 
 
 def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
-    """Refuses a file that cannot be written, or that is, under any name, an input or another output."""
+    """Refuses a file that cannot be written, or that is, under any name, an input or another output.
+
+    The package has its own in `fastchol.tuning.outputs`, which the leaderboard's modes cannot import.
+    """
     for index, output in enumerate(outputs):
         try:
             target = output.resolve()
@@ -551,9 +551,7 @@ def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
                 raise ValueError(f"expected a file name in an existing folder, got {output}")
             for other in (*inputs, *outputs[:index]):
                 if target == other.resolve() or (output.exists() and other.exists() and output.samefile(other)):
-                    raise ValueError(
-                        f"writing {output} would overwrite {other}, which this run uses: name another file"
-                    )
+                    raise ValueError(f"writing {output} would overwrite {other}, which this run uses")
             if not output.exists():
                 target.touch()
                 target.unlink()
@@ -599,7 +597,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     own = (Path(__file__).with_name(name) for name in ("eval.py", "reference.py", "task.py"))
     inputs = (args.cases_file, args.cases, args.submission, args.routes, os.environ.get("FASTCHOL_ROUTES"), *own)
     try:
-        check_outputs([path for path in (args.json, args.output) if path], [Path(path) for path in inputs if path])
+        outputs = [path for path in (args.json, args.output) if path]
+        check_outputs(outputs, [Path(path).expanduser() for path in inputs if path])
     except ValueError as error:
         parser.error(str(error))
     return args

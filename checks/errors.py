@@ -27,12 +27,13 @@ class Exact:
 
     def solve_error(self, factor: torch.Tensor) -> torch.Tensor:
         """Relative, in the Frobenius norm."""
-        error: torch.Tensor = (solve(factor, self.right) - self.solution).norm(dim=(1, 2))
-        return error / torch.linalg.matrix_norm(self.solution)  # type: ignore[no-any-return]
+        norm = torch.linalg.matrix_norm
+        error: torch.Tensor = norm(solve(factor, self.right) - self.solution) / norm(self.solution)
+        return error
 
     def pivot_errors(self, factor: torch.Tensor) -> torch.Tensor:
         """The error of each pivot's logarithm. Their sum is the log-determinant's."""
-        return 2 * (factor.diagonal(dim1=1, dim2=2) / self.diagonal).log()
+        return (factor.diagonal(dim1=1, dim2=2) / self.diagonal).log().mul_(2)
 
     def log_determinant_error(self, factor: torch.Tensor) -> torch.Tensor:
         return self.pivot_errors(factor).sum(1).abs()

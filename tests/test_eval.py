@@ -326,3 +326,12 @@ def test_the_tuner_needs_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert harness.main(["tune"]) == harness.EXIT_USAGE
     assert "there is none" in capsys.readouterr().err
+
+
+def test_the_help_says_what_each_mode_does_and_builds_no_environment(tmp_path):
+    for name in ("run", "task.py", "reference.py", "eval.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    lines = subprocess.check_output([tmp_path / "run", "eval", "audit", "--help"], text=True).splitlines()
+    described = {line.split()[0] for line in lines if len(line.split()) > 4}
+    assert described >= {*harness.RUNNER_MODES, *harness.CHECK_MODES, *harness.TUNER_MODES, "--quick"}
+    assert not (tmp_path / ".venv").exists()

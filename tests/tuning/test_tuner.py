@@ -4,9 +4,12 @@ import itertools
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import time
+import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,12 +17,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eval as harness
-from checks import trial, tune
-from checks.worker import Worker, WorkerError
+from fastchol.__main__ import main
 from fastchol.dispatch import ENGINES, Routing, find_route
 from fastchol.engines.base import Problem
 from fastchol.routes.table import read_table
+from fastchol.tuning import timing, trial, tuner
+from fastchol.tuning.worker import Worker, WorkerError
 from matrices import H100, dense
+from task import BENCHMARKS
+
+NO_GPU = "the tuner measures the GPU at hand, and there is none"
 
 
 def test_the_worker_is_kept_until_a_call_fails():
@@ -56,7 +63,7 @@ def test_the_probes_alone_see_one_wrong_entry(monkeypatch, place, change):
 @settings(derandomize=True, deadline=None)
 @given(st.sets(st.integers(1, 5000), min_size=1, max_size=6).map(sorted), st.sampled_from([math.sqrt(2), 4]))
 def test_neighbourhoods_hold_their_points_and_never_overlap(tuned, reach):
-    spans = [tune.neighbourhood(size, tuned, reach) for size in tuned]
+    spans = [tuner.neighbourhood(size, tuned, reach) for size in tuned]
     assert all(
         size / reach <= low <= size <= high <= size * reach for size, (low, high) in zip(tuned, spans, strict=True)
     )
@@ -75,9 +82,9 @@ def test_neighbourhoods_hold_their_points_and_never_overlap(tuned, reach):
 )
 def test_only_a_displaced_candidate_is_tried_again(readings, kept, best):
     left = {name: list(times) for name, times in readings.items()}
-    outcomes = tune.contest(list(left), lambda name: tune.Outcome(name, left[name].pop(0)))
+    outcomes = tuner.contest(list(left), lambda name: tuner.Outcome(name, left[name].pop(0)))
     assert [outcome.us for outcome in outcomes] == kept
-    assert getattr(tune.winner(outcomes), "candidate", None) == best
+    assert getattr(tuner.winner(outcomes), "candidate", None) == best
     assert not any(left.values())
 
 
@@ -92,11 +99,16 @@ class ScriptedWorker(Worker):
         return {"mathdx": 10.0, "triton": None}.get(subject.engine, 50.0)
 
 
-def test_a_tuned_table_routes_each_neighbourhood_to_its_winner(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(tune, "Worker", ScriptedWorker)
-    monkeypatch.setattr(tune, "card_at_hand", lambda: H100)
+@pytest.fixture
+def scripted(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(tuner, "Worker", ScriptedWorker)
+    monkeypatch.setattr(tuner, "card_at_hand", lambda: H100)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
-    report = tune.run([(256, 128), (16, 512)], tmp_path / "t.json", 5, with_torch=True)
+
+
+def test_a_tuned_table_routes_each_neighbourhood_to_its_winner(scripted, tmp_path, capsys):
+    report = tuner.run([(256, 128), (16, 512)], "fast", tmp_path / "t.json", 5, with_torch=True)
 
     assert not report["passed"]
     tried = [each for each in report["trials"] if each["n"] == 512]
@@ -108,6 +120,42 @@ def test_a_tuned_table_routes_each_neighbourhood_to_its_winner(monkeypatch, tmp_
     printed = capsys.readouterr().out
     assert "| 256×128 | 50.0 | not installed | **10.0** | - | 900 |" in printed
     assert "| 16×512 | **50.0** | not installed | failed |" in printed
+
+
+@pytest.mark.parametrize(("command", "precision"), [(main, "full"), (harness.main, "fast")], ids=["package", "eval"])
+def test_each_command_tunes_for_its_own_default_precision(scripted, tmp_path, monkeypatch, command, precision):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FASTCHOL_PRECISION", raising=False)
+    assert command(["engines", "--shapes", "128"]) == 0 and not any(tmp_path.iterdir())
+    assert command(["tune", "--shapes", "128,3x40", "--json", "trials.json"]) == 0
+    assert [rule.precision for rule in read_table(Path("routes.json"))] == [precision] * 2
+    trials = json.loads(Path("trials.json").read_text())["trials"]
+    assert {(each["batch"], each["n"]) for each in trials} == {(256, 128), (3, 40)}
+
+
+def test_the_package_knows_the_ranked_shapes_and_their_inputs():
+    assert list(timing.RANKED_SHAPES) == [(spec["batch"], spec["n"]) for spec in BENCHMARKS]
+    inputs, hard = timing.dense_inputs(2, 256), timing.hard_input(2, 256)
+    assert len(inputs) == 50 and not inputs[0].equal(inputs[1])
+    assert torch.linalg.eigvalsh(inputs[0][0])[[0, -1]].tolist() == pytest.approx([0.01, 4], rel=0.1)
+    assert torch.linalg.eigvalsh(hard[0])[0].item() == pytest.approx(1e-3, rel=0.1)
+
+
+def test_the_tuner_runs_from_a_wheel_with_no_clone_around(tmp_path):
+    root, clone, site = Path(harness.__file__).parent, tmp_path / "clone", tmp_path / "site"
+    shutil.copytree(root / "src/fastchol", clone / "src/fastchol", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(root / name, clone)
+    build = "from setuptools import build_meta; build_meta.build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=clone, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    sources = [path.relative_to(clone / "src") for path in (clone / "src/fastchol").rglob("*.*")]
+    assert [path for path in sources if not (site / path).exists()] == []
+    environment = os.environ | {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "fastchol", "tune"]
+    ended = subprocess.run(command, cwd=site, env=environment, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr.splitlines()[-1]) == (2, f"fastchol: {NO_GPU}")
 
 
 @pytest.mark.gpu

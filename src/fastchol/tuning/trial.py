@@ -2,23 +2,20 @@
 
 import functools
 import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from eval import Kernel, benchmark_inputs, time_round
 from fastchol.dispatch import ENGINES, is_installed
 from fastchol.engines.base import Options, Problem
 from fastchol.runtime.compiler import BuildError
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
 from fastchol.runtime.plan import Card, Plan
-from reference import generate_input, ieee_products, judge, normal, ref_kernel, seeded_generator
-from task import TestSpec
+from fastchol.tuning.timing import dense_inputs, gpu_products, hard_input, normal, time_round
 
 JUDGED_UP_TO = 8192  # beyond, the leaderboard's checker takes seconds, and is far looser than the probes
-REST_CYCLES = 10**8  # on the GPU, since a host that has slept starts the next round late
 PROBE_LIMITS = {"fast": 2e-3, "full": 5e-5}
 
 
@@ -49,12 +46,14 @@ def build(candidate: Candidate, card: Card) -> None:
 def check(data: torch.Tensor, output: torch.Tensor, precision: str) -> None:
     """The leaderboard's checker, and the relative residual along random vectors, which any wrong entry moves."""
     batch, n, _ = data.shape
-    if n <= JUDGED_UP_TO and not (verdict := judge(data, output)).passed:
-        raise ArithmeticError(verdict.message)
     if output.triu(1).any() or not (output.diagonal(dim1=1, dim2=2) > 0).all():
         raise ArithmeticError("a factor is not lower triangular with a positive diagonal")
-    probes = normal(seeded_generator(n), batch, n, 16).to(data.device)
-    with ieee_products():
+    probes = normal(n, batch, n, 16).to(data.device)
+    with gpu_products("ieee"):
+        if n <= JUDGED_UP_TO:
+            error, size = (torch.linalg.matrix_norm(each, 1) for each in (output @ output.mT - data, data))
+            if not (error <= 20 * n * torch.finfo(torch.float32).eps * size).all():
+                raise ArithmeticError("a residual is over the leaderboard's tolerance")
         wanted = data @ probes
         missed = output @ (output.mT @ probes) - wanted
     residual = float((missed.norm(dim=(1, 2)) / wanted.norm(dim=(1, 2))).max())
@@ -66,17 +65,15 @@ def check(data: torch.Tensor, output: torch.Tensor, precision: str) -> None:
 def _inputs(batch: int, n: int) -> tuple[list[torch.Tensor], torch.Tensor]:
     """The inputs to time, and one that fast precision has to redo."""
     torch.cuda.empty_cache()
-    return benchmark_inputs(TestSpec(batch=batch, n=n, cond=2, seed=n)), generate_input(batch, n, 3, n, "lowrank")
+    return dense_inputs(batch, n), hard_input(batch, n)
 
 
-def _time(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> tuple[float, torch.Tensor]:
+def _time(kernel: Callable[[torch.Tensor], Any], inputs: Sequence[torch.Tensor]) -> tuple[float, torch.Tensor]:
     """Microseconds a call, and the last output. The first half of the rounds is left out: they build the graphs."""
     times: list[float] = []
     outputs: list[torch.Tensor] = []
     while len(times) < 4 or (len(times) < 14 and sum(times) * len(inputs) < 250_000):
-        times.append(time_round(kernel, inputs, outputs) / 1e3)
-        if times[-1] > 1000:  # long calls back to back reach the card's power limit, which blurs a comparison
-            torch.cuda._sleep(REST_CYCLES)  # type: ignore[no-untyped-call]
+        times.append(time_round(kernel, inputs, outputs))
     return statistics.median(times[len(times) // 2 :]), outputs[-1]
 
 
@@ -105,4 +102,4 @@ def measure(candidate: Candidate) -> float | None:
 
 def measure_torch(problem: Problem) -> float:
     """Microseconds a call of torch's factorization."""
-    return _time(ref_kernel, _inputs(problem.batch, problem.n)[0])[0]
+    return _time(torch.linalg.cholesky_ex, _inputs(problem.batch, problem.n)[0])[0]

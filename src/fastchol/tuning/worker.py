@@ -6,8 +6,6 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from reference import describe
-
 
 class WorkerError(Exception):
     """A call raised, ran out of time or took its process down."""
@@ -22,7 +20,7 @@ def _serve(pipe: Connection) -> None:
         try:
             pipe.send((function(*arguments), None))
         except Exception as error:
-            pipe.send((None, describe(error)))
+            pipe.send((None, " ".join(f"{type(error).__name__}: {error}".split())))
 
 
 class Worker:

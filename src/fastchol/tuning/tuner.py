@@ -1,4 +1,4 @@
-"""eval.py's modes `tune` and `engines`: measure candidates on the card at hand, and make a route table of the best."""
+"""Measures candidates on the card at hand, and makes a route table of the best."""
 
 import contextlib
 import math
@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from checks.trial import Candidate, build, card_at_hand, measure, measure_torch
-from checks.worker import Worker, WorkerError
-from eval import Shape
 from fastchol.core import describe_problem
 from fastchol.dispatch import ENGINES, Routing, current_routing, find_route, table_architecture
 from fastchol.engines.base import Problem
 from fastchol.routes.table import Rule, Span, format_table
 from fastchol.runtime.plan import Card, Kernel
+from fastchol.tuning.outputs import replace_text
+from fastchol.tuning.trial import Candidate, build, card_at_hand, measure, measure_torch
+from fastchol.tuning.worker import Worker, WorkerError
 
 MARGIN = 0.98  # a candidate must take at most this share of an earlier one's time to displace it
 REACH_IN_N = math.sqrt(2)
@@ -148,12 +148,18 @@ def markdown_table(results: dict[Problem, list[Outcome]], torch_us: dict[Problem
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def run(shapes: Sequence[Shape], output: Path | None, seconds: float, with_torch: bool) -> dict[str, Any]:
+def run(
+    shapes: Sequence[tuple[int, int]], precision: str, output: Path | None, seconds: float, with_torch: bool
+) -> dict[str, Any]:
     """With an `output`, tries every candidate and writes a table there. Without, times each engine's route."""
+    if not torch.cuda.is_available():
+        raise ValueError("the tuner measures the GPU at hand, and there is none")
     card, routing = card_at_hand(), current_routing()
-    precision = os.environ.get("FASTCHOL_PRECISION", "fast")
+    print(f"Engines on {torch.cuda.get_device_name()}, torch {torch.__version__}\n", flush=True)
     problems = [describe_problem(batch, n, torch.float32, precision, aligned=True) for batch, n in shapes]
     listed = {problem: list_candidates(problem, card, routing, every=output is not None) for problem in problems}
+    if not any(listed.values()):
+        raise ValueError("no engine, or not the one that was forced, serves any of these shapes")
     worker, *builders = workers = [Worker(seconds) for _ in range(min(BUILDERS, os.cpu_count() or 1))]
     results: dict[Problem, list[Outcome]] = {}
     torch_us: dict[Problem, float] = {}
@@ -173,10 +179,8 @@ def run(shapes: Sequence[Shape], output: Path | None, seconds: float, with_torch
     print(f"\nMicroseconds a call, in {precision} precision:\n\n{markdown_table(results, torch_us)}")
     winners = [best for outcomes in results.values() if (best := winner(outcomes))]
     if output and winners:
-        draft = output.with_name(f"{output.name}.partial")
         note = f"Tuned on {torch.cuda.get_device_name()}."
-        draft.write_text(format_table(make_rules(winners, card), note), encoding="utf-8")
-        draft.replace(output)
+        replace_text(output, format_table(make_rules(winners, card), note))
         print(f"\nWrote {len(winners)} rules to {output}")
     trials = [
         {"batch": problem.batch, "n": problem.n, "engine": candidate.engine, "options": dict(candidate.options)}

@@ -1,0 +1,82 @@
+"""`python -m fastchol COMMAND`. Torch is imported only once the arguments are known to be good."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastchol.tuning.outputs import check_outputs
+
+EXIT_USAGE = 2
+EXIT_FAILED_TRIAL = 112  # as eval.py's
+
+
+def parse_shapes(text: str) -> list[tuple[int | None, int]]:
+    """Reads `500x48,512`. A batch of None stands for the ranked batches of that n."""
+    shapes = []
+    for part in text.split(","):
+        match = re.fullmatch(r"(?:([1-9][0-9]*)[x\u00d7])?([1-9][0-9]*)", part.strip().lower())
+        if not match:
+            raise argparse.ArgumentTypeError(f"expected positive sizes as BATCHxN or N, got {part!r}")
+        shapes.append((int(match[1]) if match[1] else None, int(match[2])))
+    return shapes
+
+
+def add_tuner_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--shapes", type=parse_shapes, metavar="LIST", help="such as 500x48,8x3000 (the leaderboard's 15)")
+    add("--precision", choices=("fast", "full"), help="the precision to tune for (FASTCHOL_PRECISION, or full)")
+    add("--engine", metavar="NAME", help="try only cuda, triton, mathdx or cute")
+    add("--time-limit", type=float, default=300, metavar="SECONDS", help="for each candidate (300)")
+    add("--no-torch", action="store_true", help="do not time torch")
+    add("--json", type=Path, metavar="FILE", help="also write each candidate's result to FILE")
+    parser.set_defaults(run=run_tuner, output=None)
+
+
+def run_tuner(args: argparse.Namespace) -> int:
+    if not 0 < args.time_limit <= 86400:
+        raise ValueError(f"--time-limit must be between 0 and 86400 seconds, got {args.time_limit:g}")
+    table = os.environ.get("FASTCHOL_ROUTES")
+    check_outputs([path for path in (args.json, args.output) if path], [Path(table).expanduser()] if table else [])
+    if args.engine:
+        os.environ["FASTCHOL_ENGINE"] = args.engine
+
+    from fastchol.tuning import tuner
+    from fastchol.tuning.timing import RANKED_SHAPES
+
+    shapes: list[tuple[int, int]] = []
+    for batch, n in args.shapes or RANKED_SHAPES:
+        shapes += [(batch, n)] if batch else [shape for shape in RANKED_SHAPES if shape[1] == n] or [(1, n)]
+    precision = args.precision or os.environ.get("FASTCHOL_PRECISION") or "full"
+    report = tuner.run(shapes, precision, args.output, args.time_limit, not args.no_torch)
+    if args.json:
+        args.json.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    return 0 if report["passed"] else EXIT_FAILED_TRIAL
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m fastchol")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text)
+
+    tune = command("tune", "time every candidate of every engine on this GPU, and write a route table of the winners")
+    add_tuner_arguments(tune)
+    tune.add_argument("--output", type=Path, default=Path("routes.json"), metavar="FILE", help="(routes.json)")
+    add_tuner_arguments(command("engines", "time the route that each engine would take, and write no table"))
+
+    args = parser.parse_args(argv)
+    try:
+        exit_code: int = args.run(args)
+    except ValueError as error:
+        print(f"fastchol: {error}", file=sys.stderr)
+        return EXIT_USAGE
+    return exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

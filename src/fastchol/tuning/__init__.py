@@ -1,0 +1,1 @@
+"""The tuner: it measures the engines on the card at hand, and writes a route table. None of it is bundled."""
