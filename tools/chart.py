@@ -11,6 +11,10 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "src"))
+
+from fastchol.tuning.outputs import check_outputs
+from layout import number
 from record import DEFAULT_RECORD, ROOT, SECTIONS, Record, RecordError, load_record
 
 # Measured on an H100: copy bandwidth, the fp16 product rate, and the bare rsqrt, multiply, FMA recurrence.
@@ -52,18 +56,14 @@ def table_rows(record: Record, section: str) -> list[Row]:
     return [*rows, Row("geometric mean", "", us, torch_us, floor_us, "")]
 
 
-def format_us(value: float) -> str:
-    return f"{value:.1f}" if value < 100 else f"{value:,.0f}"
-
-
 def markdown_table(rows: Sequence[Row]) -> str:
     lines = [
         "| batch×n | route | µs | torch µs | speed-up | floor µs | time / floor | floor set by |",
         "|---|---|--:|--:|--:|--:|--:|---|",
     ]
     for row in rows:
-        against_torch = (format_us(row.us), format_us(row.torch_us), f"{row.torch_us / row.us:.1f}×")
-        against_floor = (format_us(row.floor_us), f"{row.us / row.floor_us:.1f}", row.bound)
+        against_torch = (number(row.us), number(row.torch_us), f"{row.torch_us / row.us:.1f}×")
+        against_floor = (number(row.floor_us), f"{row.us / row.floor_us:.1f}", row.bound)
         lines.append(f"| {' | '.join((row.shape, row.route, *against_torch, *against_floor))} |")
     return "\n".join(lines)
 
@@ -108,11 +108,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.output.suffix not in (".svg", ".png"):
         parser.error(f"--output must end in .svg or .png, got {args.output}")
     try:
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+        check_outputs([args.output], [args.record])
         record = load_record(args.record)
         rows = table_rows(record, args.section)
-        args.output.parent.mkdir(parents=True, exist_ok=True)
         draw(rows, record["card"], args.output)
-    except (RecordError, OSError) as error:
+    except (RecordError, OSError, ValueError) as error:
         print(f"chart.py: {error}", file=sys.stderr)
         return 1
     print(markdown_table(rows))

@@ -1,35 +1,39 @@
-"""Measure submission.py on the card at hand and write the record, benchmarks/h100.json.
+"""Measure the project on the card at hand, and bring the record, benchmarks/h100.json, up to date.
 
-Each section runs in a process of its own, and the file is rewritten after each. A section that is skipped keeps its
-result from an existing record of the same submission on the same machine. docs/harness.md describes the format.
+Only sections that are missing, failed or stale are run: a section is stale when code that it measured has changed.
+Each runs in a process of its own, and the file is rewritten after each. docs/harness.md describes the format.
 """
 
 import argparse
 import hashlib
 import importlib.metadata
+import itertools
 import json
-import os
 import platform
-import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
 
-ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "src"))
+
+from fastchol.tuning.outputs import check_outputs, replace_text
+from sections import ROOT, SECTIONS, Job, Record, Run
+
+__all__ = ["DEFAULT_RECORD", "ROOT", "SECTIONS", "Record", "RecordError", "load_record", "save_record"]
+
 DEFAULT_RECORD = ROOT / "benchmarks" / "h100.json"
 FORMAT_VERSION = 1
 
-# Settings of the caller's shell that would change what is measured.
-IGNORED_VARIABLES = ("FASTCHOL_PRECISION", "FASTCHOL_PORTABLE", "FASTCHOL_ENGINE", "FASTCHOL_ROUTES", "POPCORN_SEED")
-
-GUARD_VERDICT = "if (atomicExch(args.control->words + matrix"  # request_redo, in protocol.cuh
-
-Record = dict[str, Any]
+# Each engine's compiler. One that is not installed has the version null.
+COMPILERS = (
+    *("cuda-bindings", "nvidia-cuda-nvrtc", "triton"),
+    *("nvmath-python", "numba-cuda", "nvidia-libmathdx-cu13", "nvidia-cutlass-dsl"),
+)
 
 
 class RecordError(Exception):
@@ -38,7 +42,7 @@ class RecordError(Exception):
 
 def load_record(path: Path) -> Record:
     try:
-        record = json.loads(path.read_text(encoding="utf-8"))
+        record = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise RecordError(f"cannot read the record {path}: {error}") from error
     if not isinstance(record, dict) or "format_version" not in record:
@@ -54,9 +58,7 @@ def load_record(path: Path) -> Record:
 def save_record(record: Record, path: Path) -> None:
     """Replace the file in one step, so that a run cut short leaves a whole record."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
-    partial.replace(path)
+    replace_text(path, json.dumps(record, indent=1) + "\n")
 
 
 def package_version(name: str) -> str | None:
@@ -87,170 +89,139 @@ def new_record(submission: Path) -> Record:
             "torch": str(torch.__version__),
             "cuda": torch.version.cuda,
             "driver": driver_version(),
-            **{name: package_version(name) for name in ("cuda-bindings", "nvidia-cuda-nvrtc")},
+            **{name: package_version(name) for name in COMPILERS},
         },
     }
 
 
-def earlier_sections(record: Record, path: Path) -> Record:
-    """The sections already at `path`, if they measured the same file on the same card and versions."""
-    try:
-        earlier = load_record(path)
-    except RecordError:
-        return {}
-    if any(earlier.get(key) != value for key, value in record.items()):
-        return {}
-    return {name: earlier[name] for name in SECTIONS if name in earlier}
+def is_stale(name: str, record: Record, run: Run) -> bool:
+    """A section of release 0.1 has no key, so nothing shows that it is fresh."""
+    return bool(record[name].get("key") != SECTIONS[name].key(run))
 
 
-def read_junit(path: Path) -> Record:
-    """Count the outcomes in pytest's JUnit report, and name the tests that failed."""
-    passes, skips, failures = 0, 0, []
-    for case in ElementTree.parse(path).iter("testcase"):
-        if case.find("failure") is not None or case.find("error") is not None:
-            failures.append(f"{case.get('classname')}::{case.get('name')}")
-        elif case.find("skipped") is not None:
-            skips += 1
+def kept_sections(earlier: Record, record: Record, run: Run) -> Record:
+    """What still holds of an earlier record: nothing from another machine, and nothing stale of another submission."""
+    versions = earlier.get("versions", {})
+    if earlier.get("card") != record["card"] or any(record["versions"].get(key) != versions[key] for key in versions):
+        return {}
+    same_submission = earlier.get("submission_sha256") == record["submission_sha256"]
+    return {
+        name: earlier[name]
+        for name in SECTIONS
+        if name in earlier and (same_submission or not is_stale(name, earlier, run))
+    }
+
+
+def measure_sections(names: Sequence[str], record: Record, run: Run, output: Path) -> None:
+    lock = threading.Lock()  # over the record and the terminal
+
+    def measure(name: str) -> None:
+        section, began = SECTIONS[name], time.perf_counter()
+        key = section.key(run)
+        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+", errors="replace") as log:
+            result = section.measure(Job(section, run, record, Path(scratch), log if section.lane else None))
+            log.seek(0)
+            with lock:
+                record[name] = {"wall_seconds": round(time.perf_counter() - began, 1), "key": key} | result
+                save_record(record, output)
+                print(f"{log.read()}=== {summary_line(name, record, run)}\n", flush=True)
+
+    def run_lane(lane: Sequence[str]) -> None:
+        for name in lane:
+            measure(name)
+
+    for side_by_side, neighbours in itertools.groupby(names, lambda name: SECTIONS[name].lane is not None):
+        lanes: dict[str | None, list[str]] = {}
+        for name in neighbours:
+            lanes.setdefault(SECTIONS[name].lane, []).append(name)
+        if side_by_side:
+            with ThreadPoolExecutor(len(lanes)) as pool:
+                list(pool.map(run_lane, lanes.values()))
         else:
-            passes += 1
-    return {"passed": passes > 0 and not failures, "passes": passes, "skips": skips, "failures": failures}
+            run_lane(lanes[None])
 
 
-class Recorder:
-    """Measures the sections of one record."""
-
-    def __init__(self, record: Record, submission: Path, scratch: Path, eval_options: Sequence[str]) -> None:
-        self.record = record
-        self.scratch = scratch
-        self.submission = submission.resolve()
-        self.eval_command = [str(ROOT / "eval.py"), "--submission", str(submission.resolve()), *eval_options]
-        self.environment = {key: value for key, value in os.environ.items() if key not in IGNORED_VARIABLES}
-
-    def python(self, *arguments: str, **variables: str) -> int:
-        return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=self.environment | variables).returncode
-
-    def evaluate(self, *arguments: str, **variables: str) -> Record:
-        return self.report_of(*self.eval_command, *arguments, **variables)
-
-    def report_of(self, script: str, *arguments: str, **variables: str) -> Record:
-        results = self.scratch / "results.json"
-        results.unlink(missing_ok=True)
-        exit_code = self.python(script, *arguments, "--json", str(results), **variables)
-        if not results.is_file():
-            return {"passed": False, "error": f"{Path(script).name} ended with exit code {exit_code} and no results"}
-        report = json.loads(results.read_text(encoding="utf-8"))
-        return {key: value for key, value in report.items() if key not in ("mode", "device", "torch")}
-
-    def cold_start(self) -> Record:
-        """The 17 tests with empty compile caches, which later sections then share. Its wall time is the measure."""
-        for variable in ("FASTCHOL_CACHE_DIR", "TRITON_CACHE_DIR"):
-            self.environment[variable] = tempfile.mkdtemp(dir=self.scratch)
-        return self.evaluate("test")
-
-    def score(self) -> Record:
-        return self.evaluate("benchmark")
-
-    def variant_score(self, **variables: str) -> Record:
-        """The table under other settings, with torch's times taken from the main table if there is one."""
-        main_table = self.record.get("score", {})
-        if not main_table.get("passed"):
-            return self.evaluate("benchmark", "--quick", **variables)
-        torch_us = {(row["batch"], row["n"]): row["torch_us"] for row in main_table["benchmarks"]}
-        table = self.evaluate("benchmark", "--quick", "--no-torch", **variables)
-        rows = table.get("benchmarks", [])
-        if rows and all((row["batch"], row["n"]) in torch_us for row in rows):
-            for row in rows:
-                row["torch_us"] = torch_us[row["batch"], row["n"]]
-            table["geomean_torch_us"] = round(statistics.geometric_mean(row["torch_us"] for row in rows), 3)
-        return table
-
-    def sweeps(self) -> Record:
-        return self.report_of(str(ROOT / "tools" / "sweeps.py"), "--submission", str(self.submission))
-
-    def audit_unguarded(self) -> Record:
-        """Passes if the audit catches a copy of the submission whose guard never asks for a redo."""
-        source = self.submission.read_text(encoding="utf-8")
-        if source.count(GUARD_VERDICT) != 1:
-            return {"passed": False, "error": "the submission has no guard to switch off"}
-        copy = self.scratch / "unguarded.py"
-        copy.write_text(source.replace(GUARD_VERDICT, f"return; {GUARD_VERDICT}"), encoding="utf-8")
-        report = self.evaluate("audit", "--submission", str(copy), "--shapes", "16x512,4x1024")
-        failures = [failure["name"] for failure in report.get("failures", [])]
-        return {"passed": 0 < len(failures) < report["counted"], "counted": report.get("counted"), "failures": failures}
-
-    def gpu_tests(self) -> Record:
-        junit = self.scratch / "junit.xml"
-        exit_code = self.python("-m", "pytest", "-m", "gpu", "-q", "--tb=short", f"--junitxml={junit}")
-        if not junit.is_file():
-            return {"passed": False, "error": f"pytest ended with exit code {exit_code} and no report"}
-        outcome = read_junit(junit)
-        return outcome | {"passed": outcome["passed"] and exit_code == 0}
-
-
-SECTIONS: dict[str, Callable[[Recorder], Record]] = {
-    "cold_start": Recorder.cold_start,
-    "score": Recorder.score,
-    "validate": lambda recorder: recorder.evaluate("validate"),
-    "audit": lambda recorder: recorder.evaluate("audit"),
-    "score_full_precision": lambda recorder: recorder.variant_score(FASTCHOL_PRECISION="full"),
-    "score_portable": lambda recorder: recorder.variant_score(FASTCHOL_PORTABLE="1"),
-    "audit_full_precision": lambda recorder: recorder.evaluate("audit", FASTCHOL_PRECISION="full"),
-    "audit_unguarded": Recorder.audit_unguarded,
-    "sweeps": Recorder.sweeps,
-    "gpu_tests": Recorder.gpu_tests,
-}
-
-
-def summary_line(name: str, section: Record) -> str:
+def summary_line(name: str, record: Record, run: Run) -> str:
+    if name not in record:
+        return f"{name:<22}skipped"
+    section = record[name]
     line = f"{name:<22}{'pass' if section['passed'] else 'FAIL'}{section['wall_seconds']:>8.1f} s"
     if "geomean_us" in section and "geomean_torch_us" in section:
         line += f"  {section['geomean_us']:.1f} us, {section['geomean_torch_us'] / section['geomean_us']:.2f}x torch"
-    return line
+    return line + ("  stale" if name in available_sections(run) and is_stale(name, record, run) else "")
+
+
+def available_sections(run: Run) -> list[str]:
+    return [name for name, section in SECTIONS.items() if run.baseline or "{baseline}" not in section.command]
+
+
+def due_sections(record: Record, run: Run) -> list[str]:
+    return [
+        name
+        for name in available_sections(run)
+        if name not in record or not record[name]["passed"] or is_stale(name, record, run)
+    ]
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Sections, in order: {', '.join(SECTIONS)}.")
-    parser.add_argument("--output", type=Path, default=DEFAULT_RECORD, metavar="FILE", help="write the record here")
-    parser.add_argument("--submission", type=Path, default=ROOT / "submission.py", metavar="FILE")
-    parser.add_argument("--shapes", metavar="LIST", help="eval.py's shape filter, for a partial record")
-    parser.add_argument("--quick", action="store_true", help="eval.py's quick setting for the main table too")
+    add = parser.add_argument
+    add("--output", type=Path, default=DEFAULT_RECORD, metavar="FILE", help="the record to bring up to date")
+    add("--submission", type=Path, default=ROOT / "submission.py", metavar="FILE")
+    add("--baseline", type=Path, metavar="FILE", help="an earlier submission.py to time against this one")
+    add("--shapes", metavar="LIST", help="eval.py's shape filter, for a partial record")
+    add("--quick", action="store_true", help="eval.py's quick setting for the main table too")
+    add("--all", action="store_true", help="run the fresh sections too")
+    add("--status", action="store_true", help="run nothing; list the sections, and fail if any is due")
     choice = parser.add_mutually_exclusive_group()
-    for flag, text in (("--skip", "leave these sections out"), ("--only", "run these sections alone")):
+    for flag, text in (("--skip", "leave these sections out"), ("--only", "run these sections alone, fresh or not")):
         choice.add_argument(flag, nargs="+", action="extend", choices=SECTIONS, metavar="SECTION", help=text)
     args = parser.parse_args(argv)
-    if not args.submission.is_file():
-        parser.error(f"no submission at {args.submission}")
-    if args.output.is_dir():
-        parser.error(f"--output needs a file name, got the folder {args.output}")
+    for path in (args.submission, args.baseline):
+        if path and not path.is_file():
+            parser.error(f"no submission at {path}")
+    if "baseline" in (args.only or ()) and not args.baseline:
+        parser.error("the section baseline needs --baseline FILE")
     return args
+
+
+def update(args: argparse.Namespace, run: Run) -> bool:
+    """Whether every section that was run has passed."""
+    began = time.perf_counter()
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    check_outputs([args.output], [path for path in (run.submission, run.baseline) if path])
+    # A file that is not a record is somebody's work, so the error from reading it stands.
+    earlier = load_record(args.output) if args.output.exists() and args.output.stat().st_size else {}
+    record = new_record(run.submission)
+    if args.output.resolve() == DEFAULT_RECORD and ("H100" not in record["card"] or run.shapes):
+        raise RecordError(
+            f"{DEFAULT_RECORD.name} is for every shape on an H100, and this run is on: {record['card']}. "
+            "Name another file with --output"
+        )
+    record |= kept_sections(earlier, record, run)
+    wanted = args.only or (available_sections(run) if args.all else due_sections(record, run))
+    names = [name for name in SECTIONS if name in wanted and name not in (args.skip or ())]
+    if names:
+        measure_sections(names, record, run, args.output)
+        record["last_run"] = {"sections": names, "wall_seconds": round(time.perf_counter() - began, 1)}
+        save_record(record, args.output)
+    print(*(summary_line(name, record, run) for name in SECTIONS), sep="\n")
+    print(f"Ran {len(names)} sections in {time.perf_counter() - began:.0f} s, for {args.output} on {record['card']}")
+    return all(record[name]["passed"] for name in names)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(argv)
-    record = new_record(args.submission)
-    if args.output.resolve() == DEFAULT_RECORD and ("H100" not in record["card"] or args.shapes):
-        message = f"{DEFAULT_RECORD.name} is for every shape on an H100, and this run is on: {record['card']}"
-        print(f"record.py: {message}. Name another file with --output.", file=sys.stderr)
+    run = Run(args.submission, args.baseline, args.shapes, args.quick)
+    try:
+        if not args.status:
+            return 0 if update(args, run) else 1
+        record = load_record(args.output)
+    except (RecordError, ValueError, OSError) as error:
+        print(f"record.py: {error}", file=sys.stderr)
         return 2
-
-    names = [name for name in SECTIONS if name in (args.only or SECTIONS) and name not in (args.skip or ())]
-    record |= {name: section for name, section in earlier_sections(record, args.output).items() if name not in names}
-    options = (["--quick"] if args.quick else []) + (["--shapes", args.shapes] if args.shapes else [])
-    save_record(record, args.output)
-    with tempfile.TemporaryDirectory() as scratch:
-        recorder = Recorder(record, args.submission, Path(scratch), options)
-        for name in names:
-            print(f"\n=== {name}", flush=True)
-            began = time.perf_counter()
-            section = SECTIONS[name](recorder)
-            record[name] = {"wall_seconds": round(time.perf_counter() - began, 1)} | section
-            save_record(record, args.output)
-            print(f"=== {summary_line(name, record[name])}", flush=True)
-
-    print(f"\nWrote {args.output} for {record['card']}")
-    for name in SECTIONS:
-        print(summary_line(name, record[name]) if name in record else f"{name:<22}skipped")
-    return 0 if all(record[name]["passed"] for name in names) else 1
+    print(*(summary_line(name, record, run) for name in SECTIONS), sep="\n")
+    return 1 if due_sections(record, run) else 0
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Time submission.py away from the ranked inputs: other sizes, ill-conditioned batches and new pointers.
 
+It also times torch in a Python loop, which beats its batched call on a few large matrices.
+
 Times are medians of rounds that are timed the leaderboard's way. The exit code says whether every limit was kept.
 """
 
@@ -8,20 +10,24 @@ import json
 import statistics
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+sys.path[:0] = [str(ROOT), str(ROOT / "src")]
 
-from eval import Kernel, benchmark_inputs, load_submission, time_round  # noqa: E402
+from eval import benchmark_inputs, load_submission, time_round  # noqa: E402
+from fastchol.tuning.outputs import check_outputs  # noqa: E402
+from fastchol.tuning.timing import RANKED_SHAPES, dense_inputs  # noqa: E402
 from reference import ref_kernel  # noqa: E402
-from task import BENCHMARKS, TestSpec  # noqa: E402
+from task import Kernel, TestSpec  # noqa: E402
 
 SIZES = (8, 24, 33, 48, 100, 127, 200, 384, 1001, 1500, 2047, 3000, 6000)
 GRAPHED_SHAPES = ((16, 512), (4, 1024), (1, 4096), (1, 32768))
+LONGEST_LOOP = 16  # on larger batches the batched call is far ahead
 
 Row = dict[str, Any]
 
@@ -29,10 +35,6 @@ Row = dict[str, Any]
 def median_us(kernel: Kernel, inputs: Sequence[torch.Tensor], rounds: int = 9, unreported: int = 3) -> float:
     times = [time_round(kernel, inputs, []) for _ in range(unreported + rounds)]
     return round(statistics.median(times[unreported:]) / 1000, 1)
-
-
-def dense_inputs(batch: int, n: int) -> list[torch.Tensor]:
-    return benchmark_inputs(TestSpec(batch=batch, n=n, cond=2, seed=n))
 
 
 def size_row(kernel: Kernel, batch: int, n: int) -> Row:
@@ -72,25 +74,39 @@ def pointer_row(kernel: Kernel, batch: int, n: int) -> Row:
     }
 
 
+def loop_row(batch: int, n: int) -> Row:
+    """Torch on one matrix at a time. It is spared stacking the factors."""
+
+    def loop(data: torch.Tensor) -> Any:
+        return [torch.linalg.cholesky_ex(matrix) for matrix in data]
+
+    return {"batch": batch, "n": n, "torch_us": median_us(loop, dense_inputs(batch, n), 3, 1), "passed": True}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--submission", type=Path, default=ROOT / "submission.py", metavar="FILE")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
+    try:
+        check_outputs([args.json] if args.json else [], [args.submission])
+    except ValueError as error:
+        parser.error(str(error))
     if not torch.cuda.is_available():
         parser.error("needs a GPU")
     kernel = load_submission(args.submission).kernel
     sizes = dict.fromkeys((batch, n) for n in SIZES for batch in (1, max(1, (4 << 20) // n**2)))
     sweeps = (
-        ("sizes", size_row, list(sizes)),
-        ("hard_batches", hard_row, [(spec["batch"], spec["n"]) for spec in BENCHMARKS]),
-        ("new_pointers", pointer_row, list(GRAPHED_SHAPES)),
+        ("sizes", partial(size_row, kernel), list(sizes)),
+        ("hard_batches", partial(hard_row, kernel), list(RANKED_SHAPES)),
+        ("new_pointers", partial(pointer_row, kernel), list(GRAPHED_SHAPES)),
+        ("torch_loops", loop_row, [shape for shape in RANKED_SHAPES if 1 < shape[0] <= LONGEST_LOOP]),
     )
     report: dict[str, list[Row]] = {}
     for name, measure, shapes in sweeps:
         print(f"\n{name}")
         for shape in shapes:
-            row = measure(kernel, *shape)
+            row = measure(*shape)
             report.setdefault(name, []).append(row)
             print("  ".join(f"{key} {value}" for key, value in row.items()), flush=True)
     passed = all(row["passed"] for rows in report.values() for row in rows)

@@ -14,6 +14,7 @@ from fastchol.engines.base import Problem  # noqa: E402
 from fastchol.engines.cuda.cholesky.dataflow import STAMP_WORDS, dataflow_from  # noqa: E402
 from fastchol.runtime.device import open_device  # noqa: E402
 from fastchol.runtime.executor import Executor  # noqa: E402
+from fastchol.tuning.outputs import check_outputs  # noqa: E402
 from reference import generate_input  # noqa: E402
 
 # Columns of a tile's stamps, as `Stamp` in dataflow.cu.
@@ -73,6 +74,10 @@ def main() -> None:
     args = parser.parse_args()
     if args.batch < 1 or args.n < 1:
         parser.error("expected a batch and an n of at least 1")
+    try:
+        check_outputs([args.output], [])
+    except ValueError as error:
+        parser.error(str(error))
     if not torch.cuda.is_available():
         parser.error("needs a GPU")
     title = f"{args.batch}×{args.n}, {args.precision} precision, {torch.cuda.get_device_name()}"

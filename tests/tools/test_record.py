@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import time
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 
 import chart
 import record
+import sections
 
 # Reports the settings that it was started under as its route.
 ENTRY = """
@@ -45,19 +48,106 @@ def test_sections_run_under_their_own_settings_and_share_torchs_times(arguments,
     assert len({row["torch_us"] for row in rows}) == 1
 
 
-def test_an_interrupted_run_keeps_its_sections_for_the_same_submission_only(arguments, output, tmp_path, monkeypatch):
-    def interrupt(recorder):
+@pytest.fixture
+def fake(monkeypatch, tmp_path):
+    """Replaces the sections by ones that run no command. `ran` lists their names as they start."""
+    ran, table = [], {}
+    monkeypatch.setattr(record, "SECTIONS", table)
+    monkeypatch.setattr(sections, "ROOT", tmp_path)
+
+    def add(name, command="{submission}", result=lambda: {"passed": True}, **fields):
+        def measure(job):
+            ran.append(name)
+            return result()
+
+        table[name] = sections.Section(command, measure=measure, **fields)
+
+    add.ran = ran
+    return add
+
+
+def test_only_sections_that_are_stale_or_failed_run_again(arguments, fake, tmp_path):
+    def ran(*flags):
+        fake.ran.clear()
+        record.main([*arguments, *flags])
+        return fake.ran
+
+    (tmp_path / "code.py").write_text("1")
+    fake("entry")
+    fake("package", "", reads=["co*.py"])
+    fake("failing", result=lambda: {"passed": False})
+    fake("baseline", "{baseline}")
+    assert ran() == ["entry", "package", "failing"]
+    assert ran() == ["failing"]
+    assert ran("--only", "package") == ["package"]
+    assert ran("--all", "--skip", "failing") == ["entry", "package"]
+    (tmp_path / "code.py").write_text("2")
+    assert ran("--status") == []
+    assert ran() == ["package", "failing"]
+    (tmp_path / "entry.py").write_text(ENTRY + "# changed\n")
+    assert ran() == ["entry", "failing"]
+    assert ran("--baseline", str(tmp_path / "code.py")) == ["failing", "baseline"]
+
+
+def test_an_interrupted_run_keeps_its_sections_for_the_same_submission_only(arguments, output, tmp_path, fake):
+    def interrupt():
         raise KeyboardInterrupt
 
-    sections = {"first": lambda _: {"passed": True}, "second": interrupt, "third": lambda _: {"passed": False}}
-    monkeypatch.setattr(record, "SECTIONS", sections)
+    fake("first")
+    fake("second", result=interrupt)
+    fake("third", result=lambda: {"passed": False})
     with pytest.raises(KeyboardInterrupt):
         record.main(arguments)
     assert record.main([*arguments, "--only", "third"]) == 1
-    assert record.load_record(output).keys() & sections == {"first", "third"}
+    assert record.load_record(output).keys() & record.SECTIONS == {"first", "third"}
     (tmp_path / "entry.py").write_text(ENTRY + "# changed\n")
     record.main([*arguments, "--only", "third"])
-    assert record.load_record(output).keys() & sections == {"third"}
+    assert record.load_record(output).keys() & record.SECTIONS == {"third"}
+
+
+def test_nothing_is_kept_from_another_compiler(arguments, output, fake):
+    fake("only")
+    record.main(arguments)
+    stored = record.load_record(output)
+    stored["versions"]["triton"] = "0.1"
+    record.save_record(stored, output)
+    record.main(arguments)
+    assert fake.ran == ["only", "only"]
+
+
+def test_lanes_overlap_each_other_and_never_a_timed_section(arguments, fake):
+    def busy():
+        time.sleep(0.3)
+        fake.ran.append("end")
+        return {"passed": True}
+
+    for name, lane in (("a1", "a"), ("a2", "a"), ("b", "b"), ("timed", None), ("timed too", None)):
+        fake(name, result=busy, lane=lane)
+    assert record.main(arguments) == 0
+    assert set(fake.ran[:2]) == {"a1", "b"}
+    assert fake.ran[5:] == ["end", "timed", "end", "timed too", "end"]
+
+
+def test_a_key_follows_the_code_that_its_section_runs():
+    def reads(name, path):
+        return record.ROOT / path in record.SECTIONS[name].files()
+
+    assert reads("audit", "checks/inputs.py") and not reads("score", "checks/inputs.py")
+    assert reads("api", "src/fastchol/api/linalg.py") and not reads("score", "src/fastchol/api/linalg.py")
+    assert reads("sweeps", "tools/sweeps.py") and reads("gpu_tests", "tests/conftest.py")
+    run, score = sections.Run(record.ROOT / "submission.py"), record.SECTIONS["score"]
+    assert len({score.key(each) for each in (run, replace(run, quick=True), replace(run, shapes="8"))}) == 3
+
+
+def test_the_submission_has_a_guard_to_switch_off():
+    assert sections.GUARD_VERDICT.search((record.ROOT / "submission.py").read_text())
+
+
+def test_a_file_that_is_not_a_record_is_not_replaced(arguments, output, capsys):
+    output.write_text("my notes")
+    assert record.main(arguments) == 2
+    assert "cannot read the record" in capsys.readouterr().err
+    assert output.read_text() == "my notes"
 
 
 def test_a_crashed_section_is_recorded_as_failed(arguments, output, tmp_path):
@@ -84,7 +174,7 @@ def test_a_partial_run_cannot_replace_the_committed_record(arguments, output, mo
 def test_gpu_tests_pass_only_if_some_ran_and_none_failed(tmp_path, bodies, expected):
     cases = "".join(f'<testcase classname="m" name="t{i}">{body}</testcase>' for i, body in enumerate(bodies))
     (tmp_path / "junit.xml").write_text(f"<testsuites><testsuite>{cases}</testsuite></testsuites>")
-    assert record.read_junit(tmp_path / "junit.xml") == expected
+    assert sections.read_junit(tmp_path / "junit.xml") == expected
 
 
 @pytest.mark.parametrize(
@@ -129,5 +219,5 @@ def test_the_chart_and_the_table_follow_the_record(output, tmp_path, capsys):
 
 def test_the_committed_record_opens_whole():
     stored = record.load_record(record.DEFAULT_RECORD)
-    assert stored.keys() >= {"submission_sha256", "card", "versions", *record.SECTIONS}
+    assert stored.keys() >= {"submission_sha256", "card", "versions"}
     assert len(stored["score"]["benchmarks"]) == 15

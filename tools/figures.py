@@ -1,0 +1,214 @@
+"""Every passage of the docs that holds measured figures, as a function from the record to Markdown."""
+
+import statistics
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import chart
+from layout import markdown, number
+from record import Record
+
+Shape = tuple[int, int]
+Times = Mapping[Shape, float]
+
+FIGURES: dict[str, Callable[[Record], str]] = {}
+
+
+def figure(function: Callable[[Record], str]) -> Callable[[Record], str]:
+    """Lets a page ask for the function by its name."""
+    FIGURES[function.__name__] = function
+    return function
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(text, 120, break_on_hyphens=False)
+
+
+def shape_name(row: Record) -> str:
+    return f"{row['batch']}×{row['n']}"
+
+
+def times(rows: Iterable[Record], key: str = "us") -> Times:
+    return {(row["batch"], row["n"]): row[key] for row in rows}
+
+
+def torch_times(record: Record) -> Times:
+    return times(record["score"]["benchmarks"], "torch_us")
+
+
+def quickest_torch_times(record: Record) -> Times:
+    loops = times(record["sweeps"]["torch_loops"], "torch_us")
+    return {shape: min(us, loops.get(shape, us)) for shape, us in torch_times(record).items()}
+
+
+def speed_up(ours: Times, theirs: Times) -> str:
+    return f"{statistics.geometric_mean(theirs[shape] / us for shape, us in ours.items()):.1f}×"
+
+
+def by_shape(columns: Mapping[str, Times], torch_us: Times) -> str:
+    """Columns of microseconds, with their geometric means and their speed-ups."""
+    rows = [[f"{batch}×{n}", *(number(column[batch, n]) for column in columns.values())] for batch, n in torch_us]
+    rows.append(["geometric mean", *(number(statistics.geometric_mean(each.values())) for each in columns.values())])
+    rows.append(["speed-up over torch", *(speed_up(column, torch_us) for column in columns.values())])
+    return markdown(["batch×n", *(f"{name}, µs" for name in columns)], rows)
+
+
+def of_rows(rows: Sequence[Record], columns: Mapping[str, str]) -> str:
+    """A sweep's rows. `columns` has each key's heading."""
+    cells = [[shape_name(row) + " (over its limit)" * (not row["passed"])] for row in rows]
+    cells = [[*first, *(number(row[key]) for key in columns)] for first, row in zip(cells, rows, strict=True)]
+    return markdown(["batch×n", *columns.values()], cells)
+
+
+@figure
+def headline(record: Record) -> str:
+    ours, theirs, audit = times(record["score"]["benchmarks"]), torch_times(record), record["audit"]
+    ratios = [theirs[shape] / us for shape, us in ours.items()]
+    quickest = f", and {speed_up(ours, quickest_torch_times(record))} against torch's quickest way at each shape"
+    api = speed_up(times(record["api"]["ranked"], "full_us"), theirs)
+    return paragraph(
+        f"On an {record['card']} the entry is **{speed_up(ours, theirs)} as fast as `torch.linalg.cholesky_ex`**. That "
+        f"is a geometric mean over the leaderboard's {len(ours)} shapes, which range from {min(ratios):.0f}× to "
+        f"{max(ratios):.0f}×{quickest}. It fails {len(audit['failures']) or 'none'} of the {audit['counted']:,} audit "
+        f"inputs that torch can factor with a margin. The API, at float32's accuracy, reaches {api}."
+    )
+
+
+@figure
+def machine(record: Record) -> str:
+    versions = record["versions"]
+    large = record["score"]["benchmarks"][-1]
+    return paragraph(
+        f"All times are from one {record['card']}, with torch {versions['torch']} and driver {versions['driver']}. "
+        f"With the extras installed there, {shape_name(large)} took the route `{large['route']}`. With empty caches, "
+        f"starting Python and running the leaderboard's tests takes {record['cold_start']['wall_seconds']:.0f} s."
+    )
+
+
+@figure
+def ranked(record: Record) -> str:
+    return chart.markdown_table(chart.table_rows(record, "score"))
+
+
+@figure
+def torch_loops(record: Record) -> str:
+    ours, theirs, quickest = times(record["score"]["benchmarks"]), torch_times(record), quickest_torch_times(record)
+    rows = [
+        [f"{batch}×{n}", number(theirs[batch, n]), number(us), f"{us / ours[batch, n]:.1f}×"]
+        for (batch, n), us in quickest.items()
+        if us < theirs[batch, n]
+    ]
+    means = (number(statistics.geometric_mean(each.values())) for each in (theirs, quickest))
+    rows.append([f"geometric mean of all {len(ours)}", *means, speed_up(ours, quickest)])
+    return markdown(["batch×n", "torch's batched call, µs", "its quickest way, µs", "our speed-up over that"], rows)
+
+
+@figure
+def settings(record: Record) -> str:
+    columns = {
+        "full": times(record["score_full_precision"]["benchmarks"]),
+        "portable": times(record["score_portable"]["benchmarks"]),
+        "all hard": times(record["sweeps"]["hard_batches"]),
+    }
+    return by_shape(columns, torch_times(record))
+
+
+@figure
+def sizes(record: Record) -> str:
+    columns = {"us": "µs", "next_power_us": "next power of two, µs", "torch_us": "torch, µs"}
+    return of_rows(record["sweeps"]["sizes"], columns)
+
+
+@figure
+def new_pointers(record: Record) -> str:
+    columns = {"new_us": "new addresses, µs", "building_us": "building, µs", "cached_us": "cached, µs"}
+    return of_rows(record["sweeps"]["new_pointers"], columns)
+
+
+@figure
+def baseline(record: Record) -> str:
+    section = record["baseline"]
+    rows = [
+        [shape_name(pair[0]), *(f"{row['ratio'] - 1:+.1%} ± {row['error']:.1%}" for row in pair)]
+        for pair in zip(section["fast"], section["full"], strict=True)
+    ]
+    rows.append(["geometric mean", *(f"{section['geomean_ratios'][name] - 1:+.1%}" for name in ("fast", "full"))])
+    return markdown(["batch×n", "change in time, fast", "change in time, full"], rows)
+
+
+@figure
+def api(record: Record) -> str:
+    columns = {name: times(record["api"]["ranked"], f"{name}_us") for name in ("full", "fast")}
+    return by_shape(columns, torch_times(record))
+
+
+@figure
+def small_calls(record: Record) -> str:
+    rows = [[row["call"], number(row["torch_us"]), number(row["us"])] for row in record["api"]["small_calls"]]
+    return markdown(["one 32×32 matrix", "torch, µs", "fastchol, µs"], rows)
+
+
+@figure
+def engines(record: Record) -> str:
+    trials = record["engines"]["trials"]
+    cells = {
+        (shape_name(trial), trial["engine"]): "failed" if trial["error"] else trial["us"] and number(trial["us"])
+        for trial in trials
+    }
+    names = ("cuda", "triton", "mathdx", "cute")
+    rows = [
+        [shape, *(cells.get((shape, name), "-") or "not installed" for name in names)]
+        for shape in dict.fromkeys(map(shape_name, trials))
+    ]
+    return markdown(["batch×n", *(f"{name}, µs" for name in names)], rows)
+
+
+@figure
+def audit(record: Record) -> str:
+    def worst_group(error: str) -> Callable[[Record], str]:
+        return lambda audit: f"{max(audit[f'{error}_ratios']['groups'].values()):,.1f}×"
+
+    lines: dict[str, Callable[[Record], str]] = {
+        "counted inputs that fail": lambda audit: f"{len(audit['failures'])} of {audit['counted']:,}",
+        "borderline inputs that fail": lambda audit: f"{len(audit['borderline_failures'])} of {audit['borderline']}",
+        "worst residual, of the tolerance": lambda audit: f"{audit['worst_tolerance_share']['value']:.0%}",
+        "worst residual, over torch's": lambda audit: f"{audit['worst_residual_ratio']['value']:,.1f}×",
+        "solve error over torch's, in the worst group": worst_group("solve"),
+        "log-determinant error over torch's, in the worst group": worst_group("log_determinant"),
+    }
+    audits = record["audit_full_precision"], record["audit"]
+    return markdown(["the audit", "`full`", "`fast`"], [[label, *map(cell, audits)] for label, cell in lines.items()])
+
+
+@figure
+def accuracy(record: Record) -> str:
+    def worst_ratio(n: int, error: str) -> str:
+        rows = [row for row in record["accuracy"]["gram"] if row["n"] == n]
+        if any(row[error] is None for row in rows):
+            return "not finite"
+        return f"{max(row[error] / row[f'torch_{error}'] for row in rows):.1f}×"
+
+    rows = [
+        [
+            shape_name(row),
+            *(worst_ratio(row["n"], error) for error in ("solve", "log_determinant")),
+            *(str(row[key]) for key in ("matrices", "failed", "torch_batched_failed", "torch_single_failed")),
+        ]
+        for row in record["accuracy"]["breakdowns"]
+    ]
+    gram = ("Gram: solve error over torch's", "log-determinant error over torch's")
+    return markdown(["batch×n", *gram, "kernel matrices", "breakdowns", "torch's, batched", "torch's, singly"], rows)
+
+
+@figure
+def other_checks(record: Record) -> str:
+    unguarded, validate = record["audit_unguarded"], record["validate"]
+    tests = [record["gpu_tests"], *filter(None, [record.get("gpu_tests_alone")])]
+    passes, skips = (sum(each[key] for each in tests) for key in ("passes", "skips"))
+    failures = sum(len(each["failures"]) for each in tests)
+    rows = [
+        ["the audit with the guard switched off", f"{len(unguarded['failures'])} failures on {unguarded['counted']}"],
+        ["the organisers' application check", f"{validate['passes']} of {len(validate['shapes'])} shapes pass"],
+        ["the GPU tests", f"{passes:,} passed, {failures} failed, {skips} skipped"],
+    ]
+    return markdown(["check", "result"], rows)
