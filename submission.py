@@ -20,6 +20,7 @@ import struct
 import tempfile
 import threading
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -4356,6 +4357,46 @@ BUNDLED_TABLE: str | None = None
 
 
 # ======================================================================================================================
+# fastchol.runtime.settings
+#
+# The `FASTCHOL_*` variables. Nothing else reads the environment.
+# ======================================================================================================================
+
+@dataclass(frozen=True)
+class Settings:
+    """What the environment asks for. A variable that is empty counts as not set."""
+
+    precision: str  # FASTCHOL_PRECISION: the leaderboard entry's
+    engine: str | None  # FASTCHOL_ENGINE: use no other
+    routes: Path | None  # FASTCHOL_ROUTES: a table that goes before the shipped ones
+    portable: bool  # FASTCHOL_PORTABLE=1: keep a Hopper card to the routes that other cards take
+    cache_directory: Path | None  # FASTCHOL_CACHE_DIR, or one in the user's cache folder; None without a home
+    keep_directory: Path | None  # FASTCHOL_KEEP_DIR: compile with line info, and leave cubins and SASS here
+
+
+def _path_from(text: str | None) -> Path | None:
+    """None also where `~` stands for a home that does not exist."""
+    try:
+        return Path(text).expanduser() if text else None
+    except RuntimeError:
+        return None
+
+
+def read_settings() -> Settings:
+    """The variables as they are now. They are read when a plan is made or a kernel built, never in a warm call."""
+    get = os.environ.get
+    routes = get("FASTCHOL_ROUTES")
+    return Settings(
+        precision=get("FASTCHOL_PRECISION") or "fast",
+        engine=get("FASTCHOL_ENGINE", "").strip().lower() or None,
+        routes=(_path_from(routes) or Path(routes)) if routes else None,
+        portable=get("FASTCHOL_PORTABLE") == "1",
+        cache_directory=_path_from(get("FASTCHOL_CACHE_DIR") or f"{get('XDG_CACHE_HOME') or '~/.cache'}/fastchol"),
+        keep_directory=_path_from(get("FASTCHOL_KEEP_DIR")),
+    )
+
+
+# ======================================================================================================================
 # fastchol.dispatch
 #
 # From a problem and a card to a plan. It needs no GPU, compiles nothing and imports no compiler.
@@ -4403,20 +4444,21 @@ class Route:
 
 
 @functools.cache
-def _routing_from(table_path: str, engine: str) -> Routing:
-    rules = read_table(Path(table_path)) if table_path else ()
+def _routing_from(table_path: Path | None, engine: str | None) -> Routing:
+    rules = read_table(table_path) if table_path else ()
     for number, rule in enumerate(rules, 1):
         if OTHER_OPERATIONS and rule.operation not in OPERATIONS:  # the bundle cannot tell: it knows only one
             expected = f"one of {', '.join(OPERATIONS)}"
             raise TableError(f'{table_path}, rule {number}: operation must be {expected}, got "{rule.operation}"')
     if BUNDLED_TABLE is not None:
         rules += parse_table(BUNDLED_TABLE, "the bundled route table")
-    return Routing(rules, engine.strip().lower() or None)
+    return Routing(rules, engine)
 
 
 def current_routing() -> Routing:
     """The table named by `FASTCHOL_ROUTES`, which is read once, and the engine named by `FASTCHOL_ENGINE`."""
-    return _routing_from(os.environ.get("FASTCHOL_ROUTES", ""), os.environ.get("FASTCHOL_ENGINE", ""))
+    settings = read_settings()
+    return _routing_from(settings.routes, settings.engine)
 
 
 @functools.cache
@@ -4710,10 +4752,17 @@ class Device:
             self._controls.clear()
 
 
-@functools.cache
+_DEVICES: dict[int, Device] = {}
+
+
 def open_device(index: int) -> Device:
     """The GPU that torch calls `cuda:index`."""
-    return Device(index)
+    return _DEVICES.get(index) or _DEVICES.setdefault(index, Device(index))
+
+
+def opened_devices() -> list[Device]:
+    """Those that have been used. Opening any other would create a context on it."""
+    return list(_DEVICES.values())
 
 
 # ======================================================================================================================
@@ -4835,6 +4884,15 @@ class Executor:
 
 PRECISIONS = ("fast", "full")
 
+# Every executor that a cache still holds, here or in the leaderboard's entry.
+_LIVE_EXECUTORS: weakref.WeakValueDictionary[tuple[Any, ...], Executor] = weakref.WeakValueDictionary()
+
+
+def check_precision(precision: str) -> None:
+    """Raises `ValueError` for any other."""
+    if precision not in PRECISIONS:
+        raise ValueError(f"expected precision 'fast' or 'full', got {precision!r}")
+
 
 def describe_problem(
     batch: int,
@@ -4846,18 +4904,27 @@ def describe_problem(
     right_hand_sides: int = 0,
     flags: tuple[Any, ...] = (),
 ) -> Problem:
-    """`FASTCHOL_PORTABLE=1` keeps a Hopper card to the routes that other cards take."""
-    if precision not in PRECISIONS:
-        raise ValueError(f"expected precision 'fast' or 'full', got {precision!r}")
-    portable, name = os.environ.get("FASTCHOL_PORTABLE") == "1", str(dtype).removeprefix("torch.")
+    """The problem that dispatch is asked about."""
+    check_precision(precision)
+    name, portable = str(dtype).removeprefix("torch."), read_settings().portable
     return Problem(batch, n, name, precision, aligned, portable, operation, right_hand_sides, flags)
+
+
+def plan_for(index: int, *facts: Any) -> Plan:
+    """What a call runs on `cuda:index`, for the problem that `describe_problem` makes of `facts`. Compiles nothing.
+
+    An input that has been seen keeps its plan, even if the settings have changed since.
+    """
+    if executor := _LIVE_EXECUTORS.get((index, *facts)):
+        return executor.plan
+    return choose_plan(describe_problem(*facts), open_device(index).card)
 
 
 @functools.lru_cache(maxsize=512)
 def executor_for(index: int, *facts: Any) -> Executor:
-    """The compiled and loaded plan on `cuda:index`, for the problem that `describe_problem` makes of `facts`."""
-    device = open_device(index)
-    return Executor(device, choose_plan(describe_problem(*facts), device.card))
+    """That plan, compiled and loaded."""
+    executor = _LIVE_EXECUTORS.get((index, *facts)) or Executor(open_device(index), plan_for(index, *facts))
+    return _LIVE_EXECUTORS.setdefault((index, *facts), executor)
 
 
 # ======================================================================================================================
@@ -4866,7 +4933,7 @@ def executor_for(index: int, *facts: Any) -> Executor:
 # The entry for GPU MODE's `cholesky` leaderboard.
 # ======================================================================================================================
 
-ENTRY_PRECISION = os.environ.get("FASTCHOL_PRECISION", "fast")
+ENTRY_PRECISION = read_settings().precision
 
 
 @functools.lru_cache(maxsize=512)
@@ -4908,5 +4975,4 @@ def route_name(batch: int, n: int) -> str:
     """What `custom_kernel` runs for such a batch on the current GPU."""
     if not torch.cuda.is_available():
         return "torch (CPU)"
-    problem = describe_problem(batch, n, torch.float32, ENTRY_PRECISION, aligned=True)
-    return choose_plan(problem, open_device(torch.cuda.current_device()).card).name
+    return plan_for(torch.cuda.current_device(), batch, n, torch.float32, ENTRY_PRECISION, True).name

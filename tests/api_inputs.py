@@ -5,8 +5,8 @@ import torch
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
-# (device, dtype, n, precision): torch's route, and each family of kernels.
-ROUTES = [pytest.param(("cpu", torch.float32, 32, "full"), id="cpu")] + [
+# (device, dtype, n, precision): the emulator, torch's route, and each family of kernels.
+ROUTES = [pytest.param(("cpu", dtype, 32, "full"), id=f"cpu-{dtype}") for dtype in (torch.float32, torch.float64)] + [
     pytest.param(("cuda", dtype, n, precision), id=f"cuda-{dtype}-{n}-{precision}", marks=pytest.mark.gpu)
     for dtype, n, precision in [
         (torch.float32, 32, "full"),

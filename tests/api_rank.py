@@ -10,6 +10,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import fastchol
 from api_inputs import assert_near, definite
+from api_product import product
 
 
 def check_without_communication(mesh, placement, upper):
@@ -29,6 +30,19 @@ def check_without_communication(mesh, placement, upper):
     assert_near(sharded.grad.full_tensor()[:4], A.grad[:4])
 
 
+def check_a_broadcast_input(mesh):
+    A, B = definite(4).requires_grad_(), definite(5, 4).requires_grad_()
+    shared, sharded = distribute_tensor(A, mesh, [Replicate()]), distribute_tensor(B, mesh, [Shard(0)])
+    with CommDebugMode() as communication:
+        result = product(shared, sharded)
+    assert communication.get_total_counts() == 0 and result.placements == (Shard(0),)
+    assert_near(result.full_tensor(), product(A, B))
+    result.sum().backward()
+    product(A, B).sum().backward()
+    assert_near(shared.grad.full_tensor(), A.grad)
+    assert_near(sharded.grad.full_tensor(), B.grad)
+
+
 def main(store, rank):
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=int(rank))
     mesh = init_device_mesh("cpu", (2,))
@@ -44,6 +58,7 @@ def main(store, rank):
     gathered = fastchol.cholesky(distribute_tensor(A, mesh, [Shard(2)]))
     assert gathered.placements == (Replicate(),)
     assert_near(gathered.to_local(), expected)
+    check_a_broadcast_input(mesh)
     dist.destroy_process_group()
 
 

@@ -322,6 +322,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--routes", type=Path, metavar="FILE", help="a route table that goes before the shipped ones")
     args = parser.parse_args(argv)
     try:
+        if args.routes and args.output.exists() and args.output.samefile(args.routes):
+            raise BundleError(f"--output would overwrite the route table {args.routes}")
         content = bundle(args.source, args.routes).encode()
         if not args.check:
             args.output.write_bytes(content)

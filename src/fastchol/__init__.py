@@ -4,17 +4,20 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = ["cholesky", "cholesky_ex", "explain", "release"]
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from fastchol.api.compute import release
-    from fastchol.api.linalg import cholesky, cholesky_ex, explain
+    from fastchol.api.cholesky import cholesky, cholesky_ex, explain
+    from fastchol.api.engines import release
 else:
+    # The module under `api` of each function that is not in the one of its own name.
+    _MODULES = {"cholesky_ex": "cholesky", "explain": "cholesky", "release": "engines"}
 
     def __getattr__(name: str) -> object:
         """Imports torch and registers the custom op on first use, so that the package's other modules need neither."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module("fastchol.api.compute" if name == "release" else "fastchol.api.linalg")
+        module = importlib.import_module(f"fastchol.api.{_MODULES.get(name, name)}")
         globals()[name] = function = getattr(module, name)
         return function
 

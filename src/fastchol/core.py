@@ -1,7 +1,7 @@
 """From a kind of input to its executor: what the leaderboard entry and the public API share."""
 
 import functools
-import os
+import weakref
 from typing import Any
 
 import torch
@@ -11,8 +11,19 @@ from fastchol.engines.base import Problem
 from fastchol.routes.table import FACTORIZATION
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
+from fastchol.runtime.plan import Plan
+from fastchol.runtime.settings import read_settings
 
 PRECISIONS = ("fast", "full")
+
+# Every executor that a cache still holds, here or in the leaderboard's entry.
+_LIVE_EXECUTORS: weakref.WeakValueDictionary[tuple[Any, ...], Executor] = weakref.WeakValueDictionary()
+
+
+def check_precision(precision: str) -> None:
+    """Raises `ValueError` for any other."""
+    if precision not in PRECISIONS:
+        raise ValueError(f"expected precision 'fast' or 'full', got {precision!r}")
 
 
 def describe_problem(
@@ -25,15 +36,24 @@ def describe_problem(
     right_hand_sides: int = 0,
     flags: tuple[Any, ...] = (),
 ) -> Problem:
-    """`FASTCHOL_PORTABLE=1` keeps a Hopper card to the routes that other cards take."""
-    if precision not in PRECISIONS:
-        raise ValueError(f"expected precision 'fast' or 'full', got {precision!r}")
-    portable, name = os.environ.get("FASTCHOL_PORTABLE") == "1", str(dtype).removeprefix("torch.")
+    """The problem that dispatch is asked about."""
+    check_precision(precision)
+    name, portable = str(dtype).removeprefix("torch."), read_settings().portable
     return Problem(batch, n, name, precision, aligned, portable, operation, right_hand_sides, flags)
+
+
+def plan_for(index: int, *facts: Any) -> Plan:
+    """What a call runs on `cuda:index`, for the problem that `describe_problem` makes of `facts`. Compiles nothing.
+
+    An input that has been seen keeps its plan, even if the settings have changed since.
+    """
+    if executor := _LIVE_EXECUTORS.get((index, *facts)):
+        return executor.plan
+    return choose_plan(describe_problem(*facts), open_device(index).card)
 
 
 @functools.lru_cache(maxsize=512)
 def executor_for(index: int, *facts: Any) -> Executor:
-    """The compiled and loaded plan on `cuda:index`, for the problem that `describe_problem` makes of `facts`."""
-    device = open_device(index)
-    return Executor(device, choose_plan(describe_problem(*facts), device.card))
+    """That plan, compiled and loaded."""
+    executor = _LIVE_EXECUTORS.get((index, *facts)) or Executor(open_device(index), plan_for(index, *facts))
+    return _LIVE_EXECUTORS.setdefault((index, *facts), executor)

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from fastchol.engines.triton.engine import TritonEngine
 from fastchol.routes.shipped import BUNDLED_TABLE, SHIPPED_TABLES
 from fastchol.routes.table import FACTORIZATION, Rule, TableError, parse_table, read_table
 from fastchol.runtime.plan import Card, Plan
+from fastchol.runtime.settings import read_settings
 
 LARGEST_N = 1 << 18
 LARGEST_BATCH = (1 << 31) - 1
@@ -60,20 +60,21 @@ class Route:
 
 
 @functools.cache
-def _routing_from(table_path: str, engine: str) -> Routing:
-    rules = read_table(Path(table_path)) if table_path else ()
+def _routing_from(table_path: Path | None, engine: str | None) -> Routing:
+    rules = read_table(table_path) if table_path else ()
     for number, rule in enumerate(rules, 1):
         if OTHER_OPERATIONS and rule.operation not in OPERATIONS:  # the bundle cannot tell: it knows only one
             expected = f"one of {', '.join(OPERATIONS)}"
             raise TableError(f'{table_path}, rule {number}: operation must be {expected}, got "{rule.operation}"')
     if BUNDLED_TABLE is not None:
         rules += parse_table(BUNDLED_TABLE, "the bundled route table")
-    return Routing(rules, engine.strip().lower() or None)
+    return Routing(rules, engine)
 
 
 def current_routing() -> Routing:
     """The table named by `FASTCHOL_ROUTES`, which is read once, and the engine named by `FASTCHOL_ENGINE`."""
-    return _routing_from(os.environ.get("FASTCHOL_ROUTES", ""), os.environ.get("FASTCHOL_ENGINE", ""))
+    settings = read_settings()
+    return _routing_from(settings.routes, settings.engine)
 
 
 @functools.cache

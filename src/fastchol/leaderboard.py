@@ -1,16 +1,14 @@
 """The entry for GPU MODE's `cholesky` leaderboard."""
 
 import functools
-import os
 from collections.abc import Callable
 
 import torch
 
-from fastchol.core import describe_problem, executor_for
-from fastchol.dispatch import choose_plan
-from fastchol.runtime.device import open_device
+from fastchol.core import executor_for, plan_for
+from fastchol.runtime.settings import read_settings
 
-ENTRY_PRECISION = os.environ.get("FASTCHOL_PRECISION", "fast")
+ENTRY_PRECISION = read_settings().precision
 
 
 @functools.lru_cache(maxsize=512)
@@ -52,5 +50,4 @@ def route_name(batch: int, n: int) -> str:
     """What `custom_kernel` runs for such a batch on the current GPU."""
     if not torch.cuda.is_available():
         return "torch (CPU)"
-    problem = describe_problem(batch, n, torch.float32, ENTRY_PRECISION, aligned=True)
-    return choose_plan(problem, open_device(torch.cuda.current_device()).card).name
+    return plan_for(torch.cuda.current_device(), batch, n, torch.float32, ENTRY_PRECISION, True).name

@@ -77,9 +77,9 @@ def test_threads_on_shared_and_separate_streams(n, precision):
 
 
 @every_route
-def test_the_first_call_may_be_inside_the_callers_capture(n, precision):
+def test_the_first_call_may_be_inside_the_callers_capture(n, precision, monkeypatch):
     fastchol.release()
-    open_device.cache_clear()  # the device is opened and its kernels are loaded anew
+    monkeypatch.setattr("fastchol.runtime.device._DEVICES", {})  # the device is opened and its kernels are loaded anew
     A, graph = inputs(n), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = fastchol.cholesky_ex(A, precision=precision)

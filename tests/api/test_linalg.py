@@ -1,6 +1,7 @@
 """The public functions against torch's meaning, and the faults that users have met in other GPU routines."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 import fastchol
 from api_inputs import DEVICES, ROUTES, assert_near, definite
+from emulated_engines import use_emulator
 
 ROOT = Path(__file__).parents[2]
 
@@ -26,6 +28,11 @@ def opinfo(name):
 
 @pytest.mark.parametrize("route", ROUTES)
 class TestReportedFaults:
+    @pytest.fixture(autouse=True)
+    def on_our_kernels(self, route, monkeypatch):
+        if route[0] == "cpu":
+            use_emulator(monkeypatch)
+
     def test_nan_on_the_last_diagonal_entry(self, route):
         device, dtype, n, precision = route
         A = definite(3, n, device=device, dtype=dtype)
@@ -80,10 +87,16 @@ class TestReportedFaults:
 
 @pytest.mark.parametrize("device", DEVICES)
 class TestLikeTorch:
+    @pytest.fixture(autouse=True)
+    def on_our_kernels(self, device, monkeypatch):
+        """Otherwise the CPU's cases would compare torch with torch."""
+        if device == "cpu":
+            use_emulator(monkeypatch)
+
     @settings(max_examples=40, deadline=None, derandomize=True, database=None)
     @given(
         batch=st.lists(st.integers(1, 3), max_size=3),
-        n=st.sampled_from([1, 5, 32, 100]),
+        n=st.sampled_from([1, 5, 32, 48]),
         dtype=st.sampled_from([torch.float32, torch.complex64]),
         upper=st.booleans(),
         layout=st.sampled_from(["contiguous", "transposed", "sliced", "offset", "expanded", "conjugated", "negated"]),
@@ -173,6 +186,18 @@ class TestLikeTorch:
         for error in op.error_inputs(device) if op.error_inputs_func else ():
             with pytest.raises(error.error_type, match=error.error_regex):
                 ours(error.sample_input.input, **error.sample_input.kwargs)
+
+
+def test_without_a_gpu_these_tests_still_run_our_kernels(monkeypatch):
+    ran = use_emulator(monkeypatch)
+    assert fastchol.explain(definite(2, 32)) == "fastchol: registers" and not ran
+    assert fastchol.cholesky(definite(2, 32)).is_contiguous() and ran == ["registers", "info"]
+
+
+def test_the_version_is_known_without_torch():
+    script = "import sys, fastchol; print(fastchol.__version__, 'torch' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", script], env={"PYTHONPATH": str(ROOT / "src")}, text=True)
+    assert re.fullmatch(r"\d+\.\d+\.\d+ False\n", printed)
 
 
 def test_bad_arguments():

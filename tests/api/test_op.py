@@ -14,8 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastchol
 from api_inputs import DEVICES, assert_near, definite
-from fastchol.api import linalg
-from fastchol.api.op import CHECKED_OP, UNCHECKED_OP
+from fastchol.api.cholesky import CHECKED, UNCHECKED
 
 TESTS = Path(__file__).parents[1]
 
@@ -86,7 +85,7 @@ class TestOnEachDevice:
     )
     def test_opcheck(self, device, shape, dtype, upper):
         A = definite(*shape, device=device, dtype=dtype).requires_grad_()
-        op, options = (CHECKED_OP, ("linalg.cholesky",)) if upper else (UNCHECKED_OP, ())
+        op, options = (CHECKED.op, ("linalg.cholesky",)) if upper else (UNCHECKED.op, ())
         assert set(torch.library.opcheck(op, (A, upper, "full", *options)).values()) == {"SUCCESS"}
 
     def test_compiles_to_one_graph(self, device):
@@ -116,7 +115,7 @@ class TestOnEachDevice:
         assert torch.equal(A.grad, wide.grad.to(dtype))
 
     def test_plain_calls_skip_the_op(self, device, monkeypatch):
-        monkeypatch.setattr(linalg, "UNCHECKED_OP", None)
+        monkeypatch.setattr(UNCHECKED, "op", None)
         A = definite(5, device=device)
         expected = fastchol.cholesky_ex(A).L
         with torch.no_grad():
@@ -138,7 +137,7 @@ class TestOnEachDevice:
         A = definite(5, device=device)
         with Recorder():
             fastchol.cholesky_ex(A)
-        assert seen == [UNCHECKED_OP]
+        assert seen == [UNCHECKED.op]
         assert type(fastchol.cholesky(A.as_subclass(Tagged))) is Tagged
         traced = make_fx(lambda A: fastchol.cholesky(A))(A)
         assert torch.equal(traced(4 * A), fastchol.cholesky(4 * A))

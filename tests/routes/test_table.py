@@ -131,3 +131,9 @@ def test_the_bundler_needs_only_the_standard_library(tmp_path):
     arguments = ["--routes", "t.json", "--output", "entry.py"]
     subprocess.run([sys.executable, "-I", "-S", bundle.__file__, *arguments], check=True, cwd=tmp_path)
     assert '"by hand"' in (tmp_path / "entry.py").read_text(encoding="utf-8")
+
+
+def test_the_bundler_does_not_overwrite_its_table(tmp_path, capsys):
+    (tmp_path / "t.json").write_text(VERSION_1)
+    assert bundle.main(["--routes", str(tmp_path / "t.json"), "--output", f"{tmp_path}/../{tmp_path.name}/t.json"]) == 1
+    assert "would overwrite" in capsys.readouterr().err and (tmp_path / "t.json").read_text() == VERSION_1

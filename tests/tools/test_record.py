@@ -133,7 +133,7 @@ def test_a_key_follows_the_code_that_its_section_runs():
         return record.ROOT / path in record.SECTIONS[name].files()
 
     assert reads("audit", "checks/inputs.py") and not reads("score", "checks/inputs.py")
-    assert reads("api", "src/fastchol/api/linalg.py") and not reads("score", "src/fastchol/api/linalg.py")
+    assert reads("api", "src/fastchol/api/cholesky.py") and not reads("score", "src/fastchol/api/cholesky.py")
     assert reads("sweeps", "tools/sweeps.py") and reads("gpu_tests", "tests/conftest.py")
     run, score = sections.Run(record.ROOT / "submission.py"), record.SECTIONS["score"]
     assert len({score.key(each) for each in (run, replace(run, quick=True), replace(run, shapes="8"))}) == 3

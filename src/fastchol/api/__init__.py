@@ -1,1 +1,1 @@
-"""The stand-in for `torch.linalg.cholesky`. None of it is bundled into the submission."""
+"""The stand-ins for torch's functions: one file an operation, on shared registration. None of it is bundled."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -96,7 +95,14 @@ class Device:
             self._controls.clear()
 
 
-@functools.cache
+_DEVICES: dict[int, Device] = {}
+
+
 def open_device(index: int) -> Device:
     """The GPU that torch calls `cuda:index`."""
-    return Device(index)
+    return _DEVICES.get(index) or _DEVICES.setdefault(index, Device(index))
+
+
+def opened_devices() -> list[Device]:
+    """Those that have been used. Opening any other would create a context on it."""
+    return list(_DEVICES.values())

@@ -1,22 +1,17 @@
-"""The `info` kernel, and the route through the engines, on the CPU emulator."""
-
-from dataclasses import replace
+"""The `info` kernel on the CPU emulator."""
 
 import pytest
 import torch
 
 from api_inputs import definite
+from emulated_engines import runnable
 from emulator import emulate
-from fastchol.api.info import amended_on_host
+from fastchol.api.cholesky import amended_on_host
 from fastchol.dispatch import choose_plan
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.engine import CudaEngine
 from fastchol.engines.cuda.info.engine import InfoFlags
 from matrices import A100, B200, H100
-
-PRELUDE = """#include "builtins.h"
-#define __shfl_xor_sync(lanes, value, mask) __shfl_sync(lanes, value, threadIdx.x % 32 ^ mask)
-"""
 
 
 def info_plan(batch, n, dtype, amend=False):
@@ -26,10 +21,7 @@ def info_plan(batch, n, dtype, amend=False):
 def emulated_info(factors, known=None):
     """With `known`, the kernel amends that."""
     plan = info_plan(*factors.shape[:2], factors.dtype, amend=known is not None)
-    (launch,) = plan.launches
-    kernel = replace(launch.kernel, sources={name: PRELUDE + text for name, text in launch.kernel.sources.items()})
-    initial = [torch.tensor(known)] if known else []
-    return emulate(replace(plan, launches=(replace(launch, kernel=kernel),)), factors, initial=initial).tolist()
+    return emulate(runnable(plan), factors, initial=[torch.tensor(known)] if known else []).tolist()
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])

@@ -1,0 +1,199 @@
+"""`cholesky`, `cholesky_ex` and `explain`, and their custom op `fastchol::cholesky_ex`."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastchol.api import engines
+from fastchol.api.arguments import check_out, check_square_matrices, check_type, write_out
+from fastchol.api.internals import raise_on_failure
+from fastchol.api.operation import Operation, Tensors, is_distributed
+from fastchol.core import check_precision
+from fastchol.engines.cuda.info.engine import InfoFlags
+from fastchol.routes.table import FACTORIZATION
+
+if TYPE_CHECKING:  # torch's stubs lack this type
+
+    class FactorAndInfo(NamedTuple):
+        L: Tensor
+        info: Tensor
+
+else:
+    FactorAndInfo = torch.return_types.linalg_cholesky_ex
+
+_LONE_FLOAT64_FROM = 1024  # docs/mathdx.md has the times
+
+
+def cholesky(A: Tensor, *, upper: bool = False, out: Tensor | None = None, precision: str = "full") -> Tensor:
+    """The Cholesky factors of positive definite matrices, like `torch.linalg.cholesky`. Waits for the GPU.
+
+    Args:
+        A: matrices of shape `(*, n, n)`. Only the lower triangles are read, or the upper ones with `upper`.
+        upper: return U with A = UᴴU, instead of L with A = LLᴴ.
+        out: a tensor of A's dtype and device for the result.
+        precision: "full" is as accurate as torch. "fast" allows a relative residual of up to about 1e-3.
+
+    Raises:
+        torch.linalg.LinAlgError: a matrix is not positive definite. The message names it.
+    """
+    _check_arguments(A, upper, precision)
+    if out is None:
+        return CHECKED(A, upper, precision, "linalg.cholesky")[0]
+    check_out(out, A.dtype, A)
+    return write_out(out, CHECKED(A, upper, precision, "linalg.cholesky")[0])
+
+
+def cholesky_ex(
+    A: Tensor,
+    *,
+    upper: bool = False,
+    check_errors: bool = False,
+    out: tuple[Tensor, Tensor] | None = None,
+    precision: str = "full",
+) -> FactorAndInfo:
+    """The named tuple `(L, info)`, like `torch.linalg.cholesky_ex`. Waits for the GPU only with `check_errors`.
+
+    `info` is int32, of the batch's shape and on A's device: 0 for a matrix that was factored, and otherwise the order
+    of its first leading minor that is not positive definite. `out` is a pair of tensors for L and `info`. See
+    `cholesky` for the other arguments, and for what `check_errors` raises.
+    """
+    _check_arguments(A, upper, precision)
+    if out is not None:
+        if not isinstance(out, (tuple, list)) or len(out) != 2:
+            raise TypeError(f"expected out to be a pair of tensors (L, info), got {type(out).__name__}")
+        check_out(out[0], A.dtype, A)
+        check_out(out[1], torch.int32, A)
+    factor, info = (
+        CHECKED(A, upper, precision, "linalg.cholesky_ex") if check_errors else UNCHECKED(A, upper, precision)
+    )
+    if out is not None:
+        factor, info = write_out(out[0], factor), write_out(out[1], info)
+    return FactorAndInfo((factor, info))  # type: ignore[arg-type, call-arg]
+
+
+def explain(A: Tensor, *, precision: str = "full") -> str:
+    """The route that `A` takes, as "fastchol: <plan>" or "torch: <reason>". Compiles and launches nothing."""
+    _check_arguments(A, False, precision)
+    if is_distributed(A):
+        A = A.to_local()  # type: ignore[attr-defined]
+    if A.is_floating_point() and A.dtype != torch.float64 and A.is_cuda and torch.is_autocast_enabled("cuda"):
+        A = A.float()
+    if reason := _reason_for_torch(A, precision):
+        return f"torch: {reason}"
+    return f"fastchol: {engines.plan_name(FACTORIZATION, A, precision) if A.numel() else 'nothing to factor'}"
+
+
+def _check_arguments(A: Tensor, upper: bool, precision: str) -> None:
+    check_type("A", A, Tensor)
+    check_type("upper", upper, bool)
+    check_precision(precision)
+    check_square_matrices(A, "linalg.cholesky")
+
+
+def _reason_for_torch(A: Tensor, precision: str) -> str | None:
+    """Why torch factors these matrices, or None if our engines do."""
+    if reason := engines.reason_against(A):
+        return reason
+    if A.dtype == torch.float32:
+        return None
+    if A.dtype != torch.float64:
+        return f"no engine factors {A.dtype}"
+    if math.prod(A.shape[:-2]) == 1 and A.shape[-1] >= _LONE_FLOAT64_FROM:
+        return "torch is faster on a single large torch.float64 matrix"
+    if A.numel() and engines.is_served(FACTORIZATION, A, precision):
+        return None
+    return f"no installed engine serves torch.float64 at n = {A.shape[-1]}"
+
+
+def _lower_on_engines(A: Tensor, precision: str) -> tuple[Tensor, Tensor]:
+    """`info` is read off the factors' diagonals: a failed pivot is never clamped, so it shows there."""
+    batch_shape = A.shape[:-2]
+    if not A.numel():
+        return A.new_empty(A.shape), A.new_zeros(batch_shape, dtype=torch.int32)
+    factors = engines.run(FACTORIZATION, (A.contiguous(),), batch_shape, precision)
+    return factors[0], engines.run("info", factors, batch_shape)[0]
+
+
+def _with_torch(A: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
+    """Torch's `info` can be 0 for a factor full of NaN, as with a float64 batch on a GPU, so it is amended."""
+    factor, info = torch.linalg.cholesky_ex(A, upper=upper)
+    if A.is_cpu:
+        return factor, amended_on_host(factor, info)
+    if A.is_cuda and A.numel():
+        transposed = factor.mT.contiguous()  # no copy
+        engines.run("info", (transposed,), info.shape, flags=InfoFlags(amend=True), into=(info,))
+    return factor, info
+
+
+def amended_on_host(factor: Tensor, info: Tensor) -> Tensor:
+    """What the operation `info` does with `amend`, for CPU tensors."""
+    finite = factor.diagonal(0, -2, -1).isfinite()
+    if finite.all():
+        return info
+    order = finite.cumprod(-1).sum(-1, dtype=torch.int32) + 1
+    return order.where((order <= factor.shape[-1]) & ((info == 0) | (order < info)), info)
+
+
+def _widened(matrices: Tensor) -> Tensor:
+    """Double precision where products would be TF32. Torch's formulas turn TF32 off, by a switch that Python lacks."""
+    if matrices.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return matrices.to(torch.promote_types(matrices.dtype, torch.float64))
+    return matrices
+
+
+class Factorization(Operation):
+    """The factors and `info`. With a `caller`, it also raises in that name for a failed matrix.
+
+    The derivatives follow torch's convention that the input varies over Hermitian matrices. With Φ for the lower
+    triangle with its diagonal halved, A = LLᴴ gives dL = L Φ(L⁻¹ dA L⁻ᴴ).
+    """
+
+    def check(self, A: Tensor, upper: bool, precision: str, caller: str = "") -> None:
+        _check_arguments(A, upper, precision)
+
+    def compute(self, A: Tensor, upper: bool, precision: str, caller: str = "") -> Tensors:
+        if _reason_for_torch(A, precision):
+            factor, info = _with_torch(A, upper)
+        elif upper:
+            factor, info = _lower_on_engines(A.mT, precision)
+            factor = factor.mT
+        else:
+            factor, info = _lower_on_engines(A, precision)
+        if caller:
+            raise_on_failure(info, caller)
+        return factor, info
+
+    def empty(self, A: Tensor, *options: Any) -> Tensors:
+        return A.new_empty(A.shape), A.new_empty(A.shape[:-2], dtype=torch.int32)
+
+    def is_row_major(self, A: Tensor, upper: bool, *options: Any) -> bool:
+        """Our layout for float32 on a GPU, and otherwise torch's."""
+        return engines.reason_against(A) is None and A.dtype == torch.float32 and not upper
+
+    def saved(self, inputs: Tensors, results: Tensors) -> Tensors:
+        return results[:1]
+
+    def gradients(self, saved: Tensors, incoming: Tensors, needed: Sequence[bool], upper: bool, *_: Any) -> Tensors:
+        lower, gradient = (_widened(each.mH if upper else each) for each in (saved[0], incoming[0]))
+        inner = (lower.mH @ gradient).tril()
+        inner = torch.linalg.solve_triangular(lower.mH, 0.5 * (inner + inner.tril(-1).mH), upper=True)
+        result = torch.linalg.solve_triangular(lower, inner, upper=False, left=False)
+        return (result.to(saved[0].dtype).contiguous(),)  # torch 2.11 gathers an uneven DTensor to change its layout
+
+    def tangents(self, saved: Tensors, incoming: Tensors, upper: bool, *_: Any) -> tuple[Tensor, None]:
+        lower, tangent = (_widened(each.mH if upper else each) for each in (saved[0], incoming[0]))
+        inner = torch.linalg.solve_triangular(lower, tangent, upper=False)
+        inner = torch.linalg.solve_triangular(lower.mH, inner, upper=True, left=False)
+        change = (lower @ (0.5 * (inner.tril() + inner.tril(-1)))).to(saved[0].dtype)
+        return change.mH if upper else change, None
+
+
+UNCHECKED = Factorization("cholesky_ex(Tensor A, bool upper, str precision) -> (Tensor, Tensor)")
+# Raising waits for the GPU, so the compiler must keep this overload out of CUDA graphs.
+CHECKED = Factorization(
+    "cholesky_ex.checked(Tensor A, bool upper, str precision, str caller) -> (Tensor, Tensor)",
+    torch.Tag.cudagraph_unsafe,
+)

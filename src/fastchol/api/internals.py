@@ -1,0 +1,69 @@
+"""Every private name of torch that the API uses. A new release of torch can break only this module."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+_C: Any = torch._C
+
+# One level of differentiation, as a built-in op has it. `torch.func` visits an op once for each of its levels.
+OneLevelFunction = _SingleLevelFunction
+allow_one_level = enable_single_level_autograd_function
+set_forward_mode = forward_ad._set_fwd_grad_enabled
+without_autocast = _C._DisableAutocast
+below_view_tracking = _C._AutoDispatchBelowADInplaceOrView
+
+# All that an ordinary dense tensor carries. Subclasses, wrappers and lazily negated or conjugated views add a key.
+_PLAIN_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
+_PLAIN_BITS = 0
+for _key in _PLAIN_KEYS:
+    _PLAIN_BITS |= _C.DispatchKeySet(getattr(_C.DispatchKey, _key)).raw_repr()
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether nothing would notice a custom op on them: no compiler, autograd, transform, mode, subclass or tracer."""
+    if (
+        torch.compiler.is_compiling()
+        or torch.overrides.has_torch_function(tensors)
+        or forward_ad._current_level >= 0
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+    ):
+        return False
+    for tensor in tensors:
+        if (
+            (tensor.requires_grad and torch.is_grad_enabled())
+            or tensor.element_size() < 4  # autocast may widen it
+            or _C._dispatch_keys(tensor).raw_repr() & ~_PLAIN_BITS
+        ):
+            return False
+    return True
+
+
+def below_autograd(op: Any, keys: Any) -> Callable[..., Any]:
+    """The rest of the op's dispatch, to be called from inside a `OneLevelFunction`."""
+    backward_mode, forward_mode = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+    def below(*arguments: Any) -> Any:
+        # A Function turns both modes off while it runs, but the outer levels of `torch.func` still have to record.
+        with torch.set_grad_enabled(backward_mode), set_forward_mode(forward_mode), _C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & _C._after_autograd_keyset, *arguments)
+
+    return below
+
+
+def raise_on_failure(info: Tensor, caller: str) -> None:
+    """Raises torch's own `LinAlgError` for the first failed matrix, if any. Waits for `info`."""
+    torch._linalg_check_errors(info, caller, is_matrix=info.dim() == 0)
+
+
+def current_stream_handle(index: int) -> int:
+    """The driver's name for torch's current stream on that GPU. The default stream is 0."""
+    handle: int = _C._cuda_getCurrentRawStream(index)
+    return handle

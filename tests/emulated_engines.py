@@ -1,0 +1,60 @@
+"""Sends the API's CPU tensors through dispatch and our kernels, on the emulator, as it does with CUDA tensors."""
+
+import ctypes
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+
+from emulator import emulate, tensor_in
+from fastchol.api import engines
+from fastchol.core import describe_problem
+from fastchol.dispatch import choose_plan
+from matrices import H100
+
+INFO_PRELUDE = """#include "builtins.h"
+#define __shfl_xor_sync(lanes, value, mask) __shfl_sync(lanes, value, threadIdx.x % 32 ^ mask)
+"""
+
+
+def runnable(plan):
+    """The `info` kernel includes nothing, so the emulator's built-in functions are put before it."""
+    if plan.name != "info":
+        return plan
+    (launch,) = plan.launches
+    kernel = replace(launch.kernel, sources={name: INFO_PRELUDE + text for name, text in launch.kernel.sources.items()})
+    return replace(plan, launches=(replace(launch, kernel=kernel),))
+
+
+def tensor_at(address, layout):
+    """What a kernel would find there."""
+    size = layout.batch * math.prod(layout.shape) * getattr(torch, layout.dtype).itemsize
+    return tensor_in(torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8), layout)
+
+
+def use_emulator(monkeypatch):
+    """From here on float32 runs on the CUDA engine. Returns a list that receives the name of each plan that runs."""
+    ran = []
+
+    def plan_for(index, *facts):
+        return choose_plan(describe_problem(*facts), H100)
+
+    def executor_for(*facts):
+        plan = runnable(plan_for(*facts))
+
+        def produce(sources, batch_shape, *_):
+            ran.append(plan.name)
+            results = emulate(plan, *map(tensor_at, sources, plan.inputs))
+            return [
+                result.as_strided(*layout.sizes_and_strides(batch_shape)).clone()
+                for result, layout in zip(results if len(plan.outputs) > 1 else [results], plan.outputs, strict=True)
+            ]
+
+        return SimpleNamespace(plan=plan, produce=produce)
+
+    monkeypatch.setattr(engines, "reason_against", lambda A: None if A.dtype == torch.float32 else "not emulated")
+    monkeypatch.setattr(engines, "plan_for", plan_for)
+    monkeypatch.setattr(engines, "executor_for", executor_for)
+    monkeypatch.setattr(engines, "current_stream_handle", lambda index: 0)
+    return ran
