@@ -2734,7 +2734,7 @@ class CuteUpdate(ABC):
         """The kernel. `maps` has room for a tensor map for each block."""
         dsl, arch, tiling, cutlass = self.dsl, self.arch, self.tiling, self.dsl.cutlass
         self.source, self.target = source, target
-        self.batch, self.n, self.first, self.end, self.side, self.per_matrix = map(cutlass.Int32, sizes)
+        self.batch, self.n, self.first, self.end, self.padded, self.per_matrix = map(cutlass.Int32, sizes)
         self.steps = self.first // tiling.BOX_DEPTH
         self.block, self.lane = arch.block_idx()[0], arch.lane_idx()
         self.warp = arch.make_warp_uniform(arch.thread_idx()[0] // 32)
@@ -2834,9 +2834,9 @@ class CuteUpdate(ABC):
             else:
                 dsl.ptx(f"{text}$1;", f"r{kind}", draft, value)
 
-        pitch = 2 * dsl.cutlass.Int64(self.side)
+        pitch = 2 * dsl.cutlass.Int64(self.padded)
         # Along a row, then the rows of a group of 16 in woven order, then the groups of all planes.
-        extents = (self.first, 2, 4, 2, self.batch * tiling.parts * (self.side // 16))
+        extents = (self.first, 2, 4, 2, self.batch * tiling.parts * (self.padded // 16))
         box = (tiling.BOX_DEPTH, 2, 4, 2, tiling.BOX_ROWS // 16)
         with dsl.when(self.lane == 0):
             put("global_address", operands)
@@ -2864,7 +2864,7 @@ class CuteUpdate(ABC):
         copy = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
         places = "[$0], [$1, {$2, 0, 0, 0, $3}], [$4]"
         for tile in self.tiles():
-            plane, matrix = self.side // 16, tile.matrix * tiling.parts * (self.side // 16)  # in groups of rows
+            plane, matrix = self.padded // 16, tile.matrix * tiling.parts * (self.padded // 16)  # in groups of rows
             own = matrix + tile.top // 16
             shared = matrix + tile.left // 16 + self.rank * (tiling.BOX_ROWS // 16 if tiling.parts == 1 else plane)
             for step in dsl.loop(self.steps):
@@ -3154,40 +3154,26 @@ class Update:
         output[r, c] = input[r, c] * s[r] * s[c] - sum(P[r, k] * P[c, k] for k < first)
 
     `s[i]` is the float whose biased exponent is `197 - (e + 1) // 2`, with `e` that of `input[i, i]` (see strip.cuh).
-    P is the scaled factor in fp16, at `operands`, shaped `(batch, parts, side, side)`. With two parts it is their sum,
-    and the product of the two low parts may be left out. Only its rows from `first` on hold data. The update may write
-    anything above the diagonal in its columns, from row `first` on.
+    P is the scaled factor in fp16, at `operands`, shaped `(batch, parts, padded, padded)`. With two parts it is their
+    sum, and the product of the two low parts may be left out. Only its rows from `first` on hold data. The update may
+    write anything above the diagonal in its columns, from row `first` on.
     """
 
     batch: int
     n: int
     first: int  # a multiple of 128
     end: int  # a multiple of 128, or n
-    side: int  # n rounded up to a multiple of 128
+    padded: int  # n rounded up to a multiple of 128
     parts: int
     operands: Address
     aligned: bool  # rows of the input start on 16 bytes
-
-
-def cheapest_widths(tiles: int, least: int, most: int, cost: Callable[[int, int], float]) -> tuple[int, ...]:
-    """Uneven widths of `least` to `most` tiles with the least sum of `cost(first tile, end tile)`, in columns.
-
-    Updates run in waves and pay in full for a half-empty last one, so the best widths depend on the card.
-    """
-    rest: dict[int, tuple[float, tuple[int, ...]]] = {tiles: (0.0, ())}
-    for first in reversed(range(tiles)):
-        # An update's tiles are two of these wide; the first panel has no update.
-        ends = {min(first + width, tiles) for width in range(min(least, most), most + 1, 2 if first else 1)}
-        time, end = min((cost(first, end) + rest[end][0], end) for end in ends)
-        rest[first] = (time, (TILE * (end - first), *rest[end][1]))
-    return rest[0][1]
 
 
 def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], update: Callable[[Update], Launch]) -> Plan:
     """Panels of `width` columns, or of each width in turn: multiples of 128. The last panel ends with the matrix."""
     problem, tiles = dataflow.problem, dataflow.tiles
     starts = range(0, problem.n, width) if isinstance(width, int) else accumulate(width[:-1], initial=0)
-    side, parts = TILE * tiles, 1 if dataflow.fast else 2
+    padded, parts = TILE * tiles, 1 if dataflow.fast else 2
     # A redo starts afresh, so its larger side copy may overwrite the operands.
     operands = Address(Buffer.WORKSPACE, dataflow.side_at + dataflow.side_bytes(dataflow.fast))
     aligned = problem.rows_aligned
@@ -3195,48 +3181,75 @@ def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], updat
     for first, end in pairwise((*(start // TILE for start in starts), tiles)):
         if first:
             columns = (TILE * first, min(TILE * end, problem.n))
-            launches.append(update(Update(problem.batch, problem.n, *columns, side, parts, operands, aligned)))
+            launches.append(update(Update(problem.batch, problem.n, *columns, padded, parts, operands, aligned)))
         launches.append(dataflow.launch((first, end), operands.offset))
     return Plan(
         f"{name}/{'fast' if dataflow.fast else 'full'}",
         (*launches, *dataflow.redo_launches()),
         (problem.matrices,),
         (problem.matrices,),
-        max(dataflow.workspace_bytes, operands.offset + problem.batch * parts * side * side * 2),
+        max(dataflow.workspace_bytes, operands.offset + problem.batch * parts * padded * padded * 2),
         dataflow.control_words,
     )
 
 
 # ======================================================================================================================
-# fastchol.engines.cute.widths
+# fastchol.engines.widths
 #
-# Panel widths that fit the card. Tiles run in waves, and an update pays in full for a half-empty last one.
+# Uneven panel widths for the large route: each update ends on a nearly full wave, and the last panel is wide.
+#
+# One cost model serves every engine's update. Its constants are fitted to an H100's launches. On Blackwell an update is
+# taken to be 1.7 times as quick, which is a guess; the waves, which matter more, come from the card's multiprocessors.
 # ======================================================================================================================
 
-def _panel_microseconds(dataflow: Dataflow, first: int, end: int) -> float:
-    """Roughly what an H100 takes to update and factor these columns of tiles. Only the ratios matter."""
-    batch, blocks, rows, width = (
-        dataflow.problem.batch,
-        dataflow.card.multiprocessors,
-        dataflow.tiles - first,
-        end - first,
-    )
-    # For a wave at 128 of depth; for a tile of the panel, and each tile to its left; for a tile of the pivot chain.
-    deep, solve, product, chain = (1.4, 9.1, 1.65, 9.7) if dataflow.fast else (2.1, 11.0, 2.9, 12.5)
+@dataclass(frozen=True)
+class UpdateRates:
+    """What the model needs to know of an engine's update."""
+
+    tiles: Callable[[int, int], int]  # how many of its tiles cover so many rows and columns of one matrix
+    wave: int  # how many of them run at once
+    deep_us: float  # a wave's time for every 128 of depth
+    finish_us: float  # and to read and write its tiles
+    narrowest: int  # in tiles of 128; a narrower update would be bound by reading its operands
+
+
+def _panel_microseconds(dataflow: Dataflow, rows: int, width: int) -> float:
+    """To factor a panel of so many tiles."""
+    problem, card = dataflow.problem, dataflow.card
+    # A tile's solve; its product with each tile to its left (by mma.sync, then by wgmma); a tile of the pivot chain.
+    solve, products, chain = (12.0, (1.3, 0.95), 10.0) if dataflow.fast else (15.0, (3.7, 2.8), 10.6)
     if dataflow.tall:
-        solve, product, chain = 12.0, 0.85, 7.0
-    waves = -(-batch * CuteTiling(1 if dataflow.fast else 2).count(TILE * rows, TILE * width) // (blocks // 2))
-    tiles = width * rows - width * (width - 1) // 2
-    products = width * (width - 1) * (3 * rows - 2 * width + 1) // 6
-    update = waves * (deep * first + 7) + 4 if first else 0
-    return update + max(chain * width, batch * (solve * tiles + product * products) / blocks + 15)
+        products, chain = (1.1, 0.85), 7.0
+    product = products[card.capability == (9, 0) and not problem.portable]
+    pairs = width * (width - 1) * (3 * rows - 2 * width + 1) // 6
+    work = (solve * (width * rows - width * (width - 1) // 2) + product * pairs) * problem.batch / card.multiprocessors
+    return max(chain * width + 0.15 * work, work + 0.3 * chain * width)
+
+
+def _step_microseconds(dataflow: Dataflow, rates: UpdateRates, first: int, end: int) -> float:
+    """To update and factor these columns of tiles."""
+    rows, width = dataflow.tiles - first, end - first
+    panel = _panel_microseconds(dataflow, rows, width)
+    if not first:
+        return panel
+    load = dataflow.problem.batch * rates.tiles(TILE * rows, TILE * width) / rates.wave
+    # A wave that is partly empty runs at a higher clock.
+    update = rates.deep_us * first * (0.83 * math.ceil(load) + 0.17 * load) + rates.finish_us * load
+    return panel + 5 + update / (1 if dataflow.card.capability == (9, 0) else 1.7)
 
 
 @functools.lru_cache(maxsize=64)
-def fitted_widths(dataflow: Dataflow, widest: int) -> tuple[int, ...]:
+def fitted_widths(dataflow: Dataflow, widest: int, rates_for: Callable[[Dataflow], UpdateRates]) -> tuple[int, ...]:
     """The widths, of at most `widest`, with the least estimated time. They add up to n rounded up to whole tiles."""
-    least = 4  # a narrower update would be bound by reading its operands
-    return cheapest_widths(dataflow.tiles, least, widest // TILE, functools.partial(_panel_microseconds, dataflow))
+    rates, tiles, most = rates_for(dataflow), dataflow.tiles, widest // TILE
+    rest: dict[int, tuple[float, tuple[int, ...]]] = {tiles: (0.0, ())}
+    for first in reversed(range(tiles)):
+        # An update's tiles are two of these wide; the first panel has no update.
+        widths = range(min(rates.narrowest, most), most + 1, 2 if first else 1)
+        ends = {min(first + width, tiles) for width in widths}
+        time, end = min((_step_microseconds(dataflow, rates, first, end) + rest[end][0], end) for end in ends)
+        rest[first] = (time, (TILE * (end - first), *rest[end][1]))
+    return rest[0][1]
 
 
 # ======================================================================================================================
@@ -3294,7 +3307,7 @@ def cute_launch(update: Update, card: Card) -> Launch:
     tiling = CuteTiling(update.parts)
     tiles = tiling.count(update.n - update.first, update.end - update.first)
     clusters = min(update.batch * tiles, card.multiprocessors // 2)
-    maps = replace(update.operands, offset=update.operands.offset + 2 * update.batch * update.parts * update.side**2)
+    maps = replace(update.operands, offset=update.operands.offset + 2 * update.batch * update.parts * update.padded**2)
     arguments = {
         "source": INPUT,
         "target": OUTPUT,
@@ -3304,11 +3317,17 @@ def cute_launch(update: Update, card: Card) -> Launch:
         "n": update.n,
         "first": update.first,
         "end": update.end,
-        "side": update.side,
+        "padded": update.padded,
         "per_matrix": tiles,
     }
     kernel = CuteKernel(update.parts, update.aligned)
     return Launch(kernel, 2 * clusters, tiling.THREADS, tiling.SHARED_BYTES, arguments)
+
+
+def cute_rates(dataflow: Dataflow) -> UpdateRates:
+    """The update, for the choice of panel widths. A tile takes a cluster of two blocks."""
+    tiling, deep_us = CuteTiling(1 if dataflow.fast else 2), 1.4 if dataflow.fast else 2.1
+    return UpdateRates(tiling.count, dataflow.card.multiprocessors // 2, deep_us, finish_us=7, narrowest=4)
 
 
 class CuteEngine:
@@ -3329,7 +3348,7 @@ class CuteEngine:
         """The plan for a candidate, or for any other options of the family `panels`."""
         chosen = configure(options, PanelsConfiguration(**vars(default_dataflow(problem, card))))
         dataflow = dataflow_for(problem, card, chosen)
-        widths = fitted_widths(dataflow, chosen.width) if chosen.fitted else chosen.width
+        widths = fitted_widths(dataflow, chosen.width, cute_rates) if chosen.fitted else chosen.width
         plan = panels_plan("cute", dataflow, widths, lambda update: cute_launch(update, card))
         return replace(plan, workspace_bytes=plan.workspace_bytes + card.multiprocessors * CuteTiling.MAP_BYTES)
 
@@ -3348,7 +3367,7 @@ class DxLayout:
     """What a kernel is compiled for."""
 
     dtype: str
-    size: int  # a tile's side
+    size: int  # a tile's rows, and its columns
     threads: int
     matrices: int = 1  # tiles that the one-block kernel factors together
 
@@ -3919,7 +3938,7 @@ def trapezoid_update(
     operands: tl.tensor,
     batch: tl.tensor,
     n: tl.tensor,
-    side: tl.tensor,
+    padded: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
     tiles: tl.tensor,
@@ -3929,9 +3948,9 @@ def trapezoid_update(
     DEPTH: tl.constexpr,
 ) -> None:
     """`tiles` is their number in one matrix. COLUMNS is a multiple of ROWS."""
-    batch, plane, first, tiles = batch.to(tl.int32), side.to(tl.int32), first.to(tl.int32), tiles.to(tl.int32)
-    lefts = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [side, 1], [ROWS, DEPTH])
-    rights = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [side, 1], [COLUMNS, DEPTH])
+    batch, plane, first, tiles = batch.to(tl.int32), padded.to(tl.int32), first.to(tl.int32), tiles.to(tl.int32)
+    lefts = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [padded, 1], [ROWS, DEPTH])
+    rights = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [padded, 1], [COLUMNS, DEPTH])
     across = (end.to(tl.int32) - first + COLUMNS - 1) // COLUMNS
     for ticket in range(tl.program_id(0), batch * tiles, tl.num_programs(0)):
         member, place = ticket // tiles, ticket % tiles
@@ -4022,8 +4041,8 @@ def update_scratch_bytes(card: Card) -> int:
 
 
 def update_launch(update: Update, card: Card) -> Launch:
-    """The launch for one update. Its `first` need only be a multiple of 64, and its `side` of 32."""
-    batch, n, parts, side = update.batch, update.n, update.parts, update.side
+    """The launch for one update. Its `first` need only be a multiple of 64, and its `padded` of 32."""
+    batch, n, parts, padded = update.batch, update.n, update.parts, update.padded
     tiling = _tiling_for(update, card)
     floats, length = matrix_types(update.aligned)
     kernel = TritonKernel(
@@ -4037,8 +4056,8 @@ def update_launch(update: Update, card: Card) -> Launch:
     )
     tiles = tiling.count(n - update.first, update.end - update.first)
     blocks = min(batch * tiles, min(card.shared_bytes // tiling.shared_bytes, _MOST_RESIDENT) * card.multiprocessors)
-    scratch = Address(Buffer.WORKSPACE, update.operands.offset + 2 * batch * parts * side * side)
-    sizes = {"batch": batch, "n": n, "side": side, "first": update.first, "end": update.end, "tiles": tiles}
+    scratch = Address(Buffer.WORKSPACE, update.operands.offset + 2 * batch * parts * padded * padded)
+    sizes = {"batch": batch, "n": n, "padded": padded, "first": update.first, "end": update.end, "tiles": tiles}
     return kernel.launch(blocks, scratch, source=INPUT, target=OUTPUT, operands=update.operands, **sizes)
 
 
@@ -4158,7 +4177,7 @@ def factor_step(
     operands: tl.tensor,
     corners: tl.tensor,
     n: tl.tensor,
-    side: tl.tensor,
+    padded: tl.tensor,
     first: tl.tensor,
     left: tl.tensor,
     strips: tl.tensor,
@@ -4170,7 +4189,7 @@ def factor_step(
     """
     member, strip = (tl.program_id(0) // strips.to(tl.int32)).to(tl.int64), tl.program_id(0) % strips.to(tl.int32)
     source, updated, target = source + member * n * n, updated + member * n * n, target + member * n * n
-    lanes, plane, last = tl.arange(0, 32), side * side, left + 32 >= n
+    lanes, plane, last = tl.arange(0, 32), padded * padded, left + 32 >= n
     columns = left + lanes
     rows = columns + 32 * (strip + 1)
     present = (rows < n)[:, None]
@@ -4182,8 +4201,8 @@ def factor_step(
     below = below * tl.where(first == 0, row_scales, 1.0)[:, None] * across[None, :]
 
     # The last step has no rows below, and repeats its own so as to stay inside the operands.
-    lefts = operands + member * 2 * plane + tl.where(last, columns, rows)[:, None] * side + lanes
-    rights = operands + member * 2 * plane + columns[:, None] * side + lanes
+    lefts = operands + member * 2 * plane + tl.where(last, columns, rows)[:, None] * padded + lanes
+    rights = operands + member * 2 * plane + columns[:, None] * padded + lanes
     for k in range(first, left, 32):
         high, low = tl.load(rights + k), tl.load(rights + k + plane)
         square -= split_product(high, low, high, low)
@@ -4219,7 +4238,7 @@ class TritonBlockedConfiguration(Configuration):
 def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
     """For any n, in panels of `width` columns, a multiple of 64."""
     batch, n = problem.batch, problem.n
-    aligned, side = problem.aligned and n % 4 == 0, -(-n // 32) * 32
+    aligned, padded = problem.aligned and n % 4 == 0, -(-n // 32) * 32
     floats, length = matrix_types(aligned)
     types = (floats, floats, floats, "*fp16:16", "*fp32:16", length, "i64:32", "i64:32", "i64:32", "i64")
     step = TritonKernel(factor_step, types, (), 1, 3, 16384)
@@ -4229,52 +4248,14 @@ def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
     for first in range(0, n, width):
         end = min(first + width, n)
         if first:
-            launches.append(update_launch(Update(batch, n, first, end, side, 2, operands, aligned), card))
+            launches.append(update_launch(Update(batch, n, first, end, padded, 2, operands, aligned), card))
         tensors = {"source": INPUT, "updated": OUTPUT if first else INPUT, "target": OUTPUT}
         for left in range(first, end, 32):
-            strips = max(1, (side - left) // 32 - 1)
-            sizes = {"n": n, "side": side, "first": first, "left": left, "strips": strips}
+            strips = max(1, (padded - left) // 32 - 1)
+            sizes = {"n": n, "padded": padded, "first": first, "left": left, "strips": strips}
             launches.append(step.launch(batch * strips, **tensors, operands=operands, corners=corners, **sizes))
-    workspace_bytes = operands.offset + 4 * batch * side * side + update_scratch_bytes(card)
+    workspace_bytes = operands.offset + 4 * batch * padded * padded + update_scratch_bytes(card)
     return Plan("triton/blocked", tuple(launches), (problem.matrices,), (problem.matrices,), workspace_bytes)
-
-
-# ======================================================================================================================
-# fastchol.engines.triton.widths
-#
-# Uneven panel widths for the large route: each update ends on a nearly full wave, and the last panel is wide.
-#
-# The constants are fitted to an H100's launches. On Blackwell the update is taken to be 1.7 times as quick, which is a
-# guess; the waves, which matter more, come from the card's own multiprocessor count.
-# ======================================================================================================================
-
-def _estimated_microseconds(dataflow: Dataflow, first: int, end: int) -> float:
-    """To update and factor these columns of tiles."""
-    problem, card, rows, width = dataflow.problem, dataflow.card, dataflow.tiles - first, end - first
-    hopper = card.capability == (9, 0)
-    # A wave of the update at a depth of one tile; a tile's solve, and its product with each tile to its left (by
-    # mma.sync, then by wgmma); a tile of the pivot chain.
-    deep, solve, products, chain = (1.39, 12.0, (1.3, 0.95), 10.0) if dataflow.fast else (2.3, 15.0, (3.7, 2.8), 10.6)
-    if dataflow.tall:
-        products, chain = (1.1, 0.85), 7.0
-    pairs = width * (width - 1) * (3 * rows - 2 * width + 1) // 6
-    work = solve * (width * rows - width * (width - 1) // 2) + products[hopper and not problem.portable] * pairs
-    work *= problem.batch / card.multiprocessors
-    panel = max(chain * width + 0.15 * work, work + 0.3 * chain * width)
-    if not first:
-        return panel
-    tiling = wide_tiling(card, 1 if dataflow.fast else 2)
-    load = problem.batch * tiling.count(TILE * rows, TILE * width) / card.multiprocessors
-    # A wave that is partly empty runs at a higher clock.
-    update = deep * first * (0.83 * math.ceil(load) + 0.17 * load) + tiling.columns / 21 * load
-    return panel + 5 + update / (1 if hopper else 1.7)
-
-
-@functools.lru_cache(maxsize=64)
-def triton_widths(dataflow: Dataflow, widest: int) -> tuple[int, ...]:
-    """The widths, of at most `widest`, with the least estimated time. They add up to n rounded up to whole tiles."""
-    least = 6  # a narrower update would be bound by reading its operands
-    return cheapest_widths(dataflow.tiles, least, widest // TILE, functools.partial(_estimated_microseconds, dataflow))
 
 
 # ======================================================================================================================
@@ -4284,6 +4265,12 @@ def triton_widths(dataflow: Dataflow, widest: int) -> tuple[int, ...]:
 # ======================================================================================================================
 
 TRITON_PANELS_ABOVE = 8192
+
+
+def triton_rates(dataflow: Dataflow) -> UpdateRates:
+    """The update, for the choice of panel widths."""
+    tiling, deep_us = wide_tiling(dataflow.card, 1 if dataflow.fast else 2), 1.39 if dataflow.fast else 2.3
+    return UpdateRates(tiling.count, dataflow.card.multiprocessors, deep_us, tiling.columns / 21, narrowest=6)
 
 
 class TritonEngine:
@@ -4318,7 +4305,7 @@ class TritonEngine:
         if not isinstance(chosen, PanelsConfiguration):
             return triton_registers_plan(problem)
         dataflow = dataflow_for(problem, card, chosen)
-        widths = triton_widths(dataflow, chosen.width) if chosen.fitted else chosen.width
+        widths = fitted_widths(dataflow, chosen.width, triton_rates) if chosen.fitted else chosen.width
         plan = panels_plan("triton/panels", dataflow, widths, lambda update: update_launch(update, card))
         return replace(plan, workspace_bytes=plan.workspace_bytes + update_scratch_bytes(card))
 

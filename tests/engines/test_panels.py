@@ -21,7 +21,7 @@ def array_at(address, dtype, *shape):
 def numpy_update(update):
     def run(source, target, operands):
         a, out = (array_at(address, np.float32, update.batch, update.n, update.n) for address in (source, target))
-        planes = array_at(operands, np.float16, update.batch, update.parts, update.side, update.side)
+        planes = array_at(operands, np.float16, update.batch, update.parts, update.padded, update.padded)
         rows, columns = slice(update.first, update.n), slice(update.first, update.end)
         p = planes[:, :, rows, : update.first].astype(np.float64).sum(1)
         exponent = np.diagonal(a, axis1=1, axis2=2).view(np.int32) >> 23 & 255

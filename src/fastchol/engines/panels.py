@@ -25,40 +25,26 @@ class Update:
         output[r, c] = input[r, c] * s[r] * s[c] - sum(P[r, k] * P[c, k] for k < first)
 
     `s[i]` is the float whose biased exponent is `197 - (e + 1) // 2`, with `e` that of `input[i, i]` (see strip.cuh).
-    P is the scaled factor in fp16, at `operands`, shaped `(batch, parts, side, side)`. With two parts it is their sum,
-    and the product of the two low parts may be left out. Only its rows from `first` on hold data. The update may write
-    anything above the diagonal in its columns, from row `first` on.
+    P is the scaled factor in fp16, at `operands`, shaped `(batch, parts, padded, padded)`. With two parts it is their
+    sum, and the product of the two low parts may be left out. Only its rows from `first` on hold data. The update may
+    write anything above the diagonal in its columns, from row `first` on.
     """
 
     batch: int
     n: int
     first: int  # a multiple of 128
     end: int  # a multiple of 128, or n
-    side: int  # n rounded up to a multiple of 128
+    padded: int  # n rounded up to a multiple of 128
     parts: int
     operands: Address
     aligned: bool  # rows of the input start on 16 bytes
-
-
-def cheapest_widths(tiles: int, least: int, most: int, cost: Callable[[int, int], float]) -> tuple[int, ...]:
-    """Uneven widths of `least` to `most` tiles with the least sum of `cost(first tile, end tile)`, in columns.
-
-    Updates run in waves and pay in full for a half-empty last one, so the best widths depend on the card.
-    """
-    rest: dict[int, tuple[float, tuple[int, ...]]] = {tiles: (0.0, ())}
-    for first in reversed(range(tiles)):
-        # An update's tiles are two of these wide; the first panel has no update.
-        ends = {min(first + width, tiles) for width in range(min(least, most), most + 1, 2 if first else 1)}
-        time, end = min((cost(first, end) + rest[end][0], end) for end in ends)
-        rest[first] = (time, (TILE * (end - first), *rest[end][1]))
-    return rest[0][1]
 
 
 def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], update: Callable[[Update], Launch]) -> Plan:
     """Panels of `width` columns, or of each width in turn: multiples of 128. The last panel ends with the matrix."""
     problem, tiles = dataflow.problem, dataflow.tiles
     starts = range(0, problem.n, width) if isinstance(width, int) else accumulate(width[:-1], initial=0)
-    side, parts = TILE * tiles, 1 if dataflow.fast else 2
+    padded, parts = TILE * tiles, 1 if dataflow.fast else 2
     # A redo starts afresh, so its larger side copy may overwrite the operands.
     operands = Address(Buffer.WORKSPACE, dataflow.side_at + dataflow.side_bytes(dataflow.fast))
     aligned = problem.rows_aligned
@@ -66,13 +52,13 @@ def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], updat
     for first, end in pairwise((*(start // TILE for start in starts), tiles)):
         if first:
             columns = (TILE * first, min(TILE * end, problem.n))
-            launches.append(update(Update(problem.batch, problem.n, *columns, side, parts, operands, aligned)))
+            launches.append(update(Update(problem.batch, problem.n, *columns, padded, parts, operands, aligned)))
         launches.append(dataflow.launch((first, end), operands.offset))
     return Plan(
         f"{name}/{'fast' if dataflow.fast else 'full'}",
         (*launches, *dataflow.redo_launches()),
         (problem.matrices,),
         (problem.matrices,),
-        max(dataflow.workspace_bytes, operands.offset + problem.batch * parts * side * side * 2),
+        max(dataflow.workspace_bytes, operands.offset + problem.batch * parts * padded * padded * 2),
         dataflow.control_words,
     )

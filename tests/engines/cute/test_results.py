@@ -45,14 +45,14 @@ def executor_for(device, data, precision, **changes):
 )
 def test_an_update_keeps_its_contract(device, parts, batch, n, first, end):
     torch.manual_seed(n)
-    side = -(-n // 128) * 128
+    padded = -(-n // 128) * 128
     data = torch.randn(batch, n, n, device="cuda")
     data.diagonal(dim1=1, dim2=2).copy_(4 ** torch.randn(batch, n, device="cuda"))
-    workspace = torch.full((2 * batch * parts * side * side + (1 << 16),), 255, dtype=torch.uint8, device="cuda")
-    planes = workspace[: -(1 << 16)].view(torch.float16).view(batch, parts, side, side)
+    workspace = torch.full((2 * batch * parts * padded * padded + (1 << 16),), 255, dtype=torch.uint8, device="cuda")
+    planes = workspace[: -(1 << 16)].view(torch.float16).view(batch, parts, padded, padded)
     for part in range(parts):
         planes[:, part, first:n, :first] = torch.randn(batch, n - first, first, device="cuda") * 4 / 4096**part
-    update = Update(batch, n, first, end, side, parts, Address(Buffer.WORKSPACE), n % 4 == 0)
+    update = Update(batch, n, first, end, padded, parts, Address(Buffer.WORKSPACE), n % 4 == 0)
     output = torch.full_like(data, torch.nan)
     matrices = (Problem(batch, n).matrices,)
     Executor(device, Plan("update", (cute_launch(update, device.card),), matrices, matrices)).run(

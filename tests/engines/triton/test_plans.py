@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 import bundle
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.cholesky.dataflow import Dataflow
-from fastchol.engines.triton.engine import TritonEngine
+from fastchol.engines.triton.engine import TritonEngine, triton_rates
 from fastchol.engines.triton.toolchain import TritonKernel
 from fastchol.engines.triton.update import UpdateTiling
-from fastchol.engines.triton.widths import triton_widths
+from fastchol.engines.widths import fitted_widths
 from fastchol.runtime.compiler import BuildError
 from fastchol.runtime.plan import Card
 from matrices import A100, B200, H100, dense, rbf, residual
@@ -103,7 +103,7 @@ def test_the_tile_count_is_of_those_that_reach_the_lower_triangle(shape, columns
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.integers(1, 3), st.integers(1, 20000), st.integers(1, 64), st.booleans(), st.sampled_from([H100, B200]))
 def test_fitted_widths_cover_the_matrix(batch, n, widest, fast, card):
-    widths = triton_widths(Dataflow(Problem(batch, n), card, fast=fast), 128 * widest)
+    widths = fitted_widths(Dataflow(Problem(batch, n), card, fast=fast), 128 * widest, triton_rates)
     assert n <= sum(widths) < n + 128
     assert all(0 < width <= 128 * widest and width % 128 == 0 for width in widths)
 

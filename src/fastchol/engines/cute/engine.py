@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 from fastchol.engines.base import Options, Problem
 from fastchol.engines.configuration import configure
-from fastchol.engines.cuda.cholesky.dataflow import TILE, dataflow_for, default_dataflow
+from fastchol.engines.cuda.cholesky.dataflow import TILE, Dataflow, dataflow_for, default_dataflow
 from fastchol.engines.cute.blackwell import CuteBlackwellUpdate
 from fastchol.engines.cute.hopper import CuteHopperUpdate
 from fastchol.engines.cute.tiling import CuteTiling
 from fastchol.engines.cute.tracer import CuteTracer
 from fastchol.engines.cute.update import CuteUpdate
-from fastchol.engines.cute.widths import fitted_widths
 from fastchol.engines.panels import PanelsConfiguration, Update, panels_plan
+from fastchol.engines.widths import UpdateRates, fitted_widths
 from fastchol.runtime.compiler import BuildError, cached_build
 from fastchol.runtime.plan import INPUT, OUTPUT, Card, Launch, Plan
 
@@ -66,7 +66,7 @@ def cute_launch(update: Update, card: Card) -> Launch:
     tiling = CuteTiling(update.parts)
     tiles = tiling.count(update.n - update.first, update.end - update.first)
     clusters = min(update.batch * tiles, card.multiprocessors // 2)
-    maps = replace(update.operands, offset=update.operands.offset + 2 * update.batch * update.parts * update.side**2)
+    maps = replace(update.operands, offset=update.operands.offset + 2 * update.batch * update.parts * update.padded**2)
     arguments = {
         "source": INPUT,
         "target": OUTPUT,
@@ -76,11 +76,17 @@ def cute_launch(update: Update, card: Card) -> Launch:
         "n": update.n,
         "first": update.first,
         "end": update.end,
-        "side": update.side,
+        "padded": update.padded,
         "per_matrix": tiles,
     }
     kernel = CuteKernel(update.parts, update.aligned)
     return Launch(kernel, 2 * clusters, tiling.THREADS, tiling.SHARED_BYTES, arguments)
+
+
+def cute_rates(dataflow: Dataflow) -> UpdateRates:
+    """The update, for the choice of panel widths. A tile takes a cluster of two blocks."""
+    tiling, deep_us = CuteTiling(1 if dataflow.fast else 2), 1.4 if dataflow.fast else 2.1
+    return UpdateRates(tiling.count, dataflow.card.multiprocessors // 2, deep_us, finish_us=7, narrowest=4)
 
 
 class CuteEngine:
@@ -101,6 +107,6 @@ class CuteEngine:
         """The plan for a candidate, or for any other options of the family `panels`."""
         chosen = configure(options, PanelsConfiguration(**vars(default_dataflow(problem, card))))
         dataflow = dataflow_for(problem, card, chosen)
-        widths = fitted_widths(dataflow, chosen.width) if chosen.fitted else chosen.width
+        widths = fitted_widths(dataflow, chosen.width, cute_rates) if chosen.fitted else chosen.width
         plan = panels_plan("cute", dataflow, widths, lambda update: cute_launch(update, card))
         return replace(plan, workspace_bytes=plan.workspace_bytes + card.multiprocessors * CuteTiling.MAP_BYTES)

@@ -57,7 +57,7 @@ class CuteUpdate(ABC):
         """The kernel. `maps` has room for a tensor map for each block."""
         dsl, arch, tiling, cutlass = self.dsl, self.arch, self.tiling, self.dsl.cutlass
         self.source, self.target = source, target
-        self.batch, self.n, self.first, self.end, self.side, self.per_matrix = map(cutlass.Int32, sizes)
+        self.batch, self.n, self.first, self.end, self.padded, self.per_matrix = map(cutlass.Int32, sizes)
         self.steps = self.first // tiling.BOX_DEPTH
         self.block, self.lane = arch.block_idx()[0], arch.lane_idx()
         self.warp = arch.make_warp_uniform(arch.thread_idx()[0] // 32)
@@ -157,9 +157,9 @@ class CuteUpdate(ABC):
             else:
                 dsl.ptx(f"{text}$1;", f"r{kind}", draft, value)
 
-        pitch = 2 * dsl.cutlass.Int64(self.side)
+        pitch = 2 * dsl.cutlass.Int64(self.padded)
         # Along a row, then the rows of a group of 16 in woven order, then the groups of all planes.
-        extents = (self.first, 2, 4, 2, self.batch * tiling.parts * (self.side // 16))
+        extents = (self.first, 2, 4, 2, self.batch * tiling.parts * (self.padded // 16))
         box = (tiling.BOX_DEPTH, 2, 4, 2, tiling.BOX_ROWS // 16)
         with dsl.when(self.lane == 0):
             put("global_address", operands)
@@ -187,7 +187,7 @@ class CuteUpdate(ABC):
         copy = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
         places = "[$0], [$1, {$2, 0, 0, 0, $3}], [$4]"
         for tile in self.tiles():
-            plane, matrix = self.side // 16, tile.matrix * tiling.parts * (self.side // 16)  # in groups of rows
+            plane, matrix = self.padded // 16, tile.matrix * tiling.parts * (self.padded // 16)  # in groups of rows
             own = matrix + tile.top // 16
             shared = matrix + tile.left // 16 + self.rank * (tiling.BOX_ROWS // 16 if tiling.parts == 1 else plane)
             for step in dsl.loop(self.steps):

@@ -14,7 +14,7 @@ class DxLayout:
     """What a kernel is compiled for."""
 
     dtype: str
-    size: int  # a tile's side
+    size: int  # a tile's rows, and its columns
     threads: int
     matrices: int = 1  # tiles that the one-block kernel factors together
 

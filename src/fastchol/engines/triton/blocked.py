@@ -31,7 +31,7 @@ def factor_step(
     operands: tl.tensor,
     corners: tl.tensor,
     n: tl.tensor,
-    side: tl.tensor,
+    padded: tl.tensor,
     first: tl.tensor,
     left: tl.tensor,
     strips: tl.tensor,
@@ -43,7 +43,7 @@ def factor_step(
     """
     member, strip = (tl.program_id(0) // strips.to(tl.int32)).to(tl.int64), tl.program_id(0) % strips.to(tl.int32)
     source, updated, target = source + member * n * n, updated + member * n * n, target + member * n * n
-    lanes, plane, last = tl.arange(0, 32), side * side, left + 32 >= n
+    lanes, plane, last = tl.arange(0, 32), padded * padded, left + 32 >= n
     columns = left + lanes
     rows = columns + 32 * (strip + 1)
     present = (rows < n)[:, None]
@@ -55,8 +55,8 @@ def factor_step(
     below = below * tl.where(first == 0, row_scales, 1.0)[:, None] * across[None, :]
 
     # The last step has no rows below, and repeats its own so as to stay inside the operands.
-    lefts = operands + member * 2 * plane + tl.where(last, columns, rows)[:, None] * side + lanes
-    rights = operands + member * 2 * plane + columns[:, None] * side + lanes
+    lefts = operands + member * 2 * plane + tl.where(last, columns, rows)[:, None] * padded + lanes
+    rights = operands + member * 2 * plane + columns[:, None] * padded + lanes
     for k in range(first, left, 32):
         high, low = tl.load(rights + k), tl.load(rights + k + plane)
         square -= split_product(high, low, high, low)
@@ -92,7 +92,7 @@ class TritonBlockedConfiguration(Configuration):
 def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
     """For any n, in panels of `width` columns, a multiple of 64."""
     batch, n = problem.batch, problem.n
-    aligned, side = problem.aligned and n % 4 == 0, -(-n // 32) * 32
+    aligned, padded = problem.aligned and n % 4 == 0, -(-n // 32) * 32
     floats, length = matrix_types(aligned)
     types = (floats, floats, floats, "*fp16:16", "*fp32:16", length, "i64:32", "i64:32", "i64:32", "i64")
     step = TritonKernel(factor_step, types, (), 1, 3, 16384)
@@ -102,11 +102,11 @@ def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
     for first in range(0, n, width):
         end = min(first + width, n)
         if first:
-            launches.append(update_launch(Update(batch, n, first, end, side, 2, operands, aligned), card))
+            launches.append(update_launch(Update(batch, n, first, end, padded, 2, operands, aligned), card))
         tensors = {"source": INPUT, "updated": OUTPUT if first else INPUT, "target": OUTPUT}
         for left in range(first, end, 32):
-            strips = max(1, (side - left) // 32 - 1)
-            sizes = {"n": n, "side": side, "first": first, "left": left, "strips": strips}
+            strips = max(1, (padded - left) // 32 - 1)
+            sizes = {"n": n, "padded": padded, "first": first, "left": left, "strips": strips}
             launches.append(step.launch(batch * strips, **tensors, operands=operands, corners=corners, **sizes))
-    workspace_bytes = operands.offset + 4 * batch * side * side + update_scratch_bytes(card)
+    workspace_bytes = operands.offset + 4 * batch * padded * padded + update_scratch_bytes(card)
     return Plan("triton/blocked", tuple(launches), (problem.matrices,), (problem.matrices,), workspace_bytes)

@@ -4,15 +4,21 @@ from dataclasses import replace
 
 from fastchol.engines.base import Options, Problem
 from fastchol.engines.configuration import Configuration, configure
-from fastchol.engines.cuda.cholesky.dataflow import dataflow_for, default_dataflow
+from fastchol.engines.cuda.cholesky.dataflow import Dataflow, dataflow_for, default_dataflow
 from fastchol.engines.panels import PanelsConfiguration, panels_plan
 from fastchol.engines.triton.blocked import TritonBlockedConfiguration, triton_blocked_plan
 from fastchol.engines.triton.registers import TritonRegistersConfiguration, triton_registers_plan
-from fastchol.engines.triton.update import has_wide_products, update_launch, update_scratch_bytes
-from fastchol.engines.triton.widths import triton_widths
+from fastchol.engines.triton.update import has_wide_products, update_launch, update_scratch_bytes, wide_tiling
+from fastchol.engines.widths import UpdateRates, fitted_widths
 from fastchol.runtime.plan import Card, Plan
 
 TRITON_PANELS_ABOVE = 8192
+
+
+def triton_rates(dataflow: Dataflow) -> UpdateRates:
+    """The update, for the choice of panel widths."""
+    tiling, deep_us = wide_tiling(dataflow.card, 1 if dataflow.fast else 2), 1.39 if dataflow.fast else 2.3
+    return UpdateRates(tiling.count, dataflow.card.multiprocessors, deep_us, tiling.columns / 21, narrowest=6)
 
 
 class TritonEngine:
@@ -47,6 +53,6 @@ class TritonEngine:
         if not isinstance(chosen, PanelsConfiguration):
             return triton_registers_plan(problem)
         dataflow = dataflow_for(problem, card, chosen)
-        widths = triton_widths(dataflow, chosen.width) if chosen.fitted else chosen.width
+        widths = fitted_widths(dataflow, chosen.width, triton_rates) if chosen.fitted else chosen.width
         plan = panels_plan("triton/panels", dataflow, widths, lambda update: update_launch(update, card))
         return replace(plan, workspace_bytes=plan.workspace_bytes + update_scratch_bytes(card))

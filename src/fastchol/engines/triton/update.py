@@ -48,7 +48,7 @@ def trapezoid_update(
     operands: tl.tensor,
     batch: tl.tensor,
     n: tl.tensor,
-    side: tl.tensor,
+    padded: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
     tiles: tl.tensor,
@@ -58,9 +58,9 @@ def trapezoid_update(
     DEPTH: tl.constexpr,
 ) -> None:
     """`tiles` is their number in one matrix. COLUMNS is a multiple of ROWS."""
-    batch, plane, first, tiles = batch.to(tl.int32), side.to(tl.int32), first.to(tl.int32), tiles.to(tl.int32)
-    lefts = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [side, 1], [ROWS, DEPTH])
-    rights = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [side, 1], [COLUMNS, DEPTH])
+    batch, plane, first, tiles = batch.to(tl.int32), padded.to(tl.int32), first.to(tl.int32), tiles.to(tl.int32)
+    lefts = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [padded, 1], [ROWS, DEPTH])
+    rights = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [padded, 1], [COLUMNS, DEPTH])
     across = (end.to(tl.int32) - first + COLUMNS - 1) // COLUMNS
     for ticket in range(tl.program_id(0), batch * tiles, tl.num_programs(0)):
         member, place = ticket // tiles, ticket % tiles
@@ -151,8 +151,8 @@ def update_scratch_bytes(card: Card) -> int:
 
 
 def update_launch(update: Update, card: Card) -> Launch:
-    """The launch for one update. Its `first` need only be a multiple of 64, and its `side` of 32."""
-    batch, n, parts, side = update.batch, update.n, update.parts, update.side
+    """The launch for one update. Its `first` need only be a multiple of 64, and its `padded` of 32."""
+    batch, n, parts, padded = update.batch, update.n, update.parts, update.padded
     tiling = _tiling_for(update, card)
     floats, length = matrix_types(update.aligned)
     kernel = TritonKernel(
@@ -166,6 +166,6 @@ def update_launch(update: Update, card: Card) -> Launch:
     )
     tiles = tiling.count(n - update.first, update.end - update.first)
     blocks = min(batch * tiles, min(card.shared_bytes // tiling.shared_bytes, _MOST_RESIDENT) * card.multiprocessors)
-    scratch = Address(Buffer.WORKSPACE, update.operands.offset + 2 * batch * parts * side * side)
-    sizes = {"batch": batch, "n": n, "side": side, "first": update.first, "end": update.end, "tiles": tiles}
+    scratch = Address(Buffer.WORKSPACE, update.operands.offset + 2 * batch * parts * padded * padded)
+    sizes = {"batch": batch, "n": n, "padded": padded, "first": update.first, "end": update.end, "tiles": tiles}
     return kernel.launch(blocks, scratch, source=INPUT, target=OUTPUT, operands=update.operands, **sizes)
