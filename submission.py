@@ -16,7 +16,9 @@ import json
 import math
 import os
 import re
+import shutil
 import struct
+import subprocess
 import tempfile
 import threading
 import warnings
@@ -2155,41 +2157,136 @@ struct Strip {
 
 
 # ======================================================================================================================
+# fastchol.runtime.settings
+#
+# The `FASTCHOL_*` variables. Nothing else reads the environment.
+# ======================================================================================================================
+
+@dataclass(frozen=True)
+class Settings:
+    """What the environment asks for. A variable that is empty counts as not set."""
+
+    precision: str  # FASTCHOL_PRECISION: the leaderboard entry's
+    engine: str | None  # FASTCHOL_ENGINE: use no other
+    routes: Path | None  # FASTCHOL_ROUTES: a table that goes before the shipped ones
+    portable: bool  # FASTCHOL_PORTABLE=1: keep a Hopper card to the routes that other cards take
+    cache_directory: Path | None  # FASTCHOL_CACHE_DIR, or one in the user's cache folder; None without a home
+    keep_directory: Path | None  # FASTCHOL_KEEP_DIR: compile with line info, and leave cubins and SASS here
+
+
+def _path_from(text: str | None) -> Path | None:
+    """None also where `~` stands for a home that does not exist."""
+    try:
+        return Path(text).expanduser() if text else None
+    except RuntimeError:
+        return None
+
+
+def read_settings() -> Settings:
+    """The variables as they are now. They are read when a plan is made or a kernel built, never in a warm call."""
+    get = os.environ.get
+    routes = get("FASTCHOL_ROUTES")
+    return Settings(
+        precision=get("FASTCHOL_PRECISION") or "fast",
+        engine=get("FASTCHOL_ENGINE", "").strip().lower() or None,
+        routes=(_path_from(routes) or Path(routes)) if routes else None,
+        portable=get("FASTCHOL_PORTABLE") == "1",
+        cache_directory=_path_from(get("FASTCHOL_CACHE_DIR") or f"{get('XDG_CACHE_HOME') or '~/.cache'}/fastchol"),
+        keep_directory=_path_from(get("FASTCHOL_KEEP_DIR")),
+    )
+
+
+# ======================================================================================================================
 # fastchol.runtime.compiler
 #
-# NVRTC, behind an on-disk cache. Needs no GPU.
+# The on-disk cache of every engine's cubins, and NVRTC behind it. Needs no GPU.
 # ======================================================================================================================
 
 class BuildError(RuntimeError):
     """A kernel could not be compiled. The message names the cause."""
 
 
-def cache_directory() -> Path:
-    """`FASTCHOL_CACHE_DIR`, or `fastchol` in the user's cache folder."""
-    if chosen := os.environ.get("FASTCHOL_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastchol"
+def installed_versions(*packages: str) -> str | None:
+    """Their releases, without importing them. None if the first, the compiler itself, is not installed."""
+    found = {}
+    for package in packages:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return repr(found) if packages[0] in found else None
 
 
-def cached_build(recipe: object, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns, kept on disk under the hash of `repr(recipe)`.
+def _digest_of(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
+
+
+def cached_build(recipe: object, build: Callable[[], bytes], compiler: object = None) -> bytes:
+    """What `build` returns, kept on disk under the hashes of `repr(recipe)` and of the `compiler`'s version.
+
+    Where the compiler is absent, its version is None, and the work of any version will do: so a cache can be carried to
+    a machine that lacks it.
 
     An entry is its payload's SHA-256, then the payload. It is renamed into place, so readers never see half of one. A
     damaged entry is rebuilt, and a folder that cannot be written only costs the time to build again.
     """
-    path = cache_directory() / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()}.bin"
+    if (folder := read_settings().cache_directory) is None:
+        return build()
+    path = folder / f"{_digest_of(recipe)}-{_digest_of(compiler)}.bin"
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
+        for entry in sorted(folder.glob(f"{_digest_of(recipe)}-*.bin")) if compiler is None else [path]:
+            stored = entry.read_bytes()
+            if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+                return stored[32:]
     payload = build()
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            draft = Path(scratch) / path.name
             draft.write_bytes(hashlib.sha256(payload).digest() + payload)
             draft.replace(path)
     return payload
+
+
+def cached_cubin(
+    entry: str,
+    recipe: object,
+    compiler: object,
+    build: Callable[[bool], bytes],
+    sources: Mapping[str, str] | None = None,
+) -> bytes:
+    """`cached_build` for a kernel. `build` is told whether to add line info.
+
+    With `FASTCHOL_KEEP_DIR` it does, and the cubin, its SASS and the sources are left in a folder there.
+    """
+    keep = read_settings().keep_directory
+    cubin = cached_build((recipe, bool(keep)), lambda: build(bool(keep)), compiler)
+    if keep:
+        folder = keep / f"{entry[:64]}-{_digest_of((recipe, compiler))[:8]}"
+        for name, text in (sources or {}).items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text, encoding="utf-8")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "kernel.cubin").write_bytes(cubin)
+        _disassemble(folder / "kernel.cubin")
+    return cubin
+
+
+def _disassemble(cubin: Path) -> None:
+    """With the CUDA toolkit's `nvdisasm`, or the one that comes with Triton."""
+    triton = importlib.util.find_spec("triton")
+    beside_triton = Path(triton.origin).parent / "backends/nvidia/bin" if triton and triton.origin else ""
+    if not (tool := shutil.which("nvdisasm") or shutil.which("nvdisasm", path=beside_triton)):
+        warnings.warn(f"{cubin} is kept without its SASS: nvdisasm is not on the PATH", stacklevel=2)
+        return
+    with cubin.with_suffix(".sass").open("wb") as listing:
+        subprocess.run([tool, "--print-code", "--print-line-info", cubin], stdout=listing, check=True)
+
+
+def nvrtc_version() -> tuple[int, int] | None:
+    """None if NVRTC cannot be loaded."""
+    try:
+        return _load_nvrtc()[1]
+    except BuildError:
+        return None
 
 
 def _load_nvrtc() -> tuple[Any, tuple[int, int]]:
@@ -2213,18 +2310,22 @@ class CudaKernel:
 
     def build(self, architecture: str) -> bytes:
         """The cubin, from the cache if it is there."""
-        recipe = (_load_nvrtc()[1], self, architecture, sorted(self.sources.items()))
-        return cached_build(recipe, lambda: self.compile_with_log(architecture)[0])
+
+        def compile_cubin(line_info: bool) -> bytes:
+            return self.compile_with_log(architecture, *["--generate-line-info"] * line_info)[0]
+
+        recipe = (self, architecture, sorted(self.sources.items()))
+        return cached_cubin(self.entry, recipe, nvrtc_version(), compile_cubin, self.sources)
 
     def compile_with_log(self, architecture: str, *extra_options: str) -> tuple[bytes, str]:
         """The cubin and the compiler's messages, without the cache."""
         nvrtc, _ = _load_nvrtc()
-        names = [name.encode() for name in self.sources]
-        texts = [text.encode() for text in self.sources.values()]
+        names = [name.encode() for name in self.sources if name != self.file]
+        texts = [text.encode() for name, text in self.sources.items() if name != self.file]
         defines = (f"-D{name}={value}" for name, value in self.defines)
         options = [o.encode() for o in (f"--gpu-architecture={architecture}", "--std=c++17", *defines, *extra_options)]
         source = self.sources[self.file].encode()
-        status, program = nvrtc.nvrtcCreateProgram(source, self.entry.encode(), len(names), texts, names)
+        status, program = nvrtc.nvrtcCreateProgram(source, self.file.encode(), len(names), texts, names)
         if status:
             raise BuildError(f"NVRTC refused {self.file}: {status.name}")
         try:
@@ -2651,7 +2752,15 @@ class CuteTracer:
         """What the DSL names the kernel that `compile` makes."""
         return f"kernel_cutlass_triangular_update_{'Int64' * words}_0"
 
-    def compile(self, body: Callable[..., None], words: int, threads: int, cluster: int, architecture: str) -> bytes:
+    def compile(
+        self,
+        body: Callable[..., None],
+        words: int,
+        threads: int,
+        cluster: int,
+        architecture: str,
+        line_info: bool = False,
+    ) -> bytes:
         """The cubin of a kernel that runs `body` on so many 64-bit arguments. Needs no GPU."""
         cute, ir = self.cute, self._ir
 
@@ -2668,7 +2777,10 @@ class CuteTracer:
 
         with _CUTE_LOCK, tempfile.TemporaryDirectory() as folder:
             try:
-                options = f"--gpu-arch {architecture} --keep-cubin --dump-dir '{folder}'"
+                options = (
+                    f"--gpu-arch {architecture} --keep-cubin --dump-dir '{folder}'"
+                    + " --generate-line-info" * line_info
+                )
                 compiled = cute.compile(cute.jit(preprocess=False)(launcher), options=options, no_jit_engine=True)
             except Exception as error:
                 raise BuildError(f"the CuTe DSL could not compile the update for {architecture}: {error}") from error
@@ -3294,12 +3406,13 @@ class CuteKernel:
             raise BuildError(f"the CuTe engine is for {' and '.join(CUTE_UPDATES)}, not {architecture}")
         update = CUTE_UPDATES[architecture]
 
-        def compile_update() -> bytes:
+        def compile_update(line_info: bool) -> bytes:
             dsl, tiling = CuteTracer(), CuteTiling(self.parts)
             body = update(dsl, tiling, self.aligned).trace
-            return dsl.compile(body, update.ARGUMENTS, tiling.THREADS, 2, architecture)
+            return dsl.compile(body, update.ARGUMENTS, tiling.THREADS, 2, architecture, line_info)
 
-        return cached_build((self, architecture, _cute_recipe(update)), compile_update)
+        recipe = (self, architecture, _cute_recipe(update))
+        return cached_cubin("cute_update", recipe, installed_versions("nvidia-cutlass-dsl"), compile_update)
 
 
 def cute_launch(update: Update, card: Card) -> Launch:
@@ -3580,6 +3693,7 @@ def dx_solve_kernel(layout: DxLayout, target: Any) -> Any:
 # Compiles the MathDx engine's kernels to cubins, behind the on-disk cache. Needs a CUDA driver, but no GPU.
 # ======================================================================================================================
 
+_DX_PACKAGES = ("nvmath-python", "numba-cuda", "nvidia-libmathdx-cu13", "nvidia-libmathdx-cu12", "nvidia-nvjitlink")
 _DX_KERNELS = {"block": dx_block_kernel, "update": dx_update_kernel, "solve": dx_solve_kernel}
 
 
@@ -3602,7 +3716,7 @@ def _dx_compiling_for(target: Any) -> Iterator[None]:
         yield
 
 
-def _dx_compile(name: str, layout: DxLayout, architecture: str) -> bytes:
+def _dx_compile(name: str, layout: DxLayout, architecture: str, line_info: bool) -> bytes:
     from cuda.core import Linker, LinkerOptions, ObjectCode
     from numba import cuda, types
     from nvmath.device import ComputeCapability
@@ -3621,13 +3735,16 @@ def _dx_compile(name: str, layout: DxLayout, architecture: str) -> bytes:
             abi="numba",
             abi_info={"abi_name": f"mathdx_{name}"},
             output="ltoir",
+            lineinfo=line_info,
             launch_bounds=layout.threads,
         )
     parts = [ObjectCode.from_ltoir(own)]
     for library in libraries:
         wrap = ObjectCode.from_fatbin if isinstance(library, cuda.Fatbin) else ObjectCode.from_ltoir
         parts.append(wrap(library.data))
-    linking = LinkerOptions(arch=architecture, link_time_optimization=True, optimize_unused_variables=True)
+    linking = LinkerOptions(
+        arch=architecture, link_time_optimization=True, optimize_unused_variables=True, lineinfo=line_info or None
+    )
     return bytes(Linker(*parts, options=linking).link("cubin").code)
 
 
@@ -3650,13 +3767,14 @@ class MathdxKernel:
         return f"mathdx_{self.name}"
 
     def build(self, architecture: str) -> bytes:
-        """The cubin. It stands alone, so its key names no compiler, and a cached one needs no import."""
+        """The cubin. The compilers are imported only if the cache lacks it."""
         recipe = (self, self.layout.stride, self.layout.operand_stride, architecture, _dx_source())
-        return cached_build(recipe, lambda: self._compile(architecture))
+        compilers = installed_versions(*_DX_PACKAGES)
+        return cached_cubin(self.entry, recipe, compilers, functools.partial(self._compile, architecture))
 
-    def _compile(self, architecture: str) -> bytes:
+    def _compile(self, architecture: str, line_info: bool = False) -> bytes:
         try:
-            return _dx_compile(self.name, self.layout, architecture)
+            return _dx_compile(self.name, self.layout, architecture, line_info)
         except ImportError as error:
             raise BuildError(f"the MathDx engine needs `pip install 'fastchol[mathdx]'`: {error}") from error
         except Exception as error:  # Numba, nvmath and cuda.core share no base class
@@ -3782,6 +3900,8 @@ tl: Any = SimpleNamespace(tensor="tensor", constexpr="constexpr", tuple="tuple")
 DESCRIPTOR_BYTES = 128
 DEVICE_FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
+_TRITON_LOCK = threading.Lock()  # its settings are global
+
 _DeviceFunction = TypeVar("_DeviceFunction", bound=Callable[..., Any])
 
 
@@ -3804,12 +3924,25 @@ def _load_triton() -> Any:
     return triton
 
 
-def triton_version() -> str:
+def triton_version() -> str | None:
     """The installed release. Triton is imported only if it came under another name, as in torch's nightly builds."""
-    try:
-        return importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        return str(_load_triton().__version__)
+    if importlib.util.find_spec("triton") is None:
+        return None
+    return installed_versions("triton") or str(_load_triton().__version__)
+
+
+@contextlib.contextmanager
+def _usable_triton_cache(triton: Any) -> Iterator[None]:
+    """Triton cannot compile without a cache of its own. Where that cannot be written, it gets a temporary one."""
+    with _TRITON_LOCK:
+        folder = Path(triton.knobs.cache.dir)  # it starts with "~" for a user with no home
+        existing = next(each for each in (folder, *folder.parents) if os.access(each, os.F_OK))
+        if not str(folder).startswith("~") and existing.is_dir() and os.access(existing, os.W_OK):
+            yield
+            return
+        with tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = scratch
+            yield
 
 
 @functools.cache
@@ -3860,8 +3993,9 @@ class TritonKernel:
     def build(self, architecture: str) -> bytes:
         """The cubin, from the cache if it is there. Triton is imported only if it is not."""
         settings = [value for name, value in vars(self).items() if name != "function"]
-        recipe = (triton_version(), architecture, self.entry, settings, _device_source())
-        return cached_build(recipe, lambda: bytes(self.compile(architecture).asm["cubin"]))
+        recipe = (architecture, self.entry, settings, _device_source())
+        # Triton's cubins always have line info.
+        return cached_cubin(self.entry, recipe, triton_version(), lambda _: self.compile(architecture).asm["cubin"])
 
     def compile(self, architecture: str) -> Any:
         """Triton's compiled kernel, with its PTX and metadata. Needs no GPU."""
@@ -3876,7 +4010,8 @@ class TritonKernel:
         target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
         what = f"{self.entry} {dict(self.constants)} for {architecture} with Triton {triton.__version__}"
         try:
-            compiled = triton.compile(source, target, {"num_warps": self.warps, "num_stages": self.stages})
+            with _usable_triton_cache(triton):
+                compiled = triton.compile(source, target, {"num_warps": self.warps, "num_stages": self.stages})
         except (triton.TritonError, RuntimeError, OSError) as error:
             raise BuildError(f"{what}: {error}") from error
         used = compiled.metadata
@@ -4344,46 +4479,6 @@ BUNDLED_TABLE: str | None = None
 
 
 # ======================================================================================================================
-# fastchol.runtime.settings
-#
-# The `FASTCHOL_*` variables. Nothing else reads the environment.
-# ======================================================================================================================
-
-@dataclass(frozen=True)
-class Settings:
-    """What the environment asks for. A variable that is empty counts as not set."""
-
-    precision: str  # FASTCHOL_PRECISION: the leaderboard entry's
-    engine: str | None  # FASTCHOL_ENGINE: use no other
-    routes: Path | None  # FASTCHOL_ROUTES: a table that goes before the shipped ones
-    portable: bool  # FASTCHOL_PORTABLE=1: keep a Hopper card to the routes that other cards take
-    cache_directory: Path | None  # FASTCHOL_CACHE_DIR, or one in the user's cache folder; None without a home
-    keep_directory: Path | None  # FASTCHOL_KEEP_DIR: compile with line info, and leave cubins and SASS here
-
-
-def _path_from(text: str | None) -> Path | None:
-    """None also where `~` stands for a home that does not exist."""
-    try:
-        return Path(text).expanduser() if text else None
-    except RuntimeError:
-        return None
-
-
-def read_settings() -> Settings:
-    """The variables as they are now. They are read when a plan is made or a kernel built, never in a warm call."""
-    get = os.environ.get
-    routes = get("FASTCHOL_ROUTES")
-    return Settings(
-        precision=get("FASTCHOL_PRECISION") or "fast",
-        engine=get("FASTCHOL_ENGINE", "").strip().lower() or None,
-        routes=(_path_from(routes) or Path(routes)) if routes else None,
-        portable=get("FASTCHOL_PORTABLE") == "1",
-        cache_directory=_path_from(get("FASTCHOL_CACHE_DIR") or f"{get('XDG_CACHE_HOME') or '~/.cache'}/fastchol"),
-        keep_directory=_path_from(get("FASTCHOL_KEEP_DIR")),
-    )
-
-
-# ======================================================================================================================
 # fastchol.dispatch
 #
 # From a problem and a card to a plan. It needs no GPU, compiles nothing and imports no compiler.
@@ -4527,6 +4622,19 @@ def choose_plan(problem: Problem, card: Card, routing: Routing | None = None) ->
 
 
 # ======================================================================================================================
+# fastchol.runtime.internals
+#
+# Every private name of torch that the runtime uses. Both skip Python code that would cost a small call dearly.
+# ======================================================================================================================
+
+# What torch.compile's own code allocates with: the caching allocator of the current GPU, without torch's dispatcher.
+allocate_strided: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+# `torch.cuda.current_device`, without its check that CUDA has started. A CPU build of torch has only the public name.
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+
+# ======================================================================================================================
 # fastchol.runtime.launch
 #
 # A launch, made ready for the driver.
@@ -4568,9 +4676,9 @@ class LaunchConfiguration(ctypes.Structure):
 
 
 class BoundStep:
-    """A launch with its argument words laid out. `function` is the address of its loaded kernel."""
+    """A launch with its argument words laid out. `function` is its loaded kernel, and `handle` its queue."""
 
-    def __init__(self, plan: Plan, step: Launch, function: int) -> None:
+    def __init__(self, plan: Plan, step: Launch, function: int, handle: int = 0) -> None:
         arguments, count = step.arguments.values(), len(step.arguments)
         self.step, self.function = step, function
         self.words = (ctypes.c_uint64 * count)(*map(argument_word, arguments))
@@ -4578,17 +4686,14 @@ class BoundStep:
         # A kernel that takes the words as one struct reads only the first of these pointers.
         self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.words) + 8 * i for i in range(count)))
         self.parameters = ctypes.addressof(self._pointers)
-        self._configuration = LaunchConfiguration((step.blocks, 1, 1), (step.threads, 1, 1), step.shared_bytes)
-        self._queue = 0
+        self._configuration = LaunchConfiguration((step.blocks, 1, 1), (step.threads, 1, 1), step.shared_bytes, handle)
         self._call = (*map(pointer_argument, (ctypes.addressof(self._configuration), function, self.parameters)), None)
 
-    def point_at(self, buffers: Buffers, queue: int = 0) -> tuple[Any, ...]:
-        """Fills in the addresses, and where the launch is queued. Returns the arguments of `cuLaunchKernelEx`."""
+    def point_at(self, buffers: Buffers) -> tuple[Any, ...]:
+        """Fills in the addresses. Returns the arguments of `cuLaunchKernelEx`."""
         words = self.words
         for index, buffer, offset in self._places:
             words[index] = buffers[buffer] + offset
-        if queue != self._queue:
-            self._configuration.queue = self._queue = queue
         return self._call
 
 
@@ -4602,7 +4707,7 @@ GRAPH_LIMIT = 256
 
 
 class GraphCache:
-    """The newest graphs of one GPU. It holds addresses, never tensors."""
+    """The newest graphs of one queue. It holds addresses, never tensors."""
 
     def __init__(self, driver: Any) -> None:
         self._driver = driver
@@ -4653,10 +4758,70 @@ class GraphCache:
 
 
 # ======================================================================================================================
+# fastchol.runtime.queues
+#
+# What calls share when they run in order on the GPU. Calls on different queues share nothing, so none waits.
+# ======================================================================================================================
+
+_LEAST_CONTROL_WORDS = 1 << 14
+
+
+class Queue:
+    """One of the driver's queues, in one context. `handle` is the driver's name for it, 0 for the context's default.
+
+    `lock` guards all the rest. It is held from filling in a plan's arguments to its last launch, since every driver
+    call releases the interpreter's lock, and two plans that took turns would mix up their control words.
+    """
+
+    def __init__(self, driver: Any, handle: int, reserve: Callable[[int], int], keeps_graphs: bool) -> None:
+        self.handle, self.lock, self.graphs = handle, threading.RLock(), GraphCache(driver)
+        self.argument = pointer_argument(handle) if handle else None  # the handle, as ctypes takes it
+        self.keeps_graphs = keeps_graphs
+        self._driver, self._reserve = driver, reserve
+        self.control_words = 0
+        self._reserved: list[int] = []  # the last is in use; work in flight may still need the others
+
+    def control(self, words: int) -> int:
+        """The address of at least so many words, which are zero when the next launch starts."""
+        if words > self.control_words:
+            words = max(words, 2 * self.control_words, _LEAST_CONTROL_WORDS)
+            self._reserved.append(self._reserve(4 * words))
+            self.control_words = words
+            driver_result(self.zero_control())
+        return self._reserved[-1]
+
+    def zero_control(self) -> tuple[Any, ...]:
+        """After the launches so far. Returns the driver's answer."""
+        return tuple(self._driver.cuMemsetD32Async(self._reserved[-1], 0, self.control_words, self.handle))
+
+    def release(self) -> None:
+        """Drops the graphs and the control words. If there are any words, it first waits for the current context."""
+        with self.lock:
+            self.graphs.clear()
+            if self._reserved:
+                driver_result(self._driver.cuCtxSynchronize())
+            self.control_words = 0
+            while self._reserved:
+                driver_result(self._driver.cuMemFree(self._reserved.pop()))
+
+
+# ======================================================================================================================
 # fastchol.runtime.device
 #
-# One GPU, as the CUDA driver sees it: its limits, its context and the kernels loaded into it.
+# One GPU, as the CUDA driver sees it: its limits, its contexts, their queues and the kernels loaded into it.
 # ======================================================================================================================
+
+_PRIMARY = -1  # in place of the id of the primary context, which is not worth a driver call
+_EMPTY_KERNEL = CudaKernel("nothing", "nothing", (), {"nothing": 'extern "C" __global__ void nothing() {}\n'})
+
+
+class _ThreadWord(threading.local):
+    """Room for an answer of the driver. Each thread has its own, so asking needs no lock."""
+
+    def __init__(self) -> None:
+        word = (ctypes.c_uint64 * 1)()
+        self.word_and_address = word, pointer_argument(ctypes.addressof(word))
+
 
 class Device:
     """Use `open_device`, which keeps one of these for each GPU."""
@@ -4668,17 +4833,13 @@ class Device:
             raise BuildError(f"the CUDA engine needs the cuda-bindings package: {error}") from error
         self.driver: Any = driver
         self.index, self.place = index, torch.device("cuda", index)
-        # Held while argument words are filled and launched, since the driver call releases the interpreter's lock.
-        self.lock = threading.RLock()
         driver_result(driver.cuInit(0))
         handle = driver_result(driver.cuDeviceGet(index))
         self.context = driver_result(driver.cuDevicePrimaryCtxRetain(handle))
         # The driver calls that every factorization makes go through ctypes, which has less to do than cuda-bindings.
         library = ctypes.CDLL("libcuda.so.1")
         self.launch_kernel, self.launch_graph = library.cuLaunchKernelEx, library.cuGraphLaunch
-        self._get_context, self._own_context = library.cuCtxGetCurrent, int(self.context)
-        self._found_context = (ctypes.c_uint64 * 1)()
-        self._found_context_at = pointer_argument(ctypes.addressof(self._found_context))
+        self._get_context, self._primary, self._answer = library.cuCtxGetCurrent, int(self.context), _ThreadWord()
 
         def attribute(name: str) -> int:
             which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -4689,18 +4850,56 @@ class Device:
             attribute("MULTIPROCESSOR_COUNT"),
             attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
-        self._functions: dict[Kernel, int] = {}
-        self._controls: dict[int, tuple[int, int, torch.Tensor]] = {}  # the size and the address of each
-        self.graphs = GraphCache(driver)
+        self._building: dict[Kernel, threading.Lock] = {}
+        self._functions: dict[Kernel, tuple[int, int]] = {}  # the address, and the shared memory that it may have
+        self._is_green: dict[int, bool] = {}  # by the id of a context, which unlike its address is never reused
+        self.queues: dict[tuple[int, int], Queue] = {}  # by the context's id and the queue's handle
 
-    def is_current(self) -> bool:
-        """Whether this is the thread's GPU, for the driver and for torch: they can differ. Needs the lock."""
-        self._get_context(self._found_context_at)
-        return bool(self._found_context[0] == self._own_context and torch._C._cuda_getDevice() == self.index)
+    def queue(self, handle: int) -> Queue | None:
+        """That queue of the thread's context, or None if the thread must first make this GPU `current`.
+
+        Torch's work goes to whichever context is the thread's. A green context is a share of the primary one's
+        multiprocessors, with its kernels and memory but a default queue of its own, so our work must stay in it too.
+        """
+        word, address = self._answer.word_and_address
+        self._get_context(address)
+        if current_gpu() != self.index:
+            return None
+        if word[0] == self._primary:
+            return self.queues.get((_PRIMARY, handle)) or self._new_queue(_PRIMARY, handle)
+        if (context := self._green_context_id(word[0])) is None:
+            return None
+        return self.queues.get((context, handle)) or self._new_queue(context, handle)
+
+    def _green_context_id(self, address: int) -> int | None:
+        """None for any other kind of context. The driver tells them apart: it refuses our kernels in all others."""
+        if not address:
+            return None
+        context = int(driver_result(self.driver.cuCtxGetId(address)))
+        if context not in self._is_green:
+            (refused,) = self.driver.cuLaunchKernel(self.function(_EMPTY_KERNEL, 0), 1, 1, 1, 1, 1, 1, 0, 0, 0, 0)
+            self._is_green[context] = not refused
+        return context if self._is_green[context] else None
+
+    def _new_queue(self, context: int, handle: int) -> Queue:
+        # A graph belongs to its context, and the owner of a green one may destroy it at any time.
+        made = Queue(self.driver, handle, self._reserve, keeps_graphs=context == _PRIMARY)
+        return self.queues.setdefault((context, handle), made)
+
+    def _reserve(self, size: int) -> int:
+        """Memory that outlives a call. Torch's allocator may be serving a graph's private pool, which forbids that."""
+        with self.current():
+            answer = self.driver.cuMemAlloc(size)
+            if answer[0] == self.driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                torch.cuda.empty_cache()
+                answer = self.driver.cuMemAlloc(size)
+            if answer[0] == self.driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes of control words.")
+            return int(driver_result(answer))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Makes it so for a while."""
+        """For a while, makes this torch's GPU, and its primary context the thread's: the two can differ."""
         with torch.cuda.device(self.index):
             driver_result(self.driver.cuCtxPushCurrent(self.context))
             try:
@@ -4713,30 +4912,28 @@ class Device:
         driver_result((self.driver.CUresult(status),))
 
     def function(self, kernel: Kernel, shared_bytes: int) -> int:
-        """The address of the loaded kernel, compiled on first use."""
-        with self.lock, self.current():
+        """The address of the loaded kernel, compiled on first use. Only threads that need the same kernel wait."""
+        driver = self.driver
+        with self._building.setdefault(kernel, threading.Lock()):
             if kernel not in self._functions:
-                driver = self.driver
-                module = driver_result(driver.cuModuleLoadData(kernel.build(self.card.architecture)))
-                function = driver_result(driver.cuModuleGetFunction(module, kernel.entry.encode()))
+                cubin = kernel.build(self.card.architecture)
+                with self.current():
+                    module = driver_result(driver.cuModuleLoadData(cubin))
+                    loaded = driver_result(driver.cuModuleGetFunction(module, kernel.entry.encode()))
+                self._functions[kernel] = int(loaded), 0
+            function, allowed = self._functions[kernel]
+            if shared_bytes > allowed:
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                driver_result(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-                self._functions[kernel] = int(function)
-            return self._functions[kernel]
-
-    def control(self, handle: int, words: int) -> int:
-        """The address of zeroed words for the calls that run in order on `handle`, and for no others."""
-        held = self._controls.get(handle)
-        if held is None or held[0] < words:
-            zeros = torch.zeros(max(words, 1 << 14), dtype=torch.int32, device=self.place)
-            held = self._controls[handle] = (len(zeros), zeros.data_ptr(), zeros)
-        return held[1]
+                with self.current():
+                    driver_result(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+                self._functions[kernel] = function, shared_bytes
+            return function
 
     def release(self) -> None:
         """Drops the graphs and the device memory kept between calls."""
-        with self.lock, self.current():
-            self.graphs.clear()
-            self._controls.clear()
+        with self.current():  # waiting for the primary context covers its green ones
+            for queue in list(self.queues.values()):
+                queue.release()
 
 
 _DEVICES: dict[int, Device] = {}
@@ -4763,21 +4960,19 @@ def opened_devices() -> list[Device]:
 
 Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes and strides, as plain tuples
 
-# What torch.compile's own code allocates with: the caching allocator of the current GPU, without torch's dispatcher.
-_allocate: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-
 
 class Executor:
     """A plan bound to one GPU. Inputs must have the plan's layouts.
 
-    `queue` is where the work goes, 0 being CUDA's default. `captured` says that the caller is recording it into a
-    graph of their own, which may then run at any time.
+    `handle` names the queue where the work goes, 0 being CUDA's default. `captured` says that the caller is recording
+    it into a graph of their own, which may then run at any time.
     """
 
     def __init__(self, device: Device, plan: Plan) -> None:
         self.device = device
         self.plan = plan
-        self._steps = tuple(BoundStep(plan, s, device.function(s.kernel, s.shared_bytes)) for s in plan.launches)
+        self._functions = [device.function(step.kernel, step.shared_bytes) for step in plan.launches]
+        self._steps: dict[Queue, tuple[BoundStep, ...]] = {}  # a queue's lock guards its own argument words
         self._graphed = len(plan.launches) > 1
         self._workspace = ((plan.workspace_bytes,), (1,), torch.uint8) if plan.workspace_bytes else None
         self._allocations: dict[tuple[int, ...] | None, list[Allocation]] = {}
@@ -4790,24 +4985,31 @@ class Executor:
         made = [(*each.sizes_and_strides(batch_shape), getattr(torch, each.dtype)) for each in self.plan.outputs]
         return self._allocations.setdefault(batch_shape, made)
 
+    def _bind(self, handle: int) -> tuple[BoundStep, ...]:
+        pairs = zip(self.plan.launches, self._functions, strict=True)
+        return tuple(BoundStep(self.plan, step, function, handle) for step, function in pairs)
+
     def produce(
-        self, sources: Sequence[int], batch_shape: tuple[int, ...] | None = None, queue: int = 0, captured: bool = False
+        self,
+        sources: Sequence[int],
+        batch_shape: tuple[int, ...] | None = None,
+        handle: int = 0,
+        captured: bool = False,
     ) -> list[torch.Tensor]:
         """Every output, for the inputs at the addresses `sources`, which the caller keeps alive."""
-        with self.device.lock:
-            if self.device.is_current():
-                outputs, addresses = [], [*sources]
-                for allocation in self._allocations.get(batch_shape) or self._outputs(batch_shape):
-                    outputs.append(output := _allocate(*allocation))
-                    addresses.append(output.data_ptr())
-                if self._workspace is None:
-                    self._launch((*addresses, 0), queue, captured)
-                else:
-                    workspace = _allocate(*self._workspace)
-                    self._launch((*addresses, workspace.data_ptr()), queue, captured)
-                return outputs
-        with self.device.current():
-            return self.produce(sources, batch_shape, queue, captured)
+        if (queue := self.device.queue(handle)) is None:
+            with self.device.current():
+                return self.produce(sources, batch_shape, handle, captured)
+        outputs, addresses = [], [*sources]
+        for allocation in self._allocations.get(batch_shape) or self._outputs(batch_shape):
+            outputs.append(output := allocate_strided(*allocation))
+            addresses.append(output.data_ptr())
+        if self._workspace is None:
+            self._launch((*addresses, 0), queue, captured)
+        else:
+            workspace = allocate_strided(*self._workspace)
+            self._launch((*addresses, workspace.data_ptr()), queue, captured)
+        return outputs
 
     def producer(self) -> Callable[[int], torch.Tensor]:
         """`produce` for one input and one output on CUDA's default queue, with a shorter path for a lone launch."""
@@ -4815,52 +5017,53 @@ class Executor:
         places = [(i, word) for i, word in enumerate(first.arguments.values()) if isinstance(word, Address)]
         if others or places != [(0, INPUT), (1, OUTPUT)]:
             return lambda source: self.produce((source,))[0]
-        bound = BoundStep(self.plan, first, self._steps[0].function)  # its own, so the queue stays the default
-        arguments, (allocation,) = bound.point_at((0, 0, 0, 0)), self._outputs(None)
-        index, lock, launch = self.device.index, self.device.lock, self.device.launch_kernel
-        current_index = torch._C._cuda_getDevice
+        (bound,), (allocation,) = self._bind(0), self._outputs(None)
+        arguments, lock = bound.point_at((0, 0, 0, 0)), threading.Lock()
+        index, launch = self.device.index, self.device.launch_kernel
 
         def produce(source: int) -> torch.Tensor:
-            if current_index() == index:
-                output, words = _allocate(*allocation), bound.words
+            if current_gpu() == index:
+                output, words = allocate_strided(*allocation), bound.words
                 with lock:
                     words[0], words[1] = source, output.data_ptr()
                     if not launch(*arguments):
                         return output
                 del output
-            # The driver refuses a kernel whose context is not the thread's. This sets it, or raises any other error.
+            # The driver refuses a kernel in a context that lacks it. This sets the context, or raises any other error.
             return self.produce((source,))[0]
 
         return produce
 
-    def run(self, *tensors: torch.Tensor | None, queue: int = 0, captured: bool = False) -> None:
+    def run(self, *tensors: torch.Tensor | None, handle: int = 0, captured: bool = False) -> None:
         """Launches the plan on memory that the caller provides: its inputs, its outputs, then its workspace or None."""
-        with self.device.lock:
-            if self.device.is_current():
-                self._launch(tuple(0 if tensor is None else tensor.data_ptr() for tensor in tensors), queue, captured)
-                return
-        with self.device.current():
-            self.run(*tensors, queue=queue, captured=captured)
+        if (queue := self.device.queue(handle)) is None:
+            with self.device.current():
+                return self.run(*tensors, handle=handle, captured=captured)
+        return self._launch(tuple(0 if tensor is None else tensor.data_ptr() for tensor in tensors), queue, captured)
 
-    def _launch(self, addresses: Buffers, queue: int, captured: bool) -> None:
+    def _launch(self, addresses: Buffers, queue: Queue, captured: bool) -> None:
         device, words, control_at = self.device, self.plan.control_words, 0
-        if words and captured:
-            control = torch.zeros(words, dtype=torch.int32, device=device.place)
-            control_at = control.data_ptr()
-        elif words:
-            control_at = device.control(queue, words)
-        buffers = (*addresses, control_at)
-        if self._graphed and not captured and (graph := device.graphs.find(self._steps, buffers)) is not None:
-            if status := device.launch_graph(graph, pointer_argument(queue) if queue else None):
-                device.fail(status)
-            return
-        try:
-            for bound in self._steps:
-                if status := device.launch_kernel(*bound.point_at(buffers, queue)):
+        steps = self._steps.get(queue) or self._steps.setdefault(queue, self._bind(queue.handle))
+        with queue.lock:
+            if words and captured:
+                control = torch.zeros(words, dtype=torch.int32, device=device.place)
+                control_at = control.data_ptr()
+            elif words:
+                control_at = queue.control(words)
+            buffers = (*addresses, control_at)
+            graphed = self._graphed and queue.keeps_graphs and not captured
+            if graphed and (graph := queue.graphs.find(steps, buffers)) is not None:
+                if status := device.launch_graph(graph, queue.argument):
                     device.fail(status)
-        except BaseException:
-            device.release()  # a plan cut short leaves its control words dirty
-            raise
+                return
+            try:
+                for bound in steps:
+                    if status := device.launch_kernel(*bound.point_at(buffers)):
+                        device.fail(status)
+            except BaseException:
+                if words and not captured:
+                    queue.zero_control()  # a plan cut short leaves them dirty
+                raise
 
 
 # ======================================================================================================================

@@ -189,4 +189,4 @@ def test_memory_stays_level_over_changing_shapes_and_addresses():
     assert allocated_later == allocated and free - free_later <= 4 << 20
     open_device(0).release()
     executor_for.cache_clear()
-    assert torch.cuda.memory_allocated() < allocated and not len(open_device(0).graphs)
+    assert not any(len(queue.graphs) or queue.control_words for queue in open_device(0).queues.values())

@@ -56,7 +56,7 @@ def hard_row(kernel: Kernel, batch: int, n: int) -> Row:
 
 def pointer_row(kernel: Kernel, batch: int, n: int) -> Row:
     """A round of new pointers costs at most 10% more than one of cached graphs."""
-    graphs = sys.modules["submission"].open_device(torch.cuda.current_device()).graphs
+    graphs = sys.modules["submission"].open_device(torch.cuda.current_device()).queue(0).graphs
     inputs = dense_inputs(batch, n)
     median_us(kernel, inputs, 1)
     sightings = []

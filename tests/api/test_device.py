@@ -1,5 +1,6 @@
 """What only a GPU shows of the API: routes, streams, threads, the caller's graphs, waiting and cached memory."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import fastchol
 from api_inputs import assert_near, definite
 from fastchol.core import executor_for
+from fastchol.leaderboard import custom_kernel
 from fastchol.runtime.device import open_device
 
 pytestmark = pytest.mark.gpu
@@ -97,6 +99,66 @@ def test_under_the_compilers_cuda_graphs():
         assert_right(compiled(inputs(300, seed)), 300, seed, "full")
 
 
+def test_inside_a_users_op_whose_memory_the_compiler_records():
+    @torch.library.custom_op("fastchol_test::factor", mutates_args=())
+    def factor(A: torch.Tensor) -> torch.Tensor:
+        return fastchol.cholesky_ex(A).L
+
+    factor.register_fake(torch.empty_like)
+    compiled = torch.compile(lambda A: factor(A), fullgraph=True, mode="reduce-overhead")
+    fastchol.release()
+    for seed in range(4):
+        A = definite(3, 256, device="cuda", seed=seed)
+        assert_near(compiled(A), torch.linalg.cholesky(A))
+
+
+@every_route
+@pytest.mark.parametrize("entry", [False, True])
+def test_in_a_green_context(n, precision, entry):
+    def factor(A):
+        return custom_kernel(A) if entry else fastchol.cholesky_ex(A, precision=precision).L
+
+    late, A = definite(3, n, device="cuda"), torch.zeros(3, n, n, device="cuda")
+    expected = factor(late)
+    green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    green.set_context()
+    try:
+        results = []
+        for _ in range(4):
+            A.zero_()
+            torch.cuda._sleep(5_000_000)  # on the primary context's stream the kernels would see zeros
+            results.append(factor(A.copy_(late)).clone())
+        torch.cuda.synchronize()
+    finally:
+        green.pop_context()
+    del green
+    assert all(torch.equal(result, expected) for result in [*results, factor(late)])
+    fastchol.release()
+
+
+@pytest.mark.alone
+def test_a_full_stream_holds_up_no_other():
+    A = inputs(300)
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            fastchol.cholesky_ex(A)
+    torch.cuda.synchronize()
+
+    def flood():
+        with torch.cuda.stream(streams[0]):
+            torch.cuda._sleep(2_000_000_000)  # a second
+            for _ in range(1500):
+                fastchol.cholesky_ex(A)
+
+    with ThreadPoolExecutor(1) as pool, torch.cuda.stream(streams[1]):
+        flooding = pool.submit(flood)
+        time.sleep(0.3)
+        began = time.perf_counter()
+        fastchol.cholesky_ex(A)
+        assert time.perf_counter() - began < 0.2 and not flooding.done()
+
+
 @every_route
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_cholesky_ex_does_not_wait(n, precision, requires_grad):
@@ -128,10 +190,12 @@ def test_release_gives_back_all_memory():
     before = torch.cuda.memory_allocated()
     for _ in range(4):
         fastchol.cholesky_ex(A, precision="fast")
-    assert torch.cuda.memory_allocated() > before
+    queue = open_device(0).queue(0)
+    control_at, driver = queue.control(1), open_device(0).driver
+    assert torch.cuda.memory_allocated() == before and not driver.cuMemGetAddressRange(control_at)[0]
     fastchol.release()
-    assert torch.cuda.memory_allocated() == before
-    assert len(open_device(0).graphs) == executor_for.cache_info().currsize == 0
+    assert driver.cuMemGetAddressRange(control_at)[0]  # the driver no longer knows the address
+    assert len(queue.graphs) == executor_for.cache_info().currsize == 0
     assert_right(fastchol.cholesky_ex(A, precision="fast"), 2048, 0, "fast")
 
 

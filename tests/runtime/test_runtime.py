@@ -1,78 +1,18 @@
-"""The compile cache, the graph cache and the short launch path, which need no GPU to go wrong."""
+"""The graph cache and the short launch path, which need no GPU to go wrong."""
 
 import ctypes
 import itertools
-import os
-import subprocess
-import sys
-import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fastchol.runtime import executor
-from fastchol.runtime.compiler import BuildError, CudaKernel, cached_build
 from fastchol.runtime.graphs import GRAPH_LIMIT, GraphCache
 from fastchol.runtime.launch import BoundStep
 from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Launch, Layout, Plan
 
 FOUR = (Layout(4, (), "float32"),)
-
-
-def kernel_of(body):
-    return CudaKernel("f", "f.cu", (), {"f.cu": f'extern "C" __global__ void f(int* p) {{ {body} }}'})
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("FASTCHOL_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-def test_a_build_is_kept_under_its_recipe(cache):
-    assert cached_build("a", lambda: b"first") == b"first"
-    assert cached_build("a", lambda: b"second") == b"first"
-    assert cached_build("b", lambda: b"second") == b"second"
-
-
-def test_source_and_architecture_are_part_of_the_recipe(cache):
-    builds = [
-        kernel_of("*p = 1;").build("sm_80"),
-        kernel_of("*p = 2;").build("sm_80"),
-        kernel_of("*p = 1;").build("sm_90a"),
-    ]
-    assert len(set(builds)) == 3
-
-
-@pytest.mark.parametrize("damage", [lambda old: b"", lambda old: old[:-1], lambda old: old[:-1] + b"!"])
-def test_a_damaged_entry_is_rebuilt(cache, damage):
-    cached_build("a", lambda: b"payload")
-    (entry,) = cache.iterdir()
-    entry.write_bytes(damage(entry.read_bytes()))
-    assert cached_build("a", lambda: b"again") == b"again"
-    assert cached_build("a", lambda: b"never") == b"again"
-
-
-def test_a_cache_that_cannot_be_written_is_survived(cache):
-    cache.write_text("a file in the folder's place, which stops root too")
-    assert kernel_of("*p = 1;").build("sm_80").startswith(b"\x7fELF")
-
-
-def test_processes_that_build_at_once_leave_one_whole_entry(cache):
-    script = (
-        "import time; from fastchol.runtime.compiler import cached_build\n"
-        "for i in range(50): assert cached_build(i, lambda: time.sleep(0.01) or bytes(200_000)) == bytes(200_000)"
-    )
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    processes = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(2)]
-    assert [process.wait(120) for process in processes] == [0, 0]
-    assert [entry.stat().st_size for entry in cache.iterdir()] == [200_032] * 50
-
-
-def test_a_failed_build_names_its_cause(cache):
-    with pytest.raises(BuildError, match=r"(?s)f\.cu.*sm_90a.*no_such_name"):
-        kernel_of("no_such_name();").build("sm_90a")
 
 
 class RecordingDriver:
@@ -134,10 +74,10 @@ def test_the_short_path_launches_or_hands_over(monkeypatch, current, status, thi
         launched.append([words[i][0] for i in range(3)])
         return status
 
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current, raising=False)
-    monkeypatch.setattr(executor, "_allocate", lambda sizes, strides, dtype: torch.empty(sizes, dtype=dtype))
+    monkeypatch.setattr(executor, "current_gpu", lambda: current)
+    monkeypatch.setattr(executor, "allocate_strided", lambda sizes, strides, dtype: torch.empty(sizes, dtype=dtype))
     monkeypatch.setattr(executor.Executor, "produce", lambda self, sources: sources)
-    device = SimpleNamespace(index=0, lock=threading.RLock(), launch_kernel=launch, function=lambda *_: 1)
+    device = SimpleNamespace(index=0, launch_kernel=launch, function=lambda *_: 1)
     plan = Plan("one", (Launch(None, 1, 32, 0, {"input": INPUT, "output": OUTPUT, "third": third}),), FOUR, FOUR)
     produce = executor.Executor(device, plan).producer()
     first, second = produce(100), produce(200)

@@ -59,7 +59,7 @@ def run(
     if not into:
         return executor.produce(sources, batch_shape, handle, captured)
     workspace = inputs[0].new_empty(executor.plan.workspace_bytes, dtype=torch.uint8)
-    executor.run(*inputs, *into, workspace, queue=handle, captured=captured)
+    executor.run(*inputs, *into, workspace, handle=handle, captured=captured)
     return into
 
 

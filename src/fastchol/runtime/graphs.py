@@ -9,7 +9,7 @@ GRAPH_LIMIT = 256
 
 
 class GraphCache:
-    """The newest graphs of one GPU. It holds addresses, never tensors."""
+    """The newest graphs of one queue. It holds addresses, never tensors."""
 
     def __init__(self, driver: Any) -> None:
         self._driver = driver

@@ -42,9 +42,9 @@ class LaunchConfiguration(ctypes.Structure):
 
 
 class BoundStep:
-    """A launch with its argument words laid out. `function` is the address of its loaded kernel."""
+    """A launch with its argument words laid out. `function` is its loaded kernel, and `handle` its queue."""
 
-    def __init__(self, plan: Plan, step: Launch, function: int) -> None:
+    def __init__(self, plan: Plan, step: Launch, function: int, handle: int = 0) -> None:
         arguments, count = step.arguments.values(), len(step.arguments)
         self.step, self.function = step, function
         self.words = (ctypes.c_uint64 * count)(*map(argument_word, arguments))
@@ -52,15 +52,12 @@ class BoundStep:
         # A kernel that takes the words as one struct reads only the first of these pointers.
         self._pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.words) + 8 * i for i in range(count)))
         self.parameters = ctypes.addressof(self._pointers)
-        self._configuration = LaunchConfiguration((step.blocks, 1, 1), (step.threads, 1, 1), step.shared_bytes)
-        self._queue = 0
+        self._configuration = LaunchConfiguration((step.blocks, 1, 1), (step.threads, 1, 1), step.shared_bytes, handle)
         self._call = (*map(pointer_argument, (ctypes.addressof(self._configuration), function, self.parameters)), None)
 
-    def point_at(self, buffers: Buffers, queue: int = 0) -> tuple[Any, ...]:
-        """Fills in the addresses, and where the launch is queued. Returns the arguments of `cuLaunchKernelEx`."""
+    def point_at(self, buffers: Buffers) -> tuple[Any, ...]:
+        """Fills in the addresses. Returns the arguments of `cuLaunchKernelEx`."""
         words = self.words
         for index, buffer, offset in self._places:
             words[index] = buffers[buffer] + offset
-        if queue != self._queue:
-            self._configuration.queue = self._queue = queue
         return self._call

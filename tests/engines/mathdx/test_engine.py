@@ -132,7 +132,7 @@ def test_the_first_bad_diagonal_entry_is_the_failed_pivot(dtype, family, n):
 @pytest.mark.gpu
 def test_a_replayed_graph_follows_its_input():
     factorize, data = executor("float32", "tiled", 3, 300), dense(3, 300, device="cuda")
-    output, graphs = torch.empty_like(data), open_device(0).graphs
+    output, graphs = torch.empty_like(data), open_device(0).queue(0).graphs
     graphs.clear()
     for seed in range(4):
         factorize.run(data.copy_(dense(3, 300, seed, "cuda")), output, None)

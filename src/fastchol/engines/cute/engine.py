@@ -14,7 +14,7 @@ from fastchol.engines.cute.tracer import CuteTracer
 from fastchol.engines.cute.update import CuteUpdate
 from fastchol.engines.panels import PanelsConfiguration, Update, panels_plan
 from fastchol.engines.widths import UpdateRates, fitted_widths
-from fastchol.runtime.compiler import BuildError, cached_build
+from fastchol.runtime.compiler import BuildError, cached_cubin, installed_versions
 from fastchol.runtime.plan import INPUT, OUTPUT, Card, Launch, Plan
 
 CUTE_FITTED_FROM = 8192
@@ -53,12 +53,13 @@ class CuteKernel:
             raise BuildError(f"the CuTe engine is for {' and '.join(CUTE_UPDATES)}, not {architecture}")
         update = CUTE_UPDATES[architecture]
 
-        def compile_update() -> bytes:
+        def compile_update(line_info: bool) -> bytes:
             dsl, tiling = CuteTracer(), CuteTiling(self.parts)
             body = update(dsl, tiling, self.aligned).trace
-            return dsl.compile(body, update.ARGUMENTS, tiling.THREADS, 2, architecture)
+            return dsl.compile(body, update.ARGUMENTS, tiling.THREADS, 2, architecture, line_info)
 
-        return cached_build((self, architecture, _cute_recipe(update)), compile_update)
+        recipe = (self, architecture, _cute_recipe(update))
+        return cached_cubin("cute_update", recipe, installed_versions("nvidia-cutlass-dsl"), compile_update)
 
 
 def cute_launch(update: Update, card: Card) -> Launch:

@@ -65,7 +65,15 @@ class CuteTracer:
         """What the DSL names the kernel that `compile` makes."""
         return f"kernel_cutlass_triangular_update_{'Int64' * words}_0"
 
-    def compile(self, body: Callable[..., None], words: int, threads: int, cluster: int, architecture: str) -> bytes:
+    def compile(
+        self,
+        body: Callable[..., None],
+        words: int,
+        threads: int,
+        cluster: int,
+        architecture: str,
+        line_info: bool = False,
+    ) -> bytes:
         """The cubin of a kernel that runs `body` on so many 64-bit arguments. Needs no GPU."""
         cute, ir = self.cute, self._ir
 
@@ -82,7 +90,10 @@ class CuteTracer:
 
         with _CUTE_LOCK, tempfile.TemporaryDirectory() as folder:
             try:
-                options = f"--gpu-arch {architecture} --keep-cubin --dump-dir '{folder}'"
+                options = (
+                    f"--gpu-arch {architecture} --keep-cubin --dump-dir '{folder}'"
+                    + " --generate-line-info" * line_info
+                )
                 compiled = cute.compile(cute.jit(preprocess=False)(launcher), options=options, no_jit_engine=True)
             except Exception as error:
                 raise BuildError(f"the CuTe DSL could not compile the update for {architecture}: {error}") from error

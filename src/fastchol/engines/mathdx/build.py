@@ -17,8 +17,9 @@ from fastchol.engines.mathdx.kernels import (
     dx_tile_storer,
     dx_update_kernel,
 )
-from fastchol.runtime.compiler import BuildError, cached_build
+from fastchol.runtime.compiler import BuildError, cached_cubin, installed_versions
 
+_DX_PACKAGES = ("nvmath-python", "numba-cuda", "nvidia-libmathdx-cu13", "nvidia-libmathdx-cu12", "nvidia-nvjitlink")
 _DX_KERNELS = {"block": dx_block_kernel, "update": dx_update_kernel, "solve": dx_solve_kernel}
 
 
@@ -41,7 +42,7 @@ def _dx_compiling_for(target: Any) -> Iterator[None]:
         yield
 
 
-def _dx_compile(name: str, layout: DxLayout, architecture: str) -> bytes:
+def _dx_compile(name: str, layout: DxLayout, architecture: str, line_info: bool) -> bytes:
     from cuda.core import Linker, LinkerOptions, ObjectCode
     from numba import cuda, types
     from nvmath.device import ComputeCapability
@@ -60,13 +61,16 @@ def _dx_compile(name: str, layout: DxLayout, architecture: str) -> bytes:
             abi="numba",
             abi_info={"abi_name": f"mathdx_{name}"},
             output="ltoir",
+            lineinfo=line_info,
             launch_bounds=layout.threads,
         )
     parts = [ObjectCode.from_ltoir(own)]
     for library in libraries:
         wrap = ObjectCode.from_fatbin if isinstance(library, cuda.Fatbin) else ObjectCode.from_ltoir
         parts.append(wrap(library.data))
-    linking = LinkerOptions(arch=architecture, link_time_optimization=True, optimize_unused_variables=True)
+    linking = LinkerOptions(
+        arch=architecture, link_time_optimization=True, optimize_unused_variables=True, lineinfo=line_info or None
+    )
     return bytes(Linker(*parts, options=linking).link("cubin").code)
 
 
@@ -89,13 +93,14 @@ class MathdxKernel:
         return f"mathdx_{self.name}"
 
     def build(self, architecture: str) -> bytes:
-        """The cubin. It stands alone, so its key names no compiler, and a cached one needs no import."""
+        """The cubin. The compilers are imported only if the cache lacks it."""
         recipe = (self, self.layout.stride, self.layout.operand_stride, architecture, _dx_source())
-        return cached_build(recipe, lambda: self._compile(architecture))
+        compilers = installed_versions(*_DX_PACKAGES)
+        return cached_cubin(self.entry, recipe, compilers, functools.partial(self._compile, architecture))
 
-    def _compile(self, architecture: str) -> bytes:
+    def _compile(self, architecture: str, line_info: bool = False) -> bytes:
         try:
-            return _dx_compile(self.name, self.layout, architecture)
+            return _dx_compile(self.name, self.layout, architecture, line_info)
         except ImportError as error:
             raise BuildError(f"the MathDx engine needs `pip install 'fastchol[mathdx]'`: {error}") from error
         except Exception as error:  # Numba, nvmath and cuda.core share no base class

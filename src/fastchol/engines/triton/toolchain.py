@@ -3,16 +3,21 @@
 Kernels are plain functions written against the `tl` below, so that importing them does not import Triton.
 """
 
+import contextlib
 import functools
 import hashlib
-import importlib.metadata
+import importlib.util
 import inspect
-from collections.abc import Callable
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from fastchol.runtime.compiler import BuildError, cached_build
+from fastchol.runtime.compiler import BuildError, cached_cubin, installed_versions
 from fastchol.runtime.plan import Argument, Launch
 
 # Enough of `triton.language` for annotations. The compiler sees the real module in its place.
@@ -20,6 +25,8 @@ tl: Any = SimpleNamespace(tensor="tensor", constexpr="constexpr", tuple="tuple")
 
 DESCRIPTOR_BYTES = 128
 DEVICE_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+_TRITON_LOCK = threading.Lock()  # its settings are global
 
 _DeviceFunction = TypeVar("_DeviceFunction", bound=Callable[..., Any])
 
@@ -43,12 +50,25 @@ def _load_triton() -> Any:
     return triton
 
 
-def triton_version() -> str:
+def triton_version() -> str | None:
     """The installed release. Triton is imported only if it came under another name, as in torch's nightly builds."""
-    try:
-        return importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        return str(_load_triton().__version__)
+    if importlib.util.find_spec("triton") is None:
+        return None
+    return installed_versions("triton") or str(_load_triton().__version__)
+
+
+@contextlib.contextmanager
+def _usable_triton_cache(triton: Any) -> Iterator[None]:
+    """Triton cannot compile without a cache of its own. Where that cannot be written, it gets a temporary one."""
+    with _TRITON_LOCK:
+        folder = Path(triton.knobs.cache.dir)  # it starts with "~" for a user with no home
+        existing = next(each for each in (folder, *folder.parents) if os.access(each, os.F_OK))
+        if not str(folder).startswith("~") and existing.is_dir() and os.access(existing, os.W_OK):
+            yield
+            return
+        with tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = scratch
+            yield
 
 
 @functools.cache
@@ -99,8 +119,9 @@ class TritonKernel:
     def build(self, architecture: str) -> bytes:
         """The cubin, from the cache if it is there. Triton is imported only if it is not."""
         settings = [value for name, value in vars(self).items() if name != "function"]
-        recipe = (triton_version(), architecture, self.entry, settings, _device_source())
-        return cached_build(recipe, lambda: bytes(self.compile(architecture).asm["cubin"]))
+        recipe = (architecture, self.entry, settings, _device_source())
+        # Triton's cubins always have line info.
+        return cached_cubin(self.entry, recipe, triton_version(), lambda _: self.compile(architecture).asm["cubin"])
 
     def compile(self, architecture: str) -> Any:
         """Triton's compiled kernel, with its PTX and metadata. Needs no GPU."""
@@ -115,7 +136,8 @@ class TritonKernel:
         target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
         what = f"{self.entry} {dict(self.constants)} for {architecture} with Triton {triton.__version__}"
         try:
-            compiled = triton.compile(source, target, {"num_warps": self.warps, "num_stages": self.stages})
+            with _usable_triton_cache(triton):
+                compiled = triton.compile(source, target, {"num_warps": self.warps, "num_stages": self.stages})
         except (triton.TritonError, RuntimeError, OSError) as error:
             raise BuildError(f"{what}: {error}") from error
         used = compiled.metadata
