@@ -54,6 +54,7 @@ def use_emulator(monkeypatch):
         return SimpleNamespace(plan=plan, produce=produce)
 
     monkeypatch.setattr(engines, "reason_against", lambda A: None if A.dtype == torch.float32 else "not emulated")
+    monkeypatch.setattr(engines, "open_device", lambda index: SimpleNamespace(card=H100))
     monkeypatch.setattr(engines, "plan_for", plan_for)
     monkeypatch.setattr(engines, "executor_for", executor_for)
     monkeypatch.setattr(engines, "current_stream_handle", lambda index: 0)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastchol.api import engines
 from fastchol.api.arguments import check_out, check_square_matrices, check_type, write_out
+from fastchol.api.cholesky_backward import gradient_of_input, tangent_of_factor
 from fastchol.api.internals import raise_on_failure
 from fastchol.api.operation import Operation, Tensors, is_distributed
 from fastchol.core import check_precision
@@ -137,18 +138,10 @@ def amended_on_host(factor: Tensor, info: Tensor) -> Tensor:
     return order.where((order <= factor.shape[-1]) & ((info == 0) | (order < info)), info)
 
 
-def _widened(matrices: Tensor) -> Tensor:
-    """Double precision where products would be TF32. Torch's formulas turn TF32 off, by a switch that Python lacks."""
-    if matrices.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return matrices.to(torch.promote_types(matrices.dtype, torch.float64))
-    return matrices
-
-
 class Factorization(Operation):
     """The factors and `info`. With a `caller`, it also raises in that name for a failed matrix.
 
-    The derivatives follow torch's convention that the input varies over Hermitian matrices. With Φ for the lower
-    triangle with its diagonal halved, A = LLᴴ gives dL = L Φ(L⁻¹ dA L⁻ᴴ).
+    The derivatives follow torch's convention that the input varies over Hermitian matrices.
     """
 
     def check(self, A: Tensor, upper: bool, precision: str, caller: str = "") -> None:
@@ -177,18 +170,10 @@ class Factorization(Operation):
         return results[:1]
 
     def gradients(self, saved: Tensors, incoming: Tensors, needed: Sequence[bool], upper: bool, *_: Any) -> Tensors:
-        lower, gradient = (_widened(each.mH if upper else each) for each in (saved[0], incoming[0]))
-        inner = (lower.mH @ gradient).tril()
-        inner = torch.linalg.solve_triangular(lower.mH, 0.5 * (inner + inner.tril(-1).mH), upper=True)
-        result = torch.linalg.solve_triangular(lower, inner, upper=False, left=False)
-        return (result.to(saved[0].dtype).contiguous(),)  # torch 2.11 gathers an uneven DTensor to change its layout
+        return (gradient_of_input(saved[0], incoming[0], upper),)
 
     def tangents(self, saved: Tensors, incoming: Tensors, upper: bool, *_: Any) -> tuple[Tensor, None]:
-        lower, tangent = (_widened(each.mH if upper else each) for each in (saved[0], incoming[0]))
-        inner = torch.linalg.solve_triangular(lower, tangent, upper=False)
-        inner = torch.linalg.solve_triangular(lower.mH, inner, upper=True, left=False)
-        change = (lower @ (0.5 * (inner.tril() + inner.tril(-1)))).to(saved[0].dtype)
-        return change.mH if upper else change, None
+        return tangent_of_factor(saved[0], incoming[0], upper), None
 
 
 UNCHECKED = Factorization("cholesky_ex(Tensor A, bool upper, str precision) -> (Tensor, Tensor)")

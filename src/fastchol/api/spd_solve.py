@@ -1,0 +1,91 @@
+"""`spd_solve`, and its custom op."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastchol.api import engines, substitution
+from fastchol.api.arguments import check_square_matrices, check_type
+from fastchol.api.cholesky import UNCHECKED
+from fastchol.api.cholesky_solve import CHOLESKY_SOLVE
+from fastchol.api.failures import can_wait_for, spoiled
+from fastchol.api.formulas import plus_adjoint, product
+from fastchol.api.internals import raise_on_failure
+from fastchol.api.operation import Operation, Tensors
+from fastchol.engines.cuda.solve.flags import SolveFlags
+
+
+def spd_solve(A: Tensor, B: Tensor) -> Tensor:
+    """X with AX = B for positive definite matrices A. Waits for the GPU, unless a CUDA graph is being captured.
+
+    Args:
+        A: matrices of shape `(*, n, n)`. Only the lower triangles are read.
+        B: right-hand sides of shape `(*, n, k)` and of A's dtype, whose batch broadcasts with A's.
+
+    Raises:
+        torch.linalg.LinAlgError: a matrix is not positive definite. In a graph, its solution is NaN instead.
+    """
+    SPD_SOLVE.check(A, B, True)
+    return SPD_SOLVE(A, B, True)[0]
+
+
+def is_one_launch(A: Tensor, B: Tensor) -> bool:
+    """Whether one kernel factors and solves. A matrix that several of B's share is better factored once."""
+    return A.shape[:-2] == B.shape[:-2] and not substitution.reason_for_torch("spd_solve", A, B)
+
+
+def _solution_and_info(A: Tensor, B: Tensor) -> Sequence[Tensor]:
+    if not is_one_launch(A, B):
+        factor, info = UNCHECKED.compute(A, False, "full")
+        return CHOLESKY_SOLVE.compute(B, factor, False)[0], info
+    (A, column_major), (B, sides_column_major) = substitution.dense(A), substitution.dense(B)
+    flags = SolveFlags(upper=column_major, sides_column_major=sides_column_major, result_column_major=True)
+    return engines.run("spd_solve", (A, B), A.shape[:-2], "full", B.shape[-1], flags)
+
+
+class DefiniteSolve(Operation):
+    """AX = B gives A·dX = dB − dA·X, where dA is Hermitian, as for `cholesky`.
+
+    The derivatives factor A again. That is half the work of a backward pass through the factor, and keeps none.
+    """
+
+    def check(self, A: Tensor, B: Tensor, checked: bool) -> None:
+        check_type("A", A, Tensor)
+        check_type("B", B, Tensor)
+        check_square_matrices(A, "spd_solve")
+        substitution.check_sides(A, B, "spd_solve")
+
+    def compute(self, A: Tensor, B: Tensor, checked: bool) -> Tensors:
+        substitution.check_same_dtype(A, B)
+        solution, info = _solution_and_info(A, B)
+        if checked and can_wait_for(info):
+            raise_on_failure(info, "spd_solve")
+        elif checked:
+            spoiled(solution, info)
+        return (solution,)
+
+    def empty(self, A: Tensor, B: Tensor, checked: bool) -> Tensors:
+        substitution.check_same_dtype(A, B)
+        return (substitution.empty_solution(A, B),)
+
+    def is_row_major(self, *arguments: Any) -> bool:
+        return False
+
+    def saved(self, inputs: Tensors, results: Tensors) -> Tensors:
+        return inputs[0], results[0]
+
+    def gradients(
+        self, saved: Tensors, incoming: Tensors, needed: Sequence[bool], checked: bool
+    ) -> tuple[Tensor | None, Tensor]:
+        A, X = saved
+        (of_B,) = self(A, incoming[0], False)
+        return plus_adjoint(product(-0.5 * of_B, X.mH)) if needed[0] else None, of_B
+
+    def tangents(self, saved: Tensors, incoming: Tensors, checked: bool) -> Tensors:
+        A, X = saved
+        return self(A, incoming[1] - product(incoming[0], X), False)
+
+
+SPD_SOLVE = DefiniteSolve("spd_solve(Tensor A, Tensor B, bool checked) -> Tensor", torch.Tag.cudagraph_unsafe)
