@@ -30,7 +30,7 @@ def assert_right(result, n, seed, precision):
 
 def test_explain_matches_who_does_the_work(monkeypatch):
     calls, real = [], torch.linalg.cholesky_ex
-    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda A, **options: calls.append(A) or real(A, **options))
+    monkeypatch.setattr("fastchol.api.cholesky.torch_cholesky_ex", lambda A, upper: calls.append(A) or real(A))
     for dtype, n, owners in [
         (torch.float32, 0, {"fastchol"}),
         (torch.float32, 32, {"fastchol"}),

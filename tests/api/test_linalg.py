@@ -212,6 +212,22 @@ def test_bad_arguments():
         fastchol.cholesky(torch.eye(2), upper="U")
 
 
+@pytest.mark.parametrize("name", ["cholesky", "cholesky_ex"])
+def test_takes_what_torch_takes(name, monkeypatch):
+    class Operator:
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return function, args, kwargs
+
+    ours, theirs, A, operator = getattr(fastchol, name), getattr(torch.linalg, name), definite(3), Operator()
+    torch.testing.assert_close([ours(input=A), ours(A=A)], [theirs(input=A)] * 2)
+    assert ours(input=operator, upper=True, precision="fast") == (theirs, (operator,), {"upper": True})
+    with pytest.raises(TypeError, match="input"):
+        ours(A, input=A)
+    monkeypatch.setattr(torch.linalg, name, ours)
+    torch.testing.assert_close(ours(A), theirs(A))
+
+
 def test_explain_says_why_torch_is_used():
     assert fastchol.explain(torch.eye(2)) == "torch: the tensor is on cpu"
 

@@ -123,6 +123,14 @@ class TestOnEachDevice:
         with torch.inference_mode():
             assert torch.equal(fastchol.cholesky_ex(A.clone()).L, expected)
 
+    def test_gradients_and_a_default_device_skip_the_op(self, device, monkeypatch):
+        monkeypatch.setattr(UNCHECKED, "op", None)
+        A = definite(5, device=device).requires_grad_()
+        with torch.device("meta"):
+            factor = fastchol.cholesky_ex(A).L
+            assert torch.empty(1).is_meta
+        assert_near(*torch.autograd.grad(factor.sum(), A), *torch.autograd.grad(torch.linalg.cholesky(A).sum(), A))
+
     def test_modes_tracers_and_subclasses_see_the_op(self, device):
         seen = []
 

@@ -1,9 +1,48 @@
 """Checks of the public functions' arguments, with torch's errors, and the argument `out`."""
 
+import functools
 import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
+
+from fastchol.api.internals import only_sets_default_device, without_torch_function
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def public(torchs: Callable[..., Any] | None = None) -> Callable[[_Function], _Function]:
+    """Lets a function take what its namesake `torchs` takes, and spares it the cost of a default device.
+
+    The first argument may be called `input`. An object that is no tensor, but has `__torch_function__`, gets the call
+    that it would get from torch's function.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        first = function.__code__.co_varnames[0]
+
+        @functools.wraps(function)
+        def called(*arguments: Any, **keywords: Any) -> Any:
+            if not arguments and (first in keywords or "input" in keywords):
+                arguments = (keywords.pop(first if first in keywords else "input"),)
+            given = (*arguments, *keywords.values()) if keywords else arguments
+            if torch.compiler.is_compiling() or not has_torch_function(given):
+                return function(*arguments, **keywords)
+            special = [each for each in given if type(each) not in _ORDINARY and hasattr(each, "__torch_function__")]
+            if torchs and not all(isinstance(each, Tensor) for each in special):
+                return torchs(*arguments, **{key: value for key, value in keywords.items() if key != "precision"})
+            if special or not only_sets_default_device():
+                return function(*arguments, **keywords)
+            with without_torch_function():  # that mode runs Python at every look at a tensor, and we name our devices
+                return function(*arguments, **keywords)
+
+        return cast(_Function, called)
+
+    return decorate
 
 
 def check_type(name: str, value: object, kind: type) -> None:

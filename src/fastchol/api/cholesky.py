@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import cholesky_ex as torch_cholesky_ex  # a program may put ours in its place
 
 from fastchol.api import engines
-from fastchol.api.arguments import check_out, check_square_matrices, check_type, write_out
+from fastchol.api.arguments import check_out, check_square_matrices, check_type, public, write_out
 from fastchol.api.cholesky_backward import gradient_of_input, tangent_of_factor
 from fastchol.api.internals import raise_on_failure
 from fastchol.api.operation import Operation, Tensors, is_distributed
@@ -28,6 +29,7 @@ else:
 _LONE_FLOAT64_FROM = 1024  # docs/mathdx.md has the times
 
 
+@public(torch.linalg.cholesky)
 def cholesky(A: Tensor, *, upper: bool = False, out: Tensor | None = None, precision: str = "full") -> Tensor:
     """The Cholesky factors of positive definite matrices, like `torch.linalg.cholesky`. Waits for the GPU.
 
@@ -47,6 +49,7 @@ def cholesky(A: Tensor, *, upper: bool = False, out: Tensor | None = None, preci
     return write_out(out, CHECKED(A, upper, precision, "linalg.cholesky")[0])
 
 
+@public(torch_cholesky_ex)
 def cholesky_ex(
     A: Tensor,
     *,
@@ -75,6 +78,7 @@ def cholesky_ex(
     return FactorAndInfo((factor, info))  # type: ignore[arg-type, call-arg]
 
 
+@public()
 def explain(A: Tensor, *, precision: str = "full") -> str:
     """The route that `A` takes, as "fastchol: <plan>" or "torch: <reason>". Compiles and launches nothing."""
     _check_arguments(A, False, precision)
@@ -82,7 +86,7 @@ def explain(A: Tensor, *, precision: str = "full") -> str:
         A = A.to_local()  # type: ignore[attr-defined]
     if A.is_floating_point() and A.dtype != torch.float64 and A.is_cuda and torch.is_autocast_enabled("cuda"):
         A = A.float()
-    if reason := _reason_for_torch(A, precision):
+    if reason := reason_for_torch(A, precision):
         return f"torch: {reason}"
     return f"fastchol: {engines.plan_name(FACTORIZATION, A, precision) if A.numel() else 'nothing to factor'}"
 
@@ -94,7 +98,7 @@ def _check_arguments(A: Tensor, upper: bool, precision: str) -> None:
     check_square_matrices(A, "linalg.cholesky")
 
 
-def _reason_for_torch(A: Tensor, precision: str) -> str | None:
+def reason_for_torch(A: Tensor, precision: str) -> str | None:
     """Why torch factors these matrices, or None if our engines do."""
     if reason := engines.reason_against(A):
         return reason
@@ -120,7 +124,7 @@ def _lower_on_engines(A: Tensor, precision: str) -> tuple[Tensor, Tensor]:
 
 def _with_torch(A: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
     """Torch's `info` can be 0 for a factor full of NaN, as with a float64 batch on a GPU, so it is amended."""
-    factor, info = torch.linalg.cholesky_ex(A, upper=upper)
+    factor, info = torch_cholesky_ex(A, upper=upper)
     if A.is_cpu:
         return factor, amended_on_host(factor, info)
     if A.is_cuda and A.numel():
@@ -148,7 +152,7 @@ class Factorization(Operation):
         _check_arguments(A, upper, precision)
 
     def compute(self, A: Tensor, upper: bool, precision: str, caller: str = "") -> Tensors:
-        if _reason_for_torch(A, precision):
+        if reason_for_torch(A, precision):
             factor, info = _with_torch(A, upper)
         elif upper:
             factor, info = _lower_on_engines(A.mT, precision)

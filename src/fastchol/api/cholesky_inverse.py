@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch import cholesky_inverse as torch_cholesky_inverse  # a program may put ours in its place
 
 from fastchol.api import engines, substitution
-from fastchol.api.arguments import check_type
+from fastchol.api.arguments import check_type, public
 from fastchol.api.cholesky_solve import CHOLESKY_SOLVE
 from fastchol.api.formulas import plus_adjoint, turned
 from fastchol.api.operation import Operation, Tensors
@@ -15,6 +15,7 @@ from fastchol.api.solve_triangular import times_inverse
 from fastchol.engines.cuda.solve.flags import SolveFlags
 
 
+@public(torch_cholesky_inverse)
 def cholesky_inverse(input: Tensor, upper: bool = False, *, out: Tensor | None = None) -> Tensor:
     """A⁻¹ from the Cholesky factors of A, like `torch.cholesky_inverse`. Does not wait for the GPU.
 
@@ -54,7 +55,7 @@ class FactoredInverse(Operation):
 
     def compute(self, factor: Tensor, upper: bool) -> Tensors:
         if reason_for_torch(factor, upper):
-            return (torch.cholesky_inverse(factor, upper),)
+            return (torch_cholesky_inverse(factor, upper),)
         return (on_engines(factor, upper),)
 
     def empty(self, factor: Tensor, upper: bool) -> Tensors:

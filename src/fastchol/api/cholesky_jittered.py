@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastchol.api import engines, substitution
-from fastchol.api.arguments import check_square_matrices, check_type
+from fastchol.api.arguments import check_square_matrices, check_type, public
 from fastchol.api.cholesky import UNCHECKED
 from fastchol.api.cholesky_backward import gradient_of_input, tangent_of_factor
 from fastchol.api.operation import Operation, Tensors
@@ -25,6 +25,7 @@ class JitteredFactor(NamedTuple):
     jitter: Tensor
 
 
+@public()
 def cholesky_jittered(
     A: Tensor, *, jitter: float = 1e-6, tries: int = 3, relative: bool = False, upper: bool = False
 ) -> JitteredFactor:

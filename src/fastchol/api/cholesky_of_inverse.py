@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastchol.api import engines, substitution
-from fastchol.api.arguments import check_square_matrices, check_type
+from fastchol.api.arguments import check_square_matrices, check_type, public
 from fastchol.api.cholesky import UNCHECKED
 from fastchol.api.failures import can_wait_for, spoiled
 from fastchol.api.formulas import halved_lower, mirrored_half, product, turned
@@ -19,6 +19,7 @@ from fastchol.api.operation import Operation, Tensors
 from fastchol.engines.cuda.solve.flags import SolveFlags
 
 
+@public()
 def cholesky_of_inverse(A: Tensor, *, upper: bool = False) -> Tensor:
     """The Cholesky factors of A⁻¹, without forming it. Waits for the GPU, unless a CUDA graph is being captured.
 

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch import cholesky_solve as torch_cholesky_solve  # a program may put ours in its place
 
 from fastchol.api import substitution
-from fastchol.api.arguments import check_type, write_out
+from fastchol.api.arguments import check_type, public, write_out
 from fastchol.api.formulas import plus_adjoint, product, turned
 from fastchol.api.operation import Operation, Tensors
 
 
+@public(torch_cholesky_solve)
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False, *, out: Tensor | None = None) -> Tensor:
     """X with AX = B, from the Cholesky factors of A, like `torch.cholesky_solve`. Does not wait for the GPU.
 
@@ -61,7 +63,7 @@ class FactoredSolve(Operation):
 
     def compute(self, B: Tensor, factor: Tensor, upper: bool) -> Tensors:
         if reason_for_torch(B, factor, upper):
-            return (torch.cholesky_solve(B, factor, upper),)
+            return (torch_cholesky_solve(B, factor, upper),)
         return (on_engines(B, factor, upper),)
 
     def empty(self, B: Tensor, factor: Tensor, upper: bool) -> Tensors:

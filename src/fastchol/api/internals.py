@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
 
@@ -17,6 +18,7 @@ allow_one_level = enable_single_level_autograd_function
 set_forward_mode = forward_ad._set_fwd_grad_enabled
 without_autocast = _C._DisableAutocast
 below_view_tracking = _C._AutoDispatchBelowADInplaceOrView
+without_torch_function = _C.DisableTorchFunction
 
 # All that an ordinary dense tensor carries. Subclasses, wrappers and lazily negated or conjugated views add a key.
 _PLAIN_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
@@ -26,7 +28,7 @@ for _key in _PLAIN_KEYS:
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
-    """Whether nothing would notice a custom op on them: no compiler, autograd, transform, mode, subclass or tracer."""
+    """Whether only the backward pass could notice an op on them: no compiler, transform, mode, subclass or tracer."""
     if (
         torch.compiler.is_compiling()
         or torch.overrides.has_torch_function(tensors)
@@ -37,13 +39,19 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
     ):
         return False
     for tensor in tensors:
-        if (
-            (tensor.requires_grad and torch.is_grad_enabled())
-            or tensor.element_size() < 4  # autocast may widen it
-            or _C._dispatch_keys(tensor).raw_repr() & ~_PLAIN_BITS
-        ):
+        if tensor.element_size() < 4 or _C._dispatch_keys(tensor).raw_repr() & ~_PLAIN_BITS:  # autocast may widen it
             return False
     return True
+
+
+def only_sets_default_device() -> bool:
+    """Whether the one active mode is that of `torch.set_default_device` or `with torch.device(...)`."""
+    return bool(_C._len_torch_function_stack() == 1 and type(_C._get_function_stack_at(0)) is DeviceContext)
+
+
+def unregister(library: Any) -> None:
+    """Takes back all that a `torch.library.Library` has registered."""
+    library._destroy()
 
 
 def below_autograd(op: Any, keys: Any) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """What every operation shares: a custom op, with rules for autograd, `torch.func`, `torch.compile` and autocast."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -78,12 +78,20 @@ class Operation(ABC):
         """Skips the op where nothing would notice: its dispatch costs more host time than a small factorization."""
         inputs = arguments[: self._tensor_count]
         if are_plain(inputs):
-            return self.compute(*arguments)
+            if not need_gradients(inputs):
+                return self.compute(*arguments)
+            return self.recorded(lambda *_: self._laid_out(*arguments), *arguments)
         if any(is_distributed(each) for each in inputs):
             from fastchol.api.sharding import on_local_matrices
 
             return on_local_matrices(inputs, lambda *local: self(*local, *arguments[self._tensor_count :]))
         return self._as_tuple(self.op(*arguments))
+
+    def recorded(self, compute: Callable[..., Tensors], *arguments: Any) -> Tensors:
+        """The results of `compute` on the inputs, with this operation's derivatives."""
+        inputs, options = arguments[: self._tensor_count], arguments[self._tensor_count :]
+        results: Tensors = Fastchol.apply(self, compute, options, *inputs)  # type: ignore[attr-defined]
+        return results
 
     def _as_tuple(self, returned: Any) -> Tensors:
         return (returned,) if self._lone_result else tuple(returned)
@@ -91,12 +99,15 @@ class Operation(ABC):
     def _as_returned(self, results: Sequence[Any]) -> Any:
         return results[0] if self._lone_result else tuple(results)
 
-    def _kernel(self, *arguments: Any) -> Any:
-        self.check(*arguments)
+    def _laid_out(self, *arguments: Any) -> Tensors:
         with below_view_tracking():  # autograd forbids writing to a view that was made inside an op
             first, *others = self.compute(*arguments)
             first = first.contiguous() if self.is_row_major(*arguments) else first.mT.contiguous().mT
-        return self._as_returned((first, *others))
+        return first, *others
+
+    def _kernel(self, *arguments: Any) -> Any:
+        self.check(*arguments)
+        return self._as_returned(self._laid_out(*arguments))
 
     def _fake(self, *arguments: Any) -> Any:
         self.check(*arguments)
@@ -122,8 +133,7 @@ class Operation(ABC):
             return self._as_tuple(below(*inputs, *options))
 
         with allow_one_level():
-            results = Fastchol.apply(self, compute, options, *arguments[: self._tensor_count])  # type: ignore[attr-defined]
-        return self._as_returned(results)
+            return self._as_returned(self.recorded(compute, *arguments))
 
 
 class Fastchol(OneLevelFunction):
@@ -158,6 +168,14 @@ class Fastchol(OneLevelFunction):
             # A saved input still carries this level's tangent, which the formula must not differentiate again.
             saved = tuple(unpack_dual(each, level=0).primal for each in ctx.saved_tensors)
             return tuple(ctx.operation.tangents(saved, tangents[3:], *ctx.options))
+
+
+def need_gradients(inputs: Sequence[Tensor]) -> bool:
+    """Whether autograd would record an operation on them."""
+    for tensor in inputs:
+        if tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def is_distributed(tensor: Tensor) -> bool:

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.linalg import solve_triangular as torch_solve_triangular  # a program may put ours in its place
 
 from fastchol.api import substitution
-from fastchol.api.arguments import check_out, check_type
+from fastchol.api.arguments import check_out, check_type, public
 from fastchol.api.formulas import product
 from fastchol.api.operation import Operation, Tensors
 
 _CALLER = "linalg.solve_triangular"
 
 
+@public(torch_solve_triangular)
 def solve_triangular(
     input: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False, out: Tensor | None = None
 ) -> Tensor:
@@ -68,7 +69,7 @@ class TriangularSolve(Operation):
 
     def compute(self, A: Tensor, B: Tensor, upper: bool, left: bool, unitriangular: bool) -> Tensors:
         if reason_for_torch(A, B, upper, left, unitriangular):
-            return (torch.linalg.solve_triangular(A, B, upper=upper, left=left, unitriangular=unitriangular),)
+            return (torch_solve_triangular(A, B, upper=upper, left=left, unitriangular=unitriangular),)
         return (on_engines(A, B, upper, left, unitriangular),)
 
     def empty(self, A: Tensor, B: Tensor, *options: Any) -> Tensors:

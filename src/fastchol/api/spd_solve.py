@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastchol.api import engines, substitution
-from fastchol.api.arguments import check_square_matrices, check_type
+from fastchol.api.arguments import check_square_matrices, check_type, public
 from fastchol.api.cholesky import UNCHECKED
 from fastchol.api.cholesky_solve import CHOLESKY_SOLVE
 from fastchol.api.failures import can_wait_for, spoiled
@@ -17,6 +17,7 @@ from fastchol.api.operation import Operation, Tensors
 from fastchol.engines.cuda.solve.flags import SolveFlags
 
 
+@public()
 def spd_solve(A: Tensor, B: Tensor) -> Tensor:
     """X with AX = B for positive definite matrices A. Waits for the GPU, unless a CUDA graph is being captured.
 
