@@ -148,6 +148,53 @@ def small_calls(record: Record) -> str:
     return markdown(["one 32×32 matrix", "torch, µs", "fastchol, µs"], rows)
 
 
+OPERATION_HEADINGS = {
+    "factor": "`cholesky_ex`",
+    "solve_1": "`cholesky_solve`, 1 column",
+    "triangular_n": "`solve_triangular`, n columns",
+    "inverse": "`cholesky_inverse`",
+    "backward": "backward",
+}
+
+
+def of_operations(rows: Sequence[Record]) -> str:
+    """Our microseconds, each with its speed-up over torch's quickest way."""
+    ratios = {name: [row[name]["torch_us"] / row[name]["us"] for row in rows] for name in OPERATION_HEADINGS}
+    lines = [
+        [shape_name(row), *(f"{number(row[name]['us'])} ({ratios[name][index]:.1f}×)" for name in ratios)]
+        for index, row in enumerate(rows)
+    ]
+    for label, pool in (("geometric mean", statistics.geometric_mean), ("least", min)):
+        lines.append([f"speed-up, {label}", *(f"{pool(each):.1f}×" for each in ratios.values())])
+    return markdown(["batch×n", *OPERATION_HEADINGS.values()], lines)
+
+
+@figure
+def operations(record: Record) -> str:
+    return of_operations(record["operations"]["rows"])
+
+
+@figure
+def operations_float64(record: Record) -> str:
+    return of_operations(record["operations_float64"]["rows"])
+
+
+@figure
+def operations_accuracy(record: Record) -> str:
+    def ratio(value: float | None) -> str:
+        return "not finite" if value is None else f"{value:.2g}×" if value < 100 else f"{value:,.0f}×"
+
+    rows = [
+        [
+            name + " (over its limit)" * bool(each["over_limit"]),
+            f"{each['inputs']:,}",
+            *map(ratio, (each["mean"], each["worst_group"]["value"], each["worst_input"]["value"])),
+        ]
+        for name, each in record["operations_accuracy"]["operations"].items()
+    ]
+    return markdown(["error over torch's", "inputs", "geometric mean", "worst group", "worst input"], rows)
+
+
 @figure
 def engines(record: Record) -> str:
     trials = record["engines"]["trials"]

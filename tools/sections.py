@@ -190,6 +190,9 @@ SECTIONS: dict[str, Section] = {
     "audit_unguarded": Section(
         "eval.py audit {submission} --shapes 16x512,4x1024", AUDIT, measure=without_the_guard, lane="small"
     ),
+    "operations_accuracy": Section(
+        "-m checks.operations", (*AUDIT, *PACKAGE, "checks/operations.py"), lane="operations"
+    ),
     "gpu_tests": Section("-m pytest", TESTS, measure=shared_gpu_tests, lane="tests"),
     "score": Section("eval.py benchmark {submission} {shapes} {quick} --seconds 5", HARNESS),
     "score_full_precision": Section(QUICK_TABLE, HARNESS, FULL, with_torchs_times),
@@ -197,6 +200,8 @@ SECTIONS: dict[str, Section] = {
     "validate": Section("eval.py validate {submission} {shapes}", (*HARNESS, "checks/validate.py")),
     "sweeps": Section("tools/sweeps.py {submission}", TIMING),
     "api": Section("tools/time_api.py --no-torch", (*TIMING, *PACKAGE)),
+    "operations": Section("tools/time_operations.py", (*TIMING, *PACKAGE)),
+    "operations_float64": Section("tools/time_operations.py --dtype float64", (*TIMING, *PACKAGE)),
     "engines": Section("-m fastchol engines {shapes} --precision fast --no-torch", PACKAGE),
     "baseline": Section("tools/compare.py {baseline} {submission} {shapes}", TIMING),
     "gpu_tests_alone": Section("-m pytest -m alone", TESTS, measure=pytest_report),

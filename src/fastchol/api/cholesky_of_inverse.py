@@ -12,7 +12,7 @@ from torch import Tensor
 from fastchol.api import engines, substitution
 from fastchol.api.arguments import check_square_matrices, check_type, public
 from fastchol.api.cholesky import UNCHECKED
-from fastchol.api.failures import can_wait_for, spoiled
+from fastchol.api.failures import CALLER, can_wait_for, spoiled
 from fastchol.api.formulas import halved_lower, mirrored_half, product, turned
 from fastchol.api.internals import raise_on_failure
 from fastchol.api.operation import Operation, Tensors
@@ -61,7 +61,7 @@ class InverseFactorization(Operation):
         if info.any():
             # This `info` counts trailing minors. At float32's limit, only the whole matrix may be known to fail.
             leading = UNCHECKED.compute(A, upper, "full")[1]
-            raise_on_failure(leading.where((leading != 0) | (info == 0), A.shape[-1]), "cholesky_of_inverse")
+            raise_on_failure(leading.where((leading != 0) | (info == 0), A.shape[-1]), CALLER)
         return (result,)
 
     def empty(self, A: Tensor, upper: bool) -> Tensors:

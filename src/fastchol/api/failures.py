@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+CALLER = "linalg.cholesky"  # torch words its error by this name, and would call another function's input singular
+
 
 def can_wait_for(info: Tensor) -> bool:
     """Whether the host may read it, which it may not during a capture."""

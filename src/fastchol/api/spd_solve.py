@@ -10,7 +10,7 @@ from fastchol.api import engines, substitution
 from fastchol.api.arguments import check_square_matrices, check_type, public
 from fastchol.api.cholesky import UNCHECKED
 from fastchol.api.cholesky_solve import CHOLESKY_SOLVE
-from fastchol.api.failures import can_wait_for, spoiled
+from fastchol.api.failures import CALLER, can_wait_for, spoiled
 from fastchol.api.formulas import plus_adjoint, product
 from fastchol.api.internals import raise_on_failure
 from fastchol.api.operation import Operation, Tensors
@@ -62,7 +62,7 @@ class DefiniteSolve(Operation):
         substitution.check_same_dtype(A, B)
         solution, info = _solution_and_info(A, B)
         if checked and can_wait_for(info):
-            raise_on_failure(info, "spd_solve")
+            raise_on_failure(info, CALLER)
         elif checked:
             spoiled(solution, info)
         return (solution,)

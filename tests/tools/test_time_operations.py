@@ -1,0 +1,40 @@
+"""The race against torch, with the CPU in place of a GPU."""
+
+import itertools
+
+import pytest
+import torch
+
+import time_operations
+from figures import of_operations
+
+
+@pytest.fixture(autouse=True)
+def a_made_up_clock(monkeypatch):
+    """Each round takes longer than the one before it."""
+    ticks = itertools.count(1000, 10)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(time_operations, "time_round", lambda calls: (next(ticks), calls[0]()))
+
+
+@pytest.mark.parametrize("name", time_operations.CONTESTS)
+def test_every_way_computes_the_same(name):
+    contest, tensors = time_operations.CONTESTS[name], time_operations.make_inputs(20, 5, torch.float32)
+    for label, way in contest.torchs.items():
+        row = time_operations.race(contest._replace(torchs={label: way}), tensors)
+        assert row["agrees"] and row["torch_way"] == label and row["us"] < row["torch_us"]
+
+
+def test_a_small_batch_also_races_loops_and_a_wrong_result_shows():
+    contest, tensors = time_operations.CONTESTS["inverse"], time_operations.make_inputs(2, 5, torch.float32)
+    row = time_operations.race(contest._replace(ours=time_operations.direct(torch.clone)), tensors)
+    assert row["torch_way"].endswith("in a loop") and not row["agrees"]
+
+
+def test_the_table_pools_the_speed_ups():
+    rows = [
+        {"batch": 1, "n": n} | {name: {"us": 10, "torch_us": 10 * n} for name in time_operations.CONTESTS}
+        for n in (2, 8)
+    ]
+    *_, last, mean, least = of_operations(rows).splitlines()
+    assert "10.0 (8.0×)" in last and mean.count("4.0×") == least.count("2.0×") == 5

@@ -1,0 +1,232 @@
+"""Times the factorization, the solves, the inverse and the backward pass against torch's quickest way to do each."""
+
+import argparse
+import json
+import math
+import statistics
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[:0] = [str(ROOT), str(ROOT / "src")]
+
+import fastchol  # noqa: E402
+from fastchol.tuning.outputs import check_outputs  # noqa: E402
+from fastchol.tuning.timing import RANKED_SHAPES, ROUND_BYTES, gpu_products, normal  # noqa: E402
+from layout import markdown, number  # noqa: E402
+
+SHAPES = (*RANKED_SHAPES[:-1], (1_000_000, 3), (1_000_000, 6), (500_000, 12))
+LOOP_UP_TO = 16  # matrices; a Python loop over more is never quickest
+ROUND_US = 4000  # short calls are repeated to fill a round, each on a copy of the inputs
+MOST_CALLS = 16
+ROUNDS_US = 15_000  # rounds go on for this long, or until there are `MOST_ROUNDS`
+MOST_ROUNDS = 5
+CLEARLY_SLOWER = 1.3
+SETUP_US = 20_000  # what a first call may spend on allocations and on loading a library's kernels
+
+Row = dict[str, Any]
+Call = Callable[[], Any]
+Way = Callable[..., Call]  # prepares a call for these inputs, outside the timing
+
+
+def direct(function: Callable[..., Any]) -> Way:
+    return lambda *inputs: lambda: function(*inputs)
+
+
+def in_a_loop(way: Way) -> Way:
+    def prepare(*inputs: Tensor) -> Call:
+        calls = [way(*members) for members in zip(*inputs, strict=True)]
+        return lambda: [call() for call in calls]
+
+    return prepare
+
+
+def backward(cholesky_ex: Callable[[Tensor], Any]) -> Way:
+    def prepare(A: Tensor, gradient: Tensor) -> Call:
+        leaf = A.detach().requires_grad_()
+        factor = cholesky_ex(leaf).L
+        return lambda: torch.autograd.grad(factor, leaf, gradient, retain_graph=True)[0]
+
+    return prepare
+
+
+def forward_sweep(L: Tensor, B: Tensor) -> Any:
+    return torch.linalg.solve_triangular(L, B, upper=False)
+
+
+def both_sweeps(L: Tensor, B: Tensor) -> Any:
+    return torch.linalg.solve_triangular(L.mT, forward_sweep(L, B), upper=True)
+
+
+def identity(L: Tensor) -> Tensor:
+    return torch.eye(L.shape[-1], dtype=L.dtype, device=L.device)
+
+
+def inverse_by_product(L: Tensor) -> Any:
+    inverse = forward_sweep(L, identity(L))
+    return inverse.mT @ inverse
+
+
+class Contest(NamedTuple):
+    """One operation. `inputs` has a letter for each: the matrices A, their factors L, a column b or a square B."""
+
+    inputs: str
+    ours: Way
+    torchs: Mapping[str, Way]  # the likeliest to win first
+
+
+CONTESTS = {
+    "factor": Contest(
+        "A",
+        direct(lambda A: fastchol.cholesky_ex(A).L),
+        {"cholesky_ex": direct(lambda A: torch.linalg.cholesky_ex(A).L)},
+    ),
+    "solve_1": Contest(
+        "Lb",
+        direct(lambda L, b: fastchol.cholesky_solve(b, L)),
+        {"two sweeps": direct(both_sweeps), "cholesky_solve": direct(lambda L, b: torch.cholesky_solve(b, L))},
+    ),
+    "triangular_n": Contest(
+        "LB",
+        direct(lambda L, B: fastchol.solve_triangular(L, B, upper=False)),
+        {"solve_triangular": direct(forward_sweep)},
+    ),
+    "inverse": Contest(
+        "L",
+        direct(fastchol.cholesky_inverse),
+        {
+            "two sweeps": direct(lambda L: both_sweeps(L, identity(L))),
+            "sweep and product": direct(inverse_by_product),
+            "cholesky_inverse": direct(torch.cholesky_inverse),
+        },
+    ),
+    "backward": Contest("AB", backward(fastchol.cholesky_ex), {"autograd": backward(torch.linalg.cholesky_ex)}),
+}
+
+
+def make_inputs(batch: int, n: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    """A is XXᵀ/n + I, so that two results can be compared closely."""
+    square = normal(n, batch, n, n)
+    with gpu_products("tf32"):
+        gram = square @ square.mT if n > 16 else (square[:, :, None] * square[:, None]).sum(-1)
+    A = (gram + gram.mT).div_(2 * n).to(dtype)
+    A.diagonal(0, 1, 2).add_(1)
+    return {"A": A, "L": fastchol.cholesky_ex(A).L, "B": square.to(dtype), "b": normal(n + 1, batch, n, 1).to(dtype)}
+
+
+def time_round(calls: Sequence[Call]) -> tuple[float, Any]:
+    """Microseconds for each call, from a cold L2 cache, and the first one's result. Host time counts."""
+    torch.cuda.synchronize()
+    torch.empty(ROUND_BYTES // 8, dtype=torch.int64, device="cuda").fill_(1)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start.record()
+    results = [call() for call in calls]
+    end.record()
+    end.synchronize()
+    return 1e3 * start.elapsed_time(end) / len(calls), results[0]
+
+
+def time_way(way: Way, inputs: Sequence[Tensor], to_beat: float = math.inf) -> tuple[float, Any]:
+    """The best round's time for a call, and its result. A way that cannot beat that time is given up early."""
+    calls = [way(*inputs)]
+    best, result = time_round(calls)
+    if best - SETUP_US > CLEARLY_SLOWER * to_beat:
+        return best, result
+    best = min(best, time_round(calls)[0])
+    if best > 2 * to_beat:
+        return best, result
+    count = min(MOST_CALLS, int(ROUND_US / best), ROUND_BYTES // sum(each.nbytes for each in inputs))
+    calls += [way(*(each.clone() for each in inputs)) for _ in range(count - 1)]
+    for _ in range(min(MOST_ROUNDS, int(ROUNDS_US / best / len(calls)))):
+        best = min(best, time_round(calls)[0])
+    return best, result
+
+
+def race(contest: Contest, tensors: Mapping[str, Tensor]) -> Row:
+    """Each library gets the factor in the layout that it makes itself."""
+    inputs = [tensors[letter] for letter in contest.inputs]
+    us, ours = time_way(contest.ours, inputs)
+    inputs = [tensors["L"].mT.contiguous().mT if letter == "L" else tensors[letter] for letter in contest.inputs]
+    ways = dict(contest.torchs)
+    if 1 < len(inputs[0]) <= LOOP_UP_TO:
+        ways = {f"{name}, in a loop": in_a_loop(way) for name, way in ways.items()} | ways
+    times: dict[str, float] = {}
+    for name, way in ways.items():
+        times[name], theirs = time_way(way, inputs, min(times.values(), default=math.inf))
+    quickest = min(times, key=times.__getitem__)
+    agrees = bool((ours - theirs).norm() <= 1000 * torch.finfo(ours.dtype).eps * theirs.norm())
+    return {"us": round(us, 1), "torch_us": round(times[quickest], 1), "torch_way": quickest, "agrees": agrees}
+
+
+def warm_up(shapes: Sequence[tuple[int, int]], dtype: torch.dtype) -> None:
+    """Compiles our kernels side by side, while torch loads its libraries."""
+
+    def run_each(job: tuple[int, int, bool]) -> None:
+        batch, n, ours = job
+        square = torch.eye(n, dtype=dtype, device="cuda").repeat(batch, 1, 1)
+        for contest in CONTESTS.values():
+            inputs = [square[..., :1] if letter == "b" else square for letter in contest.inputs]
+            for way in [contest.ours] if ours else contest.torchs.values():
+                way(*inputs)()
+
+    for n in (8, 600):  # torch loads its linear algebra on first use, which only one thread may do
+        torch.linalg.cholesky_ex(torch.eye(n, dtype=dtype, device="cuda"))
+    jobs = [
+        (1, 600, False),
+        (2, 600, False),
+        (32, 32, False),
+        *((*shape, True) for shape in shapes if shape[1] < 10**4),
+    ]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(run_each, jobs))
+
+
+def speed_up(rows: Sequence[Row], operation: str) -> float:
+    return statistics.geometric_mean(row[operation]["torch_us"] / row[operation]["us"] for row in rows)
+
+
+def parse_shapes(text: str) -> list[tuple[int, int]]:
+    return [(int(batch), int(n)) for batch, n in (shape.split("x") for shape in text.split(","))]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=("float32", "float64"), default="float32")
+    parser.add_argument("--shapes", type=parse_shapes, default=SHAPES, metavar="4096x32,1x8192")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    args = parser.parse_args(argv)
+    try:
+        check_outputs([args.json] if args.json else [], [])
+    except ValueError as error:
+        parser.error(str(error))
+    if not torch.cuda.is_available():
+        sys.exit("time_operations.py needs an NVIDIA GPU")
+    dtype = getattr(torch, args.dtype)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {args.dtype}: our µs / torch's\n")
+    print(markdown(["batch×n", *CONTESTS], []), flush=True)
+    warm_up(args.shapes, dtype)
+    rows: list[Row] = []
+    for batch, n in args.shapes:
+        tensors = make_inputs(batch, n, dtype)
+        results = {name: race(contest, tensors) for name, contest in CONTESTS.items()}
+        rows.append({"batch": batch, "n": n} | results)
+        cells = (
+            f"{number(each['us'])} / {number(each['torch_us'])}{'' if each['agrees'] else ', results differ'}"
+            for each in results.values()
+        )
+        print(f"| {batch}×{n} | {' | '.join(cells)} |", flush=True)
+    print(f"| speed-up | {' | '.join(f'{speed_up(rows, name):.1f}×' for name in CONTESTS)} |")
+    passed = all(row[name]["agrees"] for row in rows for name in CONTESTS)
+    if args.json:
+        args.json.write_text(json.dumps({"passed": passed, "rows": rows}), encoding="utf-8")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
