@@ -379,164 +379,407 @@ def with_includes(name: str, sources: Mapping[str, str]) -> dict[str, str]:
 # ======================================================================================================================
 
 CUDA_SOURCES: dict[str, str] = {
-    "cholesky/block.cu": r"""// n <= 16 * STRIPS <= 128. One block factors one matrix as a single diagonal tile.
+    "cholesky/block.cu": r"""// n <= 16 * STRIPS <= 128. One block factors one matrix as a single diagonal tile, a warp for every 16 rows.
 //
-// Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), FOUR_PRODUCTS (fragment.cuh),
-// GATHER (see below), ALIGNED (rows start on 16 bytes).
-#include "diagonal.cuh"
+// Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), GATHER (see below), ALIGNED (rows
+// start on 16 bytes), SHARED_BYTES.
+#include "numerics/halves.cuh"
+#include "tile/diagonal.cuh"
+#include "tile/strip.cuh"
+
+using Numerics = FullNumerics<true>;
+using Real = Numerics::Real;
+using MatrixStrip = Strip<Real, ALIGNED>;
 
 struct Shared {
-  DiagonalScratch<STRIPS> scratch;
-  Transposer transposers[STRIPS];
-  alignas(16) float scales[16 * STRIPS];
-#if GATHER
-  // Ragged stores cost a read of each sector that they cut, so a strip gathers here and leaves as one run.
-  alignas(16) float gathered[STRIPS][16 * 16 * STRIPS + 4];
-#endif
+  DiagonalScratch<Numerics, STRIPS> diagonal;
+  MatrixStrip::Sorter sorters[STRIPS];
+  alignas(16) Real scales[16 * STRIPS];
+  // Ragged stores cost a read of each sector that they cut, so with GATHER a strip collects here and leaves as one run.
+  alignas(16) Real gathered[STRIPS][16 * 16 * STRIPS + PIECE<Real>];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) - !GATHER * sizeof(Shared::gathered) <= SHARED_BYTES);
 
 struct Arguments {
-  const float* input;
-  float* output;
+  const Real* input;
+  Real* output;
   u64 n;
 };
 
-// Copies floats between two addresses that lie alike against 16 bytes.
-DEVICE void copy_run(float* to, float* from, int count) {
-  const int lane = lane_index(), head = min(count, int(-reinterpret_cast<u64>(to) / 4 % 4)), tail = (count - head) % 4;
+// How many entries an address lies past a multiple of 16 bytes.
+DEVICE int misalignment(const Real* address) { return reinterpret_cast<u64>(address) / sizeof(Real) % PIECE<Real>; }
+
+// Copies entries between two addresses of equal misalignment.
+DEVICE void copy_run(Real* to, const Real* from, int count) {
+  constexpr int WIDTH = PIECE<Real>;
+  const int lane = lane_index(), head = min(count, -misalignment(to) & WIDTH - 1), tail = (count - head) % WIDTH;
   if (lane < head) to[lane] = from[lane];
-  for (int at = head + 4 * lane; at < count - tail; at += 128) store_once_if(true, to + at, four_at(from + at));
+  for (int at = head + WIDTH * lane; at < count - tail; at += 32 * WIDTH)
+    store_once_if(true, to + at, piece_at(from + at));
   if (lane < tail) to[count - 1 - lane] = from[count - 1 - lane];
 }
 
 extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_block(const Arguments args) {
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index(), n = args.n, top = 16 * warp, row = top + lane_index() % 16;
-  const float* input = args.input + blockIdx.x * args.n * args.n;
-  float* output = args.output + blockIdx.x * args.n * args.n + top * n;
-#if GATHER
-  float* target = shared.gathered[warp] + reinterpret_cast<u64>(output) / 4 % 4;
-#else
-  float* target = output;
-#endif
-  const float diagonal = row < n ? __ldg(input + row * (n + 1)) : 1.0f;
-  Block blocks[STRIPS];
-  Strip strip(target, n, top, 0, shared.transposers);
-  strip.load(blocks, input + top * n);
+  const Real* input = args.input + blockIdx.x * args.n * args.n;
+  Real* output = args.output + blockIdx.x * args.n * args.n + top * n;
+  Real* target = GATHER ? shared.gathered[warp] + misalignment(output) : output;
+  const Real diagonal = row < n ? __ldg(input + row * (n + 1)) : Real(1);
+  Fragment<Real> fragments[STRIPS];
+  MatrixStrip strip(target, n, top, 0, shared.sorters);
+  strip.load(fragments, input + top * n);
   strip.store_zeros(warp + 1, STRIPS);
-  shared.scratch.pivots[warp].prepare();
-  if (lane_index() < 16) shared.scales[row] = scale_for(diagonal);
+  shared.diagonal.eliminations[warp].prepare();
+  if (lane_index() < 16) shared.scales[row] = Numerics::scale_for(diagonal);
   __syncthreads();
-  strip.scale(blocks, shared.scales + top, shared.scales);
-  factor_tile<true>(
-      blocks, shared.scratch, warp, STRIPS, [](int, const Split&) {}, [] {},
-      [&](int p, const Block& block) { strip.store(p, block); });
+  strip.scale(fragments, shared.scales + top, shared.scales);
+  factor_tile(
+      fragments, shared.diagonal, warp, STRIPS, [](int, const Numerics::Rounded&) {}, [] {},
+      [&](int p, const Fragment<Real>& fragment) { strip.store(p, fragment); });
   if constexpr (GATHER) {
     __syncwarp();
     copy_run(output, target, min(16, n - top) * n);
   }
 }
 """,
-    "cholesky/dataflow.cu": r"""// n > 128, any batch, one launch. Persistent blocks take 128x128 tiles by ticket, left-looking: a tile is read once,
-// collects its updates in registers as their operands appear, and is written once.
+    "cholesky/dataflow.cu": r"""// Any n and batch in one launch; the default for n > 128. Persistent blocks take 128x128 tiles by ticket, left-looking:
+// a tile is read once, collects its updates in registers as their operands appear, and is written once.
 //
-// The loader warp draws tickets, waits on progress counters and fills the ring. Eight worker warps hold a strip each.
-// The herald warp turns the workers' finished steps into progress, so that no worker stands at a fence, and zeroes the
-// tile's mirror image. Tasks pass from the loader to the others through two mailboxes in turn.
-//
-// Compile-time parameters:
-//   FAST           single fp16 products, guarded      REDO      only the matrices that the guard listed
-//   FOUR_PRODUCTS  the low parts' product too         PANELS    some columns of tiles only
-//   WARPGROUPS     wgmma                              EXPRESS   a shorter pivot chain (express.cuh)
-//   ALIGNED        rows start on 16 bytes             STAGES    the ring's length
-//   TALL           tasks of two tiles (schedule.cuh)  STAMPS    record a timeline
-#include "diagonal.cuh"
-#include "express.cuh"
-#include "ring.cuh"
-#include "schedule.cuh"
+// This file has the algorithm as the eight worker warps see it. The loader warp draws their tasks and brings their
+// operands, and the herald warp tells other blocks of their progress. variant.cuh lists the compile-time parameters.
+#include "cholesky/finish.cuh"
+#include "cholesky/herald.cuh"
+#include "cholesky/loader.cuh"
 
-// The guard's first test: every pivot must be at least this share of its diagonal entry.
-constexpr float GUARD_RATIO = 0x1p-6f;
-constexpr int TASK_STARTED = 1;  // a named barrier
-
-DEVICE constexpr int triangle(int side) { return side * (side + 1) / 2; }
-
-struct Mailbox {
-  Task task;
-  bool failed;                                 // the wait for an express writer ran out
-  PhaseBarrier posted, briefed;                // by the loader: the task, then the rest
-  PhaseBarrier marked, step_done[TILE_STEPS];  // by the workers
-  PhaseBarrier published;                      // by the herald
-  PhaseBarrier vacated;                        // by the workers and the herald
-  alignas(16) float row_scales[TALLEST * TILE], column_scales[TILE], weakest_pivots[TILE];
-};
-
-struct Shared {
-  Ring ring;
-  DiagonalScratch<WORKERS> scratch;
-  Transposer transposers[WORKERS];
-  Mailbox mailboxes[2];
-#if EXPRESS
-  union {
-    StoredSplit inbox[2][TILE_STEPS + 1];
-    float4 stash[triangle(WORKERS)][2][32];  // a diagonal tile's output, since stores would slow its chain
-  };
-#endif
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-// A warp's view of its block's current task.
-struct Turn {
-  const Arguments& args;
-  Shared& shared;
-  u32 count = 0;
-  Task task;
-
-  DEVICE Mailbox& mailbox() const { return shared.mailboxes[count % 2]; }
-  DEVICE u32 parity() const { return count / 2 % 2; }
-  DEVICE void wait(PhaseBarrier& barrier) const { barrier.wait(parity()); }
-  DEVICE SideRow side(int row) const { return SideRow(args.side, task.member, args.tiles(), row); }
-  DEVICE u64 offset(int row, int column) const { return (task.matrix * args.n + row) * args.n + column; }
-
-  // Whether there is another task.
-  DEVICE bool receive() {
-    wait(mailbox().posted);
-    task = mailbox().task;
-    return task.matrix >= 0;
-  }
-};
-
-enum Stamp { WHERE, STARTED, LOADED, ACCUMULATED, STEP, PUBLISHED = STEP + TILE_STEPS, FINISHED, STAMP_COUNT };
-
-DEVICE void stamp(const Turn& turn, int event, bool here = true) {
-  if (STAMPS && here && lane_index() == 0)
-    turn.args.stamps[u64(turn.task.ticket) * STAMP_COUNT + event] =
-        event == WHERE ? u64(turn.task.height) << 48 | u64(blockIdx.x) << 32 | turn.task.row << 16 | turn.task.column
-                       : nanoseconds();
+DEVICE void add_to_diagonal(Entries (&fragments)[TILE_STEPS], const Turn& turn, int warp) {
+  each<2>([&](int half) {
+    const Real scale = turn.briefing().row_scales[16 * warp + Entries::row(half)], shift = turn.shift() * scale * scale;
+    each<4 * TILE_STEPS>([&](int i) {
+      if (i / 4 == warp && Entries::column(i % 4) == Entries::row(half)) fragments[i / 4].at(half, i % 4) += shift;
+    });
+  });
 }
 
-// ---- The loader
+// A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
+template <int HEIGHT>
+DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
+  const Arguments& args = turn.args;
+  const Task& task = turn.task;
+  const Briefing& briefing = turn.briefing();
+  Shared& shared = turn.shared;
+  const bool diagonal = HEIGHT == 1 && task.diagonal(), chained = HEIGHT == 1 && on_chain(task);
 
-// Fills the next stage by `copy(stage, barrier)`, which returns its bytes, or with NaN if the wait for `steps` ran out:
-// the factor then shows the failure.
-template <class Copy>
-DEVICE void fill_stage(Cursor& cursor, Watch& watch, u32 steps, Copy copy) {
-  Stage& stage = cursor.next_empty();
-  PhaseBarrier& filled = cursor.ring.filled[cursor.index()];
-  if (watch.await(steps)) {
-    bulk_commit(copy(stage, filled), filled);
-  } else {
+  // Load A[row][column], and use the wait to get ready.
+  Entries fragments[HEIGHT][TILE_STEPS];
+  TileStrip strips[HEIGHT];
+  each<HEIGHT>([&](int h) {
+    const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
+    const u64 corner = turn.offset(top, left);
+    strips[h] = TileStrip(args.output + corner, args.n, top, left, shared.sorters);
+    strips[h].load(fragments[h], (args.resumed() ? args.output : args.input) + corner);
+  });
+  if (chained && writes_express(args, task)) {
+    if (diagonal)
+      mark_diagonal_results(turn.operands(task.row), warp);
+    else
+      mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
+  }
+  turn.report(Turn::Box::LOADED);
+  if (diagonal || chained) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
+  if (diagonal) shared.diagonal.eliminations[warp].prepare();
+
+  // Scale it.
+  turn.wait(turn.mailbox().briefed);
+  each<HEIGHT>([&](int h) {
+    strips[h].scale(fragments[h], briefing.row_scales + TILE * h + 16 * warp, briefing.column_scales, args.resumed());
+  });
+  if (Variant::shifted && diagonal) add_to_diagonal(fragments[0], turn, warp);
+  if (chained && briefing.failed) fragments[0][0] = fragments[0][0] * Real(__uint_as_float(~0u));
+  stamp(turn, LOADED, warp == 0);
+
+  // Subtract L[row][k] times L[column][k] transposed, for every k left of the column.
+  const int end = ring_steps_end(args, task);
+  Product::subtract(fragments, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
+  if (diagonal && reads_express(args, task))
+    subtract_by_express(fragments[0], turn.operands(task.row).slabs(end), shared.express.inbox, warp);
+  stamp(turn, ACCUMULATED, warp == 0);
+
+  // Factor what is left, or solve it against L[column][column].
+  if (diagonal)
+    factor_diagonal(turn, fragments[0], strips[0], warp);
+  else if (chained)
+    solve_below(turn, fragments, strips, warp,
+                ExpressSteps(turn.operands(task.column).diagonal_step(0), shared.express.inbox, warp));
+  else
+    solve_below(turn, fragments, strips, warp, RingSteps{cursor});
+}
+
+DEVICE void run_worker(Turn turn, int warp) {
+  RingCursor cursor{turn.shared.ring};
+  for (; turn.receive(); turn.vacate()) {
+    stamp(turn, WHERE, warp == 0);
+    stamp(turn, STARTED, warp == 0);
+    if (turn.task.tall())
+      work<TALLEST>(turn, cursor, warp);
+    else
+      work<1>(turn, cursor, warp);
+    // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
+    turn.wait(turn.mailbox().published);
+    stamp(turn, FINISHED, warp == WORKERS - 1);
+  }
+}
+
+enum Helper { LOADER, HERALD, BUSY_HELPERS };
+
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow(const Arguments args) {
+  const u32 members = Variant::redo ? args.control->redo_count : args.batch;
+  if (members == 0) return;
+  Shared& shared = shared_memory<Shared>();
+  const int warp = warp_index();
+  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, WORKERS + BUSY_HELPERS - 1);
+  shared.ring.init(warp);
+  fence_async_shared();
+  __syncthreads();
+  const Turn turn(args, shared);
+  take_role<Variant::tall && Product::OPERANDS_IN_REGISTERS ? 48 : 40>(
+      warp, [&](int worker) { run_worker(turn, worker); },
+      [&](int helper) {
+        if (helper == LOADER) run_loader(turn, members);
+        if (helper == HERALD) run_herald(turn, members);
+      });
+}
+""",
+    "cholesky/express.cuh": r"""// The two hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile,
+// skip the fence and the flag: their readers poll the data itself.
+//
+// The writer first fills the place with a value that no result takes, and announces that the usual way. The reader's
+// eight workers then poll one fragment each, and pass it to the others through an inbox in shared memory.
+#pragma once
+#include "cholesky/operands.cuh"
+
+constexpr u32 UNWRITTEN = 0x7ffe7ffe;  // two fp16 NaNs, but not those that conversion and negation make
+
+// Steps use the two halves in turn.
+using Inbox = Slot[2][MOST_SLOTS];
+
+// Marks the first PARTS parts of an operand, which lie `stride` bytes apart.
+template <int PARTS>
+DEVICE void mark_unwritten(void* operand, int stride = 32 * sizeof(uint4)) {
+  each<PARTS>([&](int i) {
+    reinterpret_cast<uint4*>(static_cast<char*>(operand) + i * stride)[lane_index()] = {UNWRITTEN, UNWRITTEN, UNWRITTEN,
+                                                                                        UNWRITTEN};
+  });
+}
+
+// Marks what this warp will publish of a diagonal tile.
+DEVICE void mark_diagonal_results(const OperandRow& row, int warp) {
 #pragma unroll 1
-    for (u32 i = lane_index(); i < sizeof(Stage) / 4; i += 32) reinterpret_cast<u32*>(&stage)[i] = ~0u;
-    fence_async_shared();
-    warp_arrive(filled);
-  }
-  ++cursor.count;
+  for (int p = 0; p <= warp; ++p) mark_unwritten<Rounded::PARTS>(row.diagonal_step(p) + slot_of_strip(p, warp));
+  mark_unwritten<Precise::PARTS>(row.diagonal_step(warp) + INVERSE);
 }
 
-// The guard's second test: whether the diagonal in a tile's rows exceeds that in its columns (n / 128)^2 times. Small
-// early rows add little to the matrix's norm, yet can fill the factor with entries whose rounding errors outweigh it.
+// The same for the tile below it.
+DEVICE void mark_solved_results(Step* slabs, int warp) {
+  each<TILE_STEPS>([&](int p) { mark_unwritten<Rounded::PARTS>(slabs[p].words[0][warp], sizeof(Slab<1>)); });
+}
+
+template <int PARTS>
+DEVICE bool unwritten(const Operand<PARTS>& operand) {
+  bool any = false;
+  each<PARTS>([&](int i) {
+    const uint4& part = operand.parts[i];
+    any = any || part.x == UNWRITTEN || part.y == UNWRITTEN || part.z == UNWRITTEN || part.w == UNWRITTEN;
+  });
+  return any;
+}
+
+// Repeats `fetch()` while `missing()` in any lane. If the polls run out, what was fetched reads as NaN.
+template <class Missing, class Fetch>
+DEVICE void poll(Missing missing, Fetch fetch) {
+  dawdle();
+#pragma unroll 1
+  for (u32 polls = 0; __any_sync(ALL_LANES, missing()) && polls < POLL_LIMIT; ++polls) fetch();
+}
+
+// Subtracts the tile left of a diagonal tile, times its transpose, step by step as it is solved.
+DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], const Step* slab, Inbox& inbox, int warp) {
+  Rounded held = slab->peek(warp);
+#pragma unroll 1
+  for (int p = 0; p < TILE_STEPS; ++p) {
+    poll([&] { return unwritten(held); }, [&] { held = slab->peek(warp); });
+    const Rounded left = Numerics::flipped(held), right = Numerics::negated(left);
+    Slot* slots = inbox[p % 2];
+    store(slots[warp], right);
+    if (p + 1 < TILE_STEPS) {
+      held = (++slab)->peek(warp);
+    } else if (warp == 0) {  // the chain goes on here, and needs no other strip
+      barrier_arrive(EXPRESS_READY, 32 * WORKERS);
+      fragments[0] = Numerics::updated(fragments[0], left, right);
+      return;
+    }
+    barrier_sync(EXPRESS_READY, 32 * WORKERS);
+#pragma unroll
+    for (int q = 0; q < TILE_STEPS; ++q) {
+      if (q % (4 / Rounded::PARTS) == 0 && q > warp) break;
+      fragments[q] = Numerics::updated(fragments[q], left, load<Rounded>(slots[q]));
+    }
+  }
+}
+
+// Reads the steps of a diagonal tile as it is factored, in place of the ring. Warp 0 fetches the inverse and the pivot
+// fragment, and warp q the fragment q strips below them.
+struct ExpressSteps {
+  const Slot* step;
+  Inbox& inbox;
+  int warp;
+  Precise held = {}, pivot_fragment = {};
+
+  DEVICE ExpressSteps(const Slot* first, Inbox& inbox, int warp) : step(first), inbox(inbox), warp(warp) { fetch(0); }
+
+  DEVICE const Slot* take(int p) {
+    Slot* slots = inbox[p % 2];
+    if (p + warp < TILE_STEPS) {
+      poll([&] { return unwritten(held) || unwritten(pivot_fragment); }, [&] { fetch(p); });
+      store(slots[warp == 0 ? INVERSE : slot_of_strip(0, warp)], held);
+      if (!Numerics::NEEDS_GUARD && warp == 0) store(slots[PIVOT_FRAGMENT], pivot_fragment);
+    }
+    step += slots_in_step(p);
+    if (p + 1 < TILE_STEPS) fetch(p + 1);
+    barrier_sync(EXPRESS_READY, 32 * WORKERS);
+    return slots;
+  }
+
+  DEVICE void release() {}
+
+ private:
+  DEVICE void fetch(int p) {
+    if (warp == 0) {
+      held = peek<Precise>(step[INVERSE]);
+      if (!Numerics::NEEDS_GUARD) pivot_fragment = peek<Precise>(step[PIVOT_FRAGMENT]);
+    } else if (p + warp < TILE_STEPS) {
+      held = {};
+      const Rounded below = peek<Rounded>(step[slot_of_strip(0, warp)]);
+      each<Rounded::PARTS>([&](int i) { held.parts[i] = below.parts[i]; });
+    }
+  }
+};
+""",
+    "cholesky/finish.cuh": r"""// How the workers finish a task once it has all its updates: they factor a diagonal tile, and solve any other against
+// the diagonal tile above it. Either way each step is published as soon as it is done.
+#pragma once
+#include "cholesky/guard.cuh"
+#include "cholesky/timeline.cuh"
+
+DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip, int warp) {
+  const int lane = lane_index(), rows = int(turn.args.n) - TILE * turn.task.row, warps = min(WORKERS, (rows + 15) / 16);
+  if (lane < TILE_STEPS && (lane > warp || warp >= warps))
+    turn.mailbox().reports[lane].arrive();  // steps without this warp
+  if (warp >= warps) return;
+
+  const bool wanted = has_readers(turn.args, turn.task), stashed = Variant::express && wanted;
+  const Elimination<Numerics>& pivots = turn.shared.diagonal.eliminations[warp];
+  Slot* step = turn.operands(turn.task.row).diagonal_step(0);
+  // Warp 0 may get here while the others still read the inbox, so its part of the stash lies at the far end.
+  auto* stash = turn.shared.express.stash + triangle(WORKERS) - triangle(warp + 1);
+  const auto solved = [&](int p, const Rounded& right) {
+    if (wanted) publish(step[slot_of_strip(p, warp)], right);
+    turn.report(p);
+    step += slots_in_step(p);
+  };
+  const auto factored = [&] {
+    stamp(turn, STEP + warp);
+    if (wanted) publish(step[INVERSE], pivots.inverse());
+    if (wanted && !Numerics::NEEDS_GUARD) publish(step[PIVOT_FRAGMENT], pivots.negated_lower());
+    turn.report(warp);
+  };
+  const auto keep = [&](int p, const Entries& fragment) {
+    if (stashed)
+      each<Entries::PIECES>([&](int i) { stash[p][i][lane] = fragment.piece(i); });
+    else
+      strip.store(p, fragment);
+  };
+  factor_tile(fragments, turn.shared.diagonal, warp, warps, solved, factored, keep);
+
+  if (stashed) {
+    turn.wait(turn.mailbox().published);
+#pragma unroll 1
+    for (int p = 0; p <= warp; ++p) {
+      Entries fragment;
+      each<Entries::PIECES>([&](int i) { fragment.set_piece(i, stash[p][i][lane]); });
+      strip.store(p, fragment);
+    }
+  }
+  if constexpr (Numerics::NEEDS_GUARD) check_pivots(turn, warp, rows);
+}
+
+// Writes a solved fragment in plain rows too, for the product that updates later panels.
+DEVICE void export_to_planes(const Turn& turn, int tile_row, int warp, int p, const Rounded& left) {
+  const u64 padded = TILE * turn.args.tiles(), pitch = 2 * padded, plane = padded * pitch;
+  char* row = turn.args.planes + turn.task.member * Rounded::PARTS * plane +
+              (TILE * tile_row + 16 * warp + Entries::row(0)) * pitch +
+              2 * (TILE * turn.task.column + 16 * p + Entries::column(0));
+  each<Rounded::PARTS>([&](int i) {
+    const uint4& part = left.parts[i];
+    *reinterpret_cast<uint2*>(row + i * plane) = make_uint2(part.x, part.z);
+    *reinterpret_cast<uint2*>(row + i * plane + 2 * pitch) = make_uint2(part.y, part.w);
+  });
+}
+
+// The diagonal tile's steps as the loader brings them.
+struct RingSteps {
+  RingCursor& cursor;
+
+  DEVICE const Slot* take(int) { return cursor.take().slots; }
+  DEVICE void release() { cursor.release(); }
+};
+
+// `steps` is RingSteps or ExpressSteps.
+template <int HEIGHT, class Steps>
+DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEPS], const TileStrip (&strips)[HEIGHT],
+                        int warp, Steps steps) {
+  const Task& task = turn.task;
+  Step* slabs[HEIGHT];
+  each<HEIGHT>([&](int h) { slabs[h] = turn.operands(task.row + h).slabs(TILE_STEPS * task.column); });
+#pragma unroll 1
+  for (int p = 0; p < TILE_STEPS; ++p) {
+    Precise b[HEIGHT];
+    Rounded left[HEIGHT];
+    each<HEIGHT>([&](int h) { b[h] = Numerics::right_hand_side(fragments[h][0]); });
+    const Slot* step = steps.take(p);
+    const Precise inverse = load<Precise>(step[INVERSE]);
+    const auto lower = [&] { return load<Precise>(step[PIVOT_FRAGMENT]); };
+    each<HEIGHT>([&](int h) { left[h] = Numerics::rounded(Numerics::solve(fragments[h][0], b[h], inverse, lower)); });
+    each<HEIGHT>([&](int h) { slabs[h]++->publish(warp, Numerics::flipped(left[h])); });
+    turn.report(p);
+    stamp(turn, STEP + p, warp == 0);
+    each<HEIGHT>([&](int h) {
+      if (Variant::panels && task.row + h >= turn.args.end) export_to_planes(turn, task.row + h, warp, p, left[h]);
+    });
+    each<HEIGHT>(
+        [&](int h) { advance<Numerics>(fragments[h], TILE_STEPS - 1 - p, left[h], step + slot_of_strip(0, 1)); });
+    steps.release();
+    each<HEIGHT>([&](int h) { strips[h].store(p, Numerics::value(left[h])); });
+  }
+}
+""",
+    "cholesky/guard.cuh": r"""// Fast precision's guard, which lists a matrix for the redo in full precision.
+#pragma once
+#include "cholesky/turn.cuh"
+
+// The first test: every pivot must be at least this share of its diagonal entry.
+constexpr float GUARD_RATIO = 0x1p-6f;
+
+// Anything that is not finite in a row reaches that row's pivot, and fails this comparison.
+DEVICE void check_pivots(const Turn& turn, int warp, int rows) {
+  const int row = 16 * warp + lane_index() % 16;
+  const float root = turn.shared.diagonal.eliminations[warp].diagonal(lane_index() % 16);
+  const bool weak = row < rows && !(root * root >= turn.briefing().weakest_pivots[row]);
+  if (__any_sync(ALL_LANES, weak) && lane_index() == 0) turn.ask_for_redo();
+}
+
+// The second test: whether the diagonal in a tile's rows exceeds that in its columns (n / 128)^2 times. Small early
+// rows add little to the matrix's norm, yet can fill the factor with entries whose rounding errors outweigh it.
 DEVICE bool rises_steeply(const float (&down)[4 * TALLEST], const float (&across)[4], float n) {
   const float least = fminf(fminf(across[0], across[1]), fminf(across[2], across[3]));
   float most = down[0];
@@ -545,366 +788,237 @@ DEVICE bool rises_steeply(const float (&down)[4 * TALLEST], const float (&across
   const float floor = __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(least)));
   return __any_sync(ALL_LANES, most > floor * fmaxf(n * n / (TILE * TILE), 16));
 }
+""",
+    "cholesky/herald.cuh": r"""// The herald warp turns the workers' reports into progress that other blocks can see. Then it writes the zeros that
+// mirror the task above the diagonal.
+#pragma once
+#include "cholesky/schedule.cuh"
+#include "cholesky/timeline.cuh"
 
-// Gives the workers their scales, once they may also poll what they get by express.
-DEVICE void brief(const Turn& turn, Watch& watch) {
-  const Arguments& args = turn.args;
-  const Task& task = turn.task;
-  Mailbox& mailbox = turn.mailbox();
-  const auto diagonal = [&](int tile, int i) {
-    const int index = min(TILE * tile + 32 * i + lane_index(), int(args.n) - 1);
-    return __ldg(args.input + turn.offset(index, index));
-  };
-  float down[4 * TALLEST], across[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    down[i] = diagonal(task.row, i), across[i] = diagonal(task.column, i);
-    if constexpr (TALL) down[4 + i] = diagonal(task.last_row(), i);
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int at = 32 * i + lane_index();
-    const float scale = scale_for(down[i]);
-    mailbox.row_scales[at] = scale, mailbox.column_scales[at] = scale_for(across[i]);
-    if constexpr (TALL) mailbox.row_scales[TILE + at] = scale_for(down[4 + i]);
-    if (FAST) mailbox.weakest_pivots[at] = down[i] * scale * scale * GUARD_RATIO;
-  }
-  bool failed = false;
-  if (reads_express(args, task)) {
-    watch.follow(args.armed(task.member, task.column, !task.diagonal()));
-    failed = !watch.await(1);
-  }
-  if (lane_index() == 0) mailbox.failed = failed;
-  mailbox.briefed.arrive();
-  if (FAST && rises_steeply(down, across, args.n) && lane_index() == 0) request_redo(args, task.matrix);
-}
-
-DEVICE void run_loader(Turn turn, u32 members) {
-  const Arguments& args = turn.args;
-  Task& task = turn.task;
-  Cursor cursor{turn.shared.ring};
-  Schedule schedule{args, members};
-  Watch watch;
-  for (;; ++turn.count) {
-    Mailbox& mailbox = turn.mailbox();
-    mailbox.vacated.wait(turn.parity() ^ 1);
-    task = schedule.draw();
-    if (EXPRESS && turn.count == 0 && task.column > args.first && task.row > args.first + 1) {
-      // At the start all blocks load at once. Tiles that are not needed for a while let the first column go ahead.
-      watch.follow(args.progress(task.member, args.first));
-      watch.await(TILE_STEPS * args.first + 1);
-    }
-    if (lane_index() == 0) mailbox.task = task;
-    warp_arrive(mailbox.posted);
-    if (task.matrix < 0) return;
-    brief(turn, watch);
-
-    const SideRow upper = turn.side(task.row), lower = turn.side(task.last_row()), right = turn.side(task.column);
-    const int end = ring_steps_end(args, task), lane = lane_index();
-    watch.follow(args.progress(task.member, lane == 0 ? task.row : lane == 1 ? task.last_row() : task.column));
-#pragma unroll 1
-    for (int step = TILE_STEPS * args.first; step < end; step += DEPTH)
-      fill_stage(cursor, watch, step + DEPTH, [&](Stage& stage, PhaseBarrier& filled) {
-        constexpr u32 BYTES = sizeof(stage.slabs.right);
-        bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
-        if (task.diagonal()) return BYTES;
-        bulk_copy(stage.slabs.left[0], upper.slabs(step), BYTES, filled);
-        if (!task.tall()) return 2 * BYTES;
-        bulk_copy(stage.slabs.left[TALLEST - 1], lower.slabs(step), BYTES, filled);
-        return 3 * BYTES;
-      });
-    if (task.diagonal() || on_chain(task)) {
-      // A ticket drawn now would lie idle for long, while another block might be free.
-      turn.wait(mailbox.step_done[TILE_STEPS / 2]);
-      continue;
-    }
-    watch.follow(args.progress(task.member, task.column));
-#pragma unroll 1
-    for (int p = 0; p < TILE_STEPS; ++p)
-      fill_stage(cursor, watch, end + p + 1, [&](Stage& stage, PhaseBarrier& filled) {
-        const u32 bytes = blocks_in_step(p) * sizeof(StoredSplit);
-        bulk_copy(stage.blocks, right.diagonal_step(p), bytes, filled);
-        return bytes;
-      });
-  }
-}
-
-// ---- The herald
-
-// Of a diagonal tile, the mirror image is the blocks above the diagonal.
+// Of a diagonal tile, the mirror image is the fragments above the diagonal.
 DEVICE void zero_mirror(const Turn& turn, int tile_row) {
+  constexpr int WIDTH = Variant::aligned ? PIECE<Real> : 1;
   const int n = turn.args.n, top = TILE * turn.task.column, left = TILE * tile_row;
-  float* to = turn.args.output + turn.offset(top, 0);
+  Real* to = turn.args.output + turn.offset(top, 0);
 #pragma unroll 4
-  for (int row = top; row < top + TILE; ++row, to += n) {
-#pragma unroll
-    for (int k = 0; k < (ALIGNED ? 1 : 4); ++k) {
-      const int column = left + (ALIGNED ? 4 * lane_index() : 32 * k + lane_index());
+  for (int row = top; row < top + TILE; ++row, to += n)
+    each<TILE / 32 / WIDTH>([&](int k) {
+      const int column = left + WIDTH * (32 * k + lane_index());
       const bool inside = column > (row | 15) && column < n;
-      if constexpr (ALIGNED) store_once_if(inside, to + column, float4{});
-      else store_if(inside, to + column, 0);
-    }
-  }
+      if constexpr (Variant::aligned)
+        store_once_if(inside, to + column, Piece<Real>{});
+      else
+        store_if(inside, to + column, Real(0));
+    });
 }
 
 DEVICE void run_herald(Turn turn, u32 members) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
-  for (; turn.receive(); ++turn.count) {
-    Mailbox& mailbox = turn.mailbox();
+  for (; turn.receive(); turn.vacate()) {
     if (writes_express(args, task)) {
-      turn.wait(mailbox.marked);
-      if (lane_index() == 0) raise_release(args.armed(task.member, task.row, task.diagonal()), 1);
+      turn.wait(turn.mailbox().reports[Turn::Box::LOADED]);
+      if (lane_index() == 0) raise_release(turn.state(task.row).armed + task.diagonal(), 1);
     }
-    if (lane_index() <= task.tall() && has_readers(args, task)) {
-      for (int done = 0; done < TILE_STEPS;) {
-        turn.wait(mailbox.step_done[done++]);
-        while (done < TILE_STEPS && mailbox.step_done[done].passed(turn.parity())) ++done;
-        raise_release(args.progress(task.member, task.row + lane_index()), TILE_STEPS * task.column + done);
-      }
-    }
+    if (lane_index() <= task.tall() && has_readers(args, task))
+      turn.relay_steps([&](int done) {
+        raise_release(&turn.state(task.row + lane_index()).steps, TILE_STEPS * task.column + done);
+      });
     stamp(turn, PUBLISHED);
-    warp_arrive(mailbox.published);
+    warp_arrive(turn.mailbox().published);
 #pragma unroll 1
     for (int row = task.row; row <= task.last_row(); ++row) zero_mirror(turn, row);
-    mailbox.vacated.arrive();
   }
   depart(args, members);
 }
+""",
+    "cholesky/loader.cuh": r"""// The loader warp draws tasks, waits until other blocks have published their operands, and copies those into the ring.
+#pragma once
+#include "cholesky/guard.cuh"
+#include "cholesky/schedule.cuh"
 
-// ---- The workers
-
-DEVICE void finish_diagonal(const Turn& turn, Block (&blocks)[TILE_STEPS], const Strip& strip, int warp) {
-  const Arguments& args = turn.args;
-  Mailbox& mailbox = turn.mailbox();
-  const int lane = lane_index(), rows = int(args.n) - TILE * turn.task.row, warps = min(WORKERS, (rows + 15) / 16);
-  const bool wanted = has_readers(args, turn.task);
-  if (lane < TILE_STEPS && (lane > warp || warp >= warps)) mailbox.step_done[lane].arrive();  // steps without this warp
-  if (warp >= warps) return;
-
-  PivotBlock& pivots = turn.shared.scratch.pivots[warp];
-  StoredSplit* step = turn.side(turn.task.row).diagonal_step(0);
-  const auto solved = [&](int p, const Split& right) {
-    if (wanted) step[block_below(p, warp)].publish<!FAST>(right);
-    warp_arrive(mailbox.step_done[p]);
-    step += blocks_in_step(p);
-  };
-  const auto factored = [&] {
-    stamp(turn, STEP + warp);
-    if (wanted) step[INVERSE].publish<true>(pivots.inverse());
-    if (wanted && !FAST) step[PIVOT_BLOCK].publish<true>(opposite(split(pivots.lower())));
-    warp_arrive(mailbox.step_done[warp]);
-  };
-#if EXPRESS
-  // Warp 0 may get here while the others still read the inbox, so its block lies at the far end.
-  auto* stash = turn.shared.stash + triangle(WORKERS) - triangle(warp + 1);
-  factor_tile<!FAST>(blocks, turn.shared.scratch, warp, warps, solved, factored, [&](int p, const Block& block) {
-    if (wanted) stash[p][0][lane] = block.row(0), stash[p][1][lane] = block.row(1);
-    else strip.store(p, block);
-  });
-  if (wanted) {
-    turn.wait(mailbox.published);
-#pragma unroll 1
-    for (int p = 0; p <= warp; ++p) {
-      Block block;
-      block.set_row(0, stash[p][0][lane]), block.set_row(1, stash[p][1][lane]);
-      strip.store(p, block);
-    }
-  }
-#else
-  factor_tile<!FAST>(blocks, turn.shared.scratch, warp, warps, solved, factored,
-                     [&](int p, const Block& block) { strip.store(p, block); });
-#endif
-
-  if constexpr (FAST) {
-    // Anything that is not finite in a row reaches that row's pivot, and fails this comparison.
-    const int row = 16 * warp + lane % 16;
-    const float root = pivots.diagonal(lane % 16);
-    const bool weak = row < rows && !(root * root >= mailbox.weakest_pivots[row]);
-    if (__any_sync(ALL_LANES, weak) && lane == 0) request_redo(args, turn.task.matrix);
-  }
-}
-
-// Writes a solved block in plain rows too, for the product that updates later panels.
-DEVICE void export_operand(const Turn& turn, int tile_row, int warp, int p, const Split& parts) {
-  const Task& task = turn.task;
-  const u64 side = TILE * turn.args.tiles(), pitch = 2 * side, plane = side * pitch;
-  char* row = turn.args.operands + task.member * PARTS * plane +
-              (TILE * tile_row + 16 * warp + fragment_row(0)) * pitch +
-              2 * (TILE * task.column + 16 * p + fragment_column());
-#pragma unroll
-  for (int part = 0; part < PARTS; ++part) {
-    const uint4& halves = part ? parts.low : parts.high;
-    *reinterpret_cast<uint2*>(row + part * plane) = make_uint2(halves.x, halves.z);
-    *reinterpret_cast<uint2*>(row + part * plane + 2 * pitch) = make_uint2(halves.y, halves.w);
-  }
-}
-
-// Solves tiles below the diagonal. `take(p)` waits for step p of the diagonal tile, and `done()` lets go of it.
-template <int HEIGHT, class Take, class Done>
-DEVICE void finish_below(const Turn& turn, Block (&blocks)[HEIGHT][TILE_STEPS], const Strip (&strips)[HEIGHT], int warp,
-                         Take take, Done done) {
-  const Task& task = turn.task;
-  Slab* slabs[HEIGHT];
-  each<HEIGHT>([&](int h) { slabs[h] = turn.side(task.row + h).slabs(TILE_STEPS * task.column); });
-#pragma unroll 1
-  for (int p = 0; p < TILE_STEPS; ++p) {
-    Split sides[HEIGHT], left[HEIGHT];
-    each<HEIGHT>([&](int h) { sides[h] = right_hand_side(blocks[h][0]); });
-    const StoredSplit* step = take(p);
-    const Split inverse = step[INVERSE].load<true>();
-    each<HEIGHT>([&](int h) {
-      left[h] = split(solve<!FAST>(blocks[h][0], sides[h], inverse, [&] { return step[PIVOT_BLOCK].load<true>(); }));
-    });
-    each<HEIGHT>([&](int h) {
-      slabs[h][0].publish(warp, other_side(left[h].high));
-      if (!FAST) slabs[h][1].publish(warp, other_side(left[h].low));
-      slabs[h] += PARTS;
-    });
-    warp_arrive(turn.mailbox().step_done[p]);
-    stamp(turn, STEP + p, warp == 0);
-    each<HEIGHT>([&](int h) {
-      if (PANELS && task.row + h >= turn.args.end) export_operand(turn, task.row + h, warp, p, left[h]);
-    });
-    each<HEIGHT>([&](int h) { advance<!FAST>(blocks[h], TILE_STEPS - 1 - p, left[h], step + block_below(0, 1)); });
-    done();
-    each<HEIGHT>([&](int h) { strips[h].store(p, joined<!FAST>(left[h])); });
-  }
-}
-
-// Marks what this warp will publish to an express reader.
-DEVICE void mark_results(const Turn& turn, int warp) {
-  const SideRow side = turn.side(turn.task.row);
-  if (turn.task.diagonal()) {
-#pragma unroll 1
-    for (int p = 0; p <= warp; ++p) {
-      StoredSplit& block = side.diagonal_step(p)[block_below(p, warp)];
-      if constexpr (FAST) mark_unwritten(block.high);
-      else mark_unwritten(block);
-    }
-    mark_unwritten(side.diagonal_step(warp)[INVERSE]);
-  } else {
-#pragma unroll
-    for (int i = 0; i < TILE_STEPS * PARTS; ++i)
-      mark_unwritten(side.slabs(TILE_STEPS * turn.task.column)[i].strips[warp]);
-  }
-}
-
-// A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
-template <int HEIGHT>
-DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
+// Gives the workers their scales, once they may also poll what they get by express.
+DEVICE void brief(const Turn& turn, Watch& watch) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
-  Shared& shared = turn.shared;
-  Mailbox& mailbox = turn.mailbox();
-  const bool diagonal = HEIGHT == 1 && task.diagonal(), chained = HEIGHT == 1 && on_chain(task);
-  Block blocks[HEIGHT][TILE_STEPS];
-  Strip strips[HEIGHT];
-  each<HEIGHT>([&](int h) {
-    const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
-    const u64 corner = turn.offset(top, left);
-    strips[h] = Strip(args.output + corner, args.n, top, left, shared.transposers);
-    strips[h].load(blocks[h], (args.resumed() ? args.output : args.input) + corner);
+  Briefing& briefing = turn.briefing();
+  const auto diagonal = [&](int tile, int i) {
+    const int index = min(TILE * tile + 32 * i + lane_index(), int(args.n) - 1);
+    const Real entry = __ldg(args.input + turn.offset(index, index));
+    return Variant::shifted ? entry + turn.shift() : entry;
+  };
+  Real down[4 * TALLEST], across[4];
+  each<4>([&](int i) {
+    down[i] = diagonal(task.row, i), across[i] = diagonal(task.column, i);
+    if constexpr (Variant::tall) down[4 * (TALLEST - 1) + i] = diagonal(task.last_row(), i);
   });
-  if (chained && writes_express(args, task)) mark_results(turn, warp);
-  warp_arrive(mailbox.marked);
-  if (diagonal || chained) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
-  if (diagonal) shared.scratch.pivots[warp].prepare();
-  turn.wait(mailbox.briefed);
-  each<HEIGHT>([&](int h) {
-    strips[h].scale(blocks[h], mailbox.row_scales + TILE * h + 16 * warp, mailbox.column_scales, args.resumed());
+  each<4 * TALLEST>([&](int i) { briefing.row_scales[32 * i + lane_index()] = Numerics::scale_for(down[i]); });
+  each<4>([&](int i) {
+    const Real scale = Numerics::scale_for(across[i]);
+    briefing.column_scales[32 * i + lane_index()] = scale;
+    if (Numerics::NEEDS_GUARD) briefing.weakest_pivots[32 * i + lane_index()] = across[i] * scale * scale * GUARD_RATIO;
   });
-  if (chained && mailbox.failed) blocks[0][0] = scaled(blocks[0][0], __uint_as_float(~0u));
-  stamp(turn, LOADED, warp == 0);
-
-  const int end = ring_steps_end(args, task);
-  accumulate(blocks, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
-#if EXPRESS
-  if (diagonal && reads_express(args, task))
-    accumulate_express(blocks[0], turn.side(task.row).slabs(end), shared.inbox, warp);
-#endif
-  stamp(turn, ACCUMULATED, warp == 0);
-
-  if (diagonal) {
-    finish_diagonal(turn, blocks[0], strips[0], warp);
-#if EXPRESS
-  } else if (chained) {
-    ExpressSteps steps(turn.side(task.column).diagonal_step(0), warp);
-    finish_below(turn, blocks, strips, warp, [&](int p) { return steps.receive(p, shared.inbox); }, [] {});
-#endif
-  } else {
-    finish_below(
-        turn, blocks, strips, warp, [&](int) { return cursor.next_filled().blocks; }, [&] { cursor.release(); });
+  bool failed = false;
+  if (reads_express(args, task)) {
+    watch.follow(turn.state(task.column).armed + !task.diagonal());
+    failed = !watch.await(1);
   }
+  if (lane_index() == 0) briefing.failed = failed;
+  turn.mailbox().briefed.arrive();
+  if (Numerics::NEEDS_GUARD && rises_steeply(down, across, args.n) && lane_index() == 0) turn.ask_for_redo();
 }
 
-DEVICE void run_worker(Turn turn, int warp) {
-  Cursor cursor{turn.shared.ring};
-  for (; turn.receive(); ++turn.count) {
-    stamp(turn, WHERE, warp == 0);
-    stamp(turn, STARTED, warp == 0);
-    if (turn.task.tall()) work<TALLEST>(turn, cursor, warp);
-    else work<1>(turn, cursor, warp);
-    // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
-    turn.wait(turn.mailbox().published);
-    stamp(turn, FINISHED, warp == WORKERS - 1);
-    turn.mailbox().vacated.arrive();
-  }
+// The steps left of the task's tiles, from its rows and from the row of its column.
+DEVICE void load_updates(const Turn& turn, RingCursor& cursor, Watch& watch) {
+  constexpr int DEPTH = decltype(Stage::slabs)::DEPTH;
+  const Task& task = turn.task;
+  const OperandRow upper = turn.operands(task.row), lower = turn.operands(task.last_row());
+  const OperandRow right = turn.operands(task.column);
+  const int end = ring_steps_end(turn.args, task), lane = lane_index();
+  watch.follow(&turn.state(lane == 0 ? task.row : lane == 1 ? task.last_row() : task.column).steps);
+#pragma unroll 1
+  for (int step = TILE_STEPS * turn.args.first; step < end; step += DEPTH)
+    cursor.fill(watch, step + DEPTH, [&](Stage& stage, PhaseBarrier& filled) {
+      constexpr u32 BYTES = sizeof(stage.slabs.right);
+      bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
+      if (task.diagonal()) return BYTES;
+      bulk_copy(stage.slabs.left[0], upper.slabs(step), BYTES, filled);
+      if (!task.tall()) return 2 * BYTES;
+      bulk_copy(stage.slabs.left[TALLEST - 1], lower.slabs(step), BYTES, filled);
+      return 3 * BYTES;
+    });
 }
 
-extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 4), 1) cholesky_dataflow(const Arguments args) {
-  const u32 members = REDO ? args.control->redo_count : args.batch;
-  if (members == 0) return;
-  Shared& shared = shared_memory<Shared>();
-  const int warp = warp_index(), lane = lane_index();
-  Mailbox& mailbox = shared.mailboxes[lane % 2];
-  if (warp == 0 && lane < STAGES) shared.ring.filled[lane].init(1), shared.ring.emptied[lane].init(32 * WORKERS);
-  if (warp == 1 && lane < 2) mailbox.posted.init(1), mailbox.briefed.init(32), mailbox.published.init(1);
-  if (warp == 2 && lane < 2) mailbox.marked.init(WORKERS), mailbox.vacated.init(32 * (WORKERS + 1));
-  if (warp == 3 && lane < 2 * TILE_STEPS) mailbox.step_done[lane / 2].init(WORKERS);
-  fence_async_shared();
-  __syncthreads();
-  const Turn turn{args, shared};
-  // The third warpgroup, half of it idle, gives the workers part of its 168 registers.
-  constexpr int GIFT = TALL && !WARPGROUPS ? 48 : 40;  // to each; mma.sync needs its operands in registers too
-  if (warp < WORKERS) {
-    set_registers<168 + GIFT, true>();
-    run_worker(turn, warp);
-  } else {
-    set_registers<168 - 2 * GIFT, false>();
-    if (warp == WORKERS) run_loader(turn, members);
-    if (warp == WORKERS + 1) run_herald(turn, members);
+// The steps of the diagonal tile above the task.
+DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& watch) {
+  const int column = turn.task.column;
+  const OperandRow row = turn.operands(column);
+  watch.follow(&turn.state(column).steps);
+#pragma unroll 1
+  for (int p = 0; p < TILE_STEPS; ++p)
+    cursor.fill(watch, TILE_STEPS * column + p + 1, [&](Stage& stage, PhaseBarrier& filled) {
+      const u32 bytes = slots_in_step(p) * sizeof(Slot);
+      bulk_copy(stage.slots, row.diagonal_step(p), bytes, filled);
+      return bytes;
+    });
+}
+
+DEVICE void run_loader(Turn turn, u32 members) {
+  const Arguments& args = turn.args;
+  Task& task = turn.task;
+  RingCursor cursor{turn.shared.ring};
+  Schedule schedule{args, members};
+  Watch watch;
+  for (;; ++turn.count) {
+    turn.await_vacancy();
+    task = schedule.draw();
+    if (Variant::express && turn.count == 0 && task.column > args.first && task.row > args.first + 1) {
+      // At the start all blocks load at once. Tiles that are not needed for a while let the first column go ahead.
+      watch.follow(&turn.state(args.first).steps);
+      watch.await(TILE_STEPS * args.first + 1);
+    }
+    turn.post();
+    if (!task.exists()) return;
+    brief(turn, watch);
+    load_updates(turn, cursor, watch);
+    // The ring is no part of a solve on the chain. A ticket drawn now would lie idle, while another block might be
+    // free.
+    if (task.diagonal() || on_chain(task))
+      turn.wait(turn.mailbox().reports[TILE_STEPS / 2]);
+    else
+      load_diagonal_steps(turn, cursor, watch);
   }
+}
+""",
+    "cholesky/operands.cuh": r"""// The operands in the workspace: finished parts of the factor, scaled and rounded, and laid out as their readers want
+// them in shared memory, so that every read is one linear copy.
+//
+// Each row of tiles is a sequence of steps. A step left of the diagonal tile is a slab. Step p of the diagonal tile is
+// what a solve needs: the pivot fragment's inverse, then that fragment and those below it, negated.
+#pragma once
+#include "cholesky/variant.cuh"
+#include "tile/diagonal.cuh"
+
+using Step = Slab<Rounded::PARTS>;
+using Slot = Stored<Numerics>;
+
+// The slots of a diagonal tile's step p.
+constexpr int INVERSE = 0, PIVOT_FRAGMENT = 1, MOST_SLOTS = TILE_STEPS + 1;
+DEVICE constexpr int slot_of_strip(int p, int strip) { return PIVOT_FRAGMENT + strip - p; }
+DEVICE constexpr int slots_in_step(int p) { return MOST_SLOTS - p; }
+DEVICE constexpr int slots_before_step(int p) { return p * (2 * MOST_SLOTS + 1 - p) / 2; }
+
+struct OperandRow {
+  char* start;
+  int row;
+
+  // The last diagonal tile of a matrix has no readers and takes no room.
+  DEVICE OperandRow(char* operands, int member, int tiles, int row)
+      : start(operands + member * (offset(tiles) - DIAGONAL_BYTES) + offset(row)), row(row) {}
+
+  DEVICE Step* slabs(int step) const { return reinterpret_cast<Step*>(start) + step; }
+  DEVICE Slot* diagonal_step(int p) const {
+    return reinterpret_cast<Slot*>(slabs(row * TILE_STEPS)) + slots_before_step(p);
+  }
+
+ private:
+  static constexpr u64 DIAGONAL_BYTES = slots_before_step(TILE_STEPS) * sizeof(Slot);
+  static DEVICE u64 offset(u64 row) { return row * (row - 1) / 2 * TILE_STEPS * sizeof(Step) + row * DIAGONAL_BYTES; }
+};
+""",
+    "cholesky/protocol.cuh": r"""// What the blocks of a dataflow launch share in their control words, and the list of matrices to redo.
+#pragma once
+#include "flow/progress.cuh"
+
+// One for each row of tiles.
+struct alignas(16) RowState {
+  u32 steps;     // how many of its steps are among the operands
+  u32 armed[2];  // set once an express reader may poll what the tile left of the diagonal, or on it, will write
+};
+
+struct Control {
+  u32 tickets, departed, redo_count, padding[29];
+  u32 redo_marks[1];  // one for each matrix; the RowStates follow
+
+  DEVICE RowState* rows(u64 batch) { return reinterpret_cast<RowState*>(redo_marks + (batch + 3) / 4 * 4); }
+};
+
+// One thread lists a matrix for the redo launch that follows.
+DEVICE void request_redo(Control* control, u32* redo_list, int matrix) {
+  if (atomicExch(control->redo_marks + matrix, 1u) == 0) redo_list[atomicAdd(&control->redo_count, 1u)] = matrix;
 }
 """,
     "cholesky/registers.cu": r"""// n <= SIZE <= 32. SIZE lanes own a matrix and hold a row each in registers; warps never wait for each other.
 // Shared memory only transposes: coalesced pieces to rows on the way in, and back on the way out.
 //
 // Compile-time parameters: SIZE, WARPS (per block), RESIDENT (blocks to fit on a multiprocessor),
-// ALIGNED (rows start on 16 bytes).
-#include "pivots.cuh"
+// ALIGNED (rows start on 16 bytes), SHARED_BYTES.
+#include "ptx/copies.cuh"
+#include "tile/pivots.cuh"
+
+using Real = float;
 
 constexpr int MATRICES = 32 / SIZE;
-constexpr int PITCH = SIZE + 4;  // rows of neighbouring lanes fall in different banks
-constexpr int PIECE = ALIGNED ? 4 : 1;
+constexpr int PITCH = SIZE + PIECE<Real>;         // rows of neighbouring lanes fall in different banks
+constexpr int WIDTH = ALIGNED ? PIECE<Real> : 1;  // entries that a lane moves at once
 static_assert(SIZE % 4 == 0 && 32 % SIZE == 0);
 
 struct Staging {
-  float matrix[WARPS][MATRICES][SIZE * PITCH + SIZE];
+  Real matrix[WARPS][MATRICES][SIZE * PITCH + SIZE];
 };
 static_assert(sizeof(Staging) <= SHARED_BYTES);
 
 struct Arguments {
-  const float* input;
-  float* output;
+  const Real* input;
+  Real* output;
   u64 batch, n;
 };
 
 // Calls visit(matrix, row, column, offset in global memory) for this lane's share of the warp's matrices.
 template <class Visit>
-DEVICE void for_each_piece(int matrices, int n, Visit visit) {
-  constexpr int ACROSS = SIZE / PIECE, DOWN = 32 / ACROSS;
-  const int column = lane_index() % ACROSS * PIECE;
+DEVICE void for_each_move(int matrices, int n, Visit visit) {
+  constexpr int ACROSS = SIZE / WIDTH, DOWN = 32 / ACROSS;
+  const int column = lane_index() % ACROSS * WIDTH;
 #pragma unroll
   for (int top = 0; top < MATRICES * SIZE; top += DOWN) {
     const int matrix = (top + lane_index() / ACROSS) / SIZE, row = (top + lane_index() / ACROSS) % SIZE;
@@ -917,512 +1031,129 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_regi
   const u64 first = (u64(blockIdx.x) * WARPS + warp) * MATRICES;
   if (first >= args.batch) return;
   const int matrices = args.batch - first < MATRICES ? args.batch - first : MATRICES;
-  const float* input = args.input + first * n * n;
-  float* output = args.output + first * n * n;
+  const Real* input = args.input + first * n * n;
+  Real* output = args.output + first * n * n;
   auto& staged = shared_memory<Staging>().matrix[warp];
-  float* own = staged[lane_index() / SIZE];
+  Real* own = staged[lane_index() / SIZE];
 
-  for_each_piece(matrices, n, [&](int matrix, int row, int column, int offset) {
-    if (column <= row) copy_async<4 * PIECE>(&staged[matrix][row * PITCH + column], input + offset);
+  for_each_move(matrices, n, [&](int matrix, int row, int column, int offset) {
+    if (column <= row) copy_async<sizeof(Real) * WIDTH>(&staged[matrix][row * PITCH + column], input + offset);
   });
   wait_for_copies();
   __syncwarp();
 
-  const float first_pivot = own[0], diagonal = own[own_row * (PITCH + 1)];
-  float a[SIZE];
+  const Real first_pivot = own[0], diagonal = own[own_row * (PITCH + 1)];
+  Real a[SIZE];
 #pragma unroll
-  for (int k = 0; k < SIZE; k += 4) load_four(a + k, own + own_row * PITCH + k);
+  for (int k = 0; k < SIZE; k += PIECE<Real>) load_piece(a + k, own + own_row * PITCH + k);
   __syncwarp();
-  eliminate<SIZE, SIZE, PITCH, true>(a, diagonal, first_pivot, own);
+  eliminate<SIZE, PITCH, true>(a, diagonal, first_pivot, own);
 
-  const auto lower = [&](int k) { return k <= own_row ? a[k] : 0.0f; };
 #pragma unroll
-  for (int k = 0; k < SIZE; k += 4)
-    four_at(own + own_row * PITCH + k) = make_float4(lower(k), lower(k + 1), lower(k + 2), lower(k + 3));
+  for (int k = 0; k < SIZE; k += PIECE<Real>)
+    piece_at(own + own_row * PITCH + k) = piece_of<Real>([&](int c) { return k + c <= own_row ? a[k + c] : Real(0); });
   __syncwarp();
-  for_each_piece(matrices, n, [&](int matrix, int row, int column, int offset) {
-    float* piece = &staged[matrix][row * PITCH + column];
-    if constexpr (ALIGNED) four_at(output + offset) = four_at(piece);
-    else output[offset] = *piece;
+  for_each_move(matrices, n, [&](int matrix, int row, int column, int offset) {
+    const Real* from = &staged[matrix][row * PITCH + column];
+    if constexpr (ALIGNED)
+      piece_at(output + offset) = piece_at(from);
+    else
+      output[offset] = *from;
   });
 }
 """,
-    "diagonal.cuh": r"""// Factors a diagonal tile held as one strip a warp, 16 columns a step.
+    "cholesky/schedule.cuh": r"""// The order of a launch's tasks. `Dataflow.tickets` in dataflow.py counts them the same way.
 //
-// In step p, warp p eliminates its diagonal block and inverts it on the way. Each warp below solves its block with that
-// inverse and shares it. Warp p + 1 then updates its diagonal block from its own registers and starts its elimination
-// at once; the others update the rest of their strips meanwhile.
-//
-// Here and below the diagonal, a solved block is stored exactly as the updates see it, after rounding to fp16 parts.
-// Its rounding error then shows in the residual of that block alone, instead of adding up in every block that it
-// updates.
+// Columns of tiles are taken a band at a time, so that tasks which run together share operands in L2. A band goes
+// line by line. Lines are single rows at the top, where the pivot chain runs, and in a tall variant pairs of rows
+// further down: such a task loads three rows of operands for two tiles. Tickets above the diagonal are blank.
 #pragma once
-#include "strip.cuh"
+#include "cholesky/task.cuh"
 
-constexpr int PIVOTS_READY = 2, PANEL_READY = 3;  // named barriers
-constexpr float INVERSE_SCALE = 128;              // puts the inverse of a perfectly conditioned block in (1, 2]
+struct Band {
+  u32 left, width;     // its columns
+  u32 singles, lines;  // its rows
 
-// One diagonal block's passage through `eliminate`. Lanes 16 to 31 carry an identity, which comes out as the inverse.
-struct PivotBlock {
-  static constexpr int ROW_PITCH = 20, COLUMN_PITCH = 48;  // free of bank conflicts
-  float cell[16 * COLUMN_PITCH];
-
-  DEVICE void prepare() {
-    const int row = lane_index() / 2;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int k = lane_index() % 2 * 8 + 4 * i;
-      const auto entry = [&](int c) { return k + c == row ? INVERSE_SCALE : 0.0f; };
-      four_at(cell + (16 + row) * ROW_PITCH + k) = make_float4(entry(0), entry(1), entry(2), entry(3));
-    }
+  DEVICE Band(const Arguments& args, u32 left) : left(left), width(min(u32(args.band), u32(args.end) - left)) {
+    const u32 rows = args.tiles() - left, pairs = Variant::tall && rows > width ? (rows - width - 1) / 2 : 0;
+    singles = rows - 2 * pairs, lines = rows - pairs;
   }
 
-  DEVICE void factor(const Block& block) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      four_at(cell + fragment_row(half) * ROW_PITCH + fragment_column()) = block.row(half);
-    __syncwarp();
-    const float first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
-    float a[16];
-#pragma unroll
-    for (int k = 0; k < 16; k += 4) load_four(a + k, cell + lane_index() * ROW_PITCH + k);
-    __syncwarp();
-    eliminate<16, 32, COLUMN_PITCH, false>(a, diagonal, first_pivot, cell);
-  }
-
-  DEVICE float diagonal(int i) const { return cell[i * (COLUMN_PITCH + 1)]; }
-
-  DEVICE Block lower() const {
-    Block block;
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-#pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        const int row = fragment_row(half), column = fragment_column() + c;
-        const float value = cell[column * COLUMN_PITCH + row];
-        block.at(half, c) = column <= row ? value : 0.0f;
-      }
-    return block;
-  }
-
-  DEVICE Split inverse() {
-    Block block;
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      block.set_row(half, four_at(cell + fragment_row(half) * COLUMN_PITCH + 16 + fragment_column()));
-    return other_side(split(block));
-  }
+  DEVICE u32 tickets() const { return lines * width; }
 };
 
-// Whether any entry of a scaled inverse reaches 4. Adding 0x3c00 carries such an fp16 magnitude into the sign bit.
-DEVICE bool amplifies(const uint4& inverse) {
-  const auto carry = [](u32 pair) { return (pair & 0x7fff7fff) + 0x3c003c00; };
-  return __any_sync(ALL_LANES,
-                    (carry(inverse.x) | carry(inverse.y) | carry(inverse.z) | carry(inverse.w)) & 0x80008000);
-}
+// A warp's place in the order. Its tickets only grow, so it walks on from the band of the last.
+struct Schedule {
+  const Arguments& args;
+  u32 members;
+  u32 left = args.first, passed = 0;  // that band, and a matrix's tickets before it
 
-// What `solve` multiplies by the inverse. It can be made before the inverse is known.
-DEVICE Split right_hand_side(const Block& b) { return split(scaled(b, 1 / INVERSE_SCALE)); }
-
-// The X with X L' = B, from B and the inverse of L. The inverse of an ill-conditioned L amplifies rounding errors, so
-// there full precision solves the residual once more, with the operand -L that `lower()` returns.
-template <bool FULL, class Lower>
-DEVICE Block solve(const Block& b, const Split& side, const Split& inverse, Lower lower) {
-  const Block x = prompt_product(side, inverse);
-  if (!FULL || __builtin_expect(!amplifies(inverse.high), 1)) return x;
-  const Split parts = split(x), factor = lower();
-  Block residual = b;  // the large terms cancel first, so that little is left to truncate
-  multiply_add(residual, parts.high, factor.high);
-  multiply_add(residual, parts.high, factor.low);
-  multiply_add(residual, parts.low, factor.high);
-  multiply_add(residual, parts.low, factor.low);
-  return sum_of(joined<true>(parts), product(right_hand_side(residual), inverse));
-}
-
-// Drops a strip's first block and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so
-// on. Loops over steps then stay rolled, which the instruction cache needs. Blocks go several to a branch, so some past
-// the end may be updated too, from whatever `right` holds there.
-template <bool FULL, int COUNT>
-DEVICE void advance(Block (&blocks)[COUNT], int remaining, const Split& left, const StoredSplit* right) {
-#pragma unroll
-  for (int q = 1; q < COUNT; ++q) {
-    if (q % (FULL ? 2 : 4) == 1 && q > remaining) break;
-    blocks[q - 1] = updated<FULL>(blocks[q], left, right[q - 1].load<FULL>());
-  }
-}
-
-template <int WARPS>
-struct DiagonalScratch {
-  PivotBlock pivots[WARPS];
-  StoredSplit panel[WARPS];  // step p keeps the block of warp p + 1 + i at i
-};
-
-// The first `warps` warps call this, each after `prepare()` on its own PivotBlock. Without FULL, updates are single
-// fp16 products. For each block that a warp finishes, `solved(p, the operand -X)` or, on the diagonal, `factored()`
-// runs as soon as can be; `keep(p, block)` follows when the chain can spare the time.
-template <bool FULL, int WARPS, class Solved, class Factored, class Keep>
-DEVICE void factor_tile(Block (&blocks)[WARPS], DiagonalScratch<WARPS>& scratch, int warp, int warps, Solved solved,
-                        Factored factored, Keep keep) {
-  Split left = {};
-  if constexpr (WARPS > 1) {
+  // A whole warp draws one task.
+  DEVICE Task draw() {
+    const u32 group = args.group, per_matrix = args.tickets;
 #pragma unroll 1
-    for (int p = 0; p < warp; ++p) {
-      PivotBlock& pivots = scratch.pivots[p];
-      const Split side = right_hand_side(blocks[0]);
-      // Zero, but the assembler cannot know: it would otherwise leave the split until after the wait, on the chain.
-      const u32 after_split = (side.low.x | side.low.y | side.low.z | side.low.w) & warp >> 5;
-      barrier_sync(PIVOTS_READY, 32 * (warps - p) + after_split);
-      const Block x = solve<FULL>(blocks[0], side, pivots.inverse(), [&] { return opposite(split(pivots.lower())); });
-      left = split(x);
-      const Split right = opposite(left);
-      scratch.panel[warp - p - 1].template store<FULL>(right);
-      if (warp == p + 1) {
-        blocks[0] = FULL ? prompt_product(left, right, blocks[1]) : updated<false>(blocks[1], left, right);
-        barrier_arrive(PANEL_READY, 32 * (warps - p - 1));
-        solved(p, right);
-      } else {
-        solved(p, right);
-        keep(p, joined<FULL>(left));
-        barrier_sync(PANEL_READY, 32 * (warps - p - 1));
-        advance<FULL>(blocks, warp - p, left, scratch.panel);
-      }
+    for (;;) {
+      const u32 ticket = draw_ticket(&args.control->tickets);
+      Task task = {-1, -1, 0, 0, 1, ticket};
+      if (ticket >= members * per_matrix) return task;
+      const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
+      const u32 turns = min(members - first, group);
+      task.member = first + within % turns;
+      task.matrix = Variant::redo ? args.redo_list[task.member] : task.member;
+      if (locate(within / turns, task)) return task;
     }
   }
-  scratch.pivots[warp].factor(blocks[0]);
-  barrier_arrive(PIVOTS_READY, 32 * (warps - warp));
-  factored();
-  if (warp > 0) keep(warp - 1, joined<FULL>(left));
-  keep(warp, scratch.pivots[warp].lower());
-}
-""",
-    "express.cuh": r"""// The two hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile,
-// skip the fence and the flag: their readers poll the data itself.
-//
-// The writer first fills the place with a value that no result takes, and announces that the usual way. The reader's
-// eight workers then poll one block each, and pass it to the others through shared memory.
-#pragma once
-#include "protocol.cuh"
-#include "side.cuh"
 
-constexpr u32 UNWRITTEN = 0x7ffe7ffe;  // two fp16 NaNs, but not those that conversion and negation make
-constexpr int EXPRESS_READY = 4;       // a named barrier
-
-template <class Place>
-DEVICE void mark_unwritten(Place& place) {
-#pragma unroll
-  for (u32 at = 0; at < sizeof(Place) / 16; at += 32)
-    reinterpret_cast<uint4*>(&place)[at + lane_index()] = make_uint4(UNWRITTEN, UNWRITTEN, UNWRITTEN, UNWRITTEN);
-}
-
-DEVICE bool unwritten(const uint4& part) {
-  return part.x == UNWRITTEN || part.y == UNWRITTEN || part.z == UNWRITTEN || part.w == UNWRITTEN;
-}
-
-DEVICE bool unwritten(const Split& parts) { return unwritten(parts.high) || unwritten(parts.low); }
-
-// Repeats `fetch()` while `missing()` in any lane. If the polls run out, what was fetched reads as NaN.
-template <class Missing, class Fetch>
-DEVICE void poll(Missing missing, Fetch fetch) {
-  dawdle();
+ private:
+  // Finds the tiles at `position` in one matrix's order, unless that is blank.
+  DEVICE bool locate(u32 position, Task& task) {
+    if (position < passed) left = args.first, passed = 0;
+    Band band(args, left);
 #pragma unroll 1
-  for (u32 polls = 0; __any_sync(ALL_LANES, missing()) && polls < POLL_LIMIT; ++polls) fetch();
-}
-
-// Subtracts the tile left of a diagonal tile, times its transpose, step by step as it is solved.
-DEVICE void accumulate_express(Block (&blocks)[TILE_STEPS], const Slab* slabs, StoredSplit (&inbox)[2][TILE_STEPS + 1],
-                               int warp) {
-  Split held = {};
-  const auto fetch = [&] {
-    held.high = slabs[0].peek(warp);
-    if (!FAST) held.low = slabs[1].peek(warp);
-  };
-  fetch();
-#pragma unroll 1
-  for (int p = 0; p < TILE_STEPS; ++p) {
-    poll([&] { return unwritten(held); }, fetch);
-    const Split left = other_side(held), right = opposite(left);
-    StoredSplit* shared = inbox[p % 2];
-    shared[warp].store<!FAST>(right);
-    if (p + 1 < TILE_STEPS) {
-      slabs += PARTS;
-      fetch();
-    } else if (warp == 0) {  // the chain goes on here, and needs no other strip
-      barrier_arrive(EXPRESS_READY, 32 * TILE_STEPS);
-      blocks[0] = updated<!FAST>(blocks[0], left, right);
-      return;
-    }
-    barrier_sync(EXPRESS_READY, 32 * TILE_STEPS);
-#pragma unroll
-    for (int q = 0; q < TILE_STEPS; ++q) {
-      if (q % (FAST ? 4 : 2) == 0 && q > warp) break;
-      blocks[q] = updated<!FAST>(blocks[q], left, shared[q].load<!FAST>());
-    }
-  }
-}
-
-// Reads the steps of a diagonal tile as it is factored. Warp 0 fetches the inverse and the pivot block, warp q the
-// block q places below them.
-struct ExpressSteps {
-  const StoredSplit* step;
-  int warp;
-  Split held = {}, pivot_block = {};
-
-  DEVICE ExpressSteps(const StoredSplit* first, int warp) : step(first), warp(warp) { fetch(0); }
-
-  DEVICE void fetch(int p) {
-    if (warp == 0) {
-      held = step[INVERSE].peek<true>();
-      if (!FAST) pivot_block = step[PIVOT_BLOCK].peek<true>();
-    } else if (p + warp < TILE_STEPS) {
-      held = step[block_below(0, warp)].peek<!FAST>();
-    }
-  }
-
-  DEVICE const StoredSplit* receive(int p, StoredSplit (&inbox)[2][TILE_STEPS + 1]) {
-    StoredSplit* shared = inbox[p % 2];
-    if (p + warp < TILE_STEPS) {
-      poll([&] { return unwritten(held) || unwritten(pivot_block); }, [&] { fetch(p); });
-      shared[warp == 0 ? INVERSE : block_below(0, warp)].store<true>(held);
-      if (!FAST && warp == 0) shared[PIVOT_BLOCK].store<true>(pivot_block);
-    }
-    step += blocks_in_step(p);
-    if (p + 1 < TILE_STEPS) fetch(p + 1);
-    barrier_sync(EXPRESS_READY, 32 * TILE_STEPS);
-    return shared;
-  }
-};
-""",
-    "fragment.cuh": r"""// 16x16 blocks held by one warp in tensor-core layout, and their products.
-//
-// Rows and columns are both permuted against the hardware's numbering, which no product can see. That gives a lane four
-// adjacent columns of two rows, so that it moves 16 bytes at a time.
-#pragma once
-#include "pivots.cuh"
-
-DEVICE int fragment_row(int half) { return lane_index() / 8 * 4 + 2 * half + lane_index() / 4 % 2; }
-DEVICE int fragment_column() { return lane_index() % 4 * 4; }
-
-struct Block {
-  float v[8];
-
-  // The entry at fragment_row(half), fragment_column() + c.
-  DEVICE float& at(int half, int c) { return v[c / 2 * 4 + 2 * half + c % 2]; }
-  DEVICE float at(int half, int c) const { return v[c / 2 * 4 + 2 * half + c % 2]; }
-
-  DEVICE float4 row(int half) const { return make_float4(at(half, 0), at(half, 1), at(half, 2), at(half, 3)); }
-  DEVICE void set_row(int half, const float4& four) {
-    at(half, 0) = four.x, at(half, 1) = four.y, at(half, 2) = four.z, at(half, 3) = four.w;
+    while (position - passed >= band.tickets()) passed += band.tickets(), band = Band(args, left += band.width);
+    const int column = (position - passed) % band.width, line = (position - passed) / band.width;
+    const int pairs_above = line - int(band.singles);
+    task.row = left + line + max(pairs_above, 0), task.column = left + column, task.height = pairs_above < 0 ? 1 : 2;
+    return line >= column;
   }
 };
 
-// A block as the sum of two fp16 blocks, 22 bits in all.
-struct Split {
-  uint4 high, low;
-};
-
-DEVICE void split_pair(float first, float second, u32& high, u32& low) {
-  high = pack_halves(first, second);
-  const float2 rounded = unpack_halves(high);
-  low = pack_halves(first - rounded.x, second - rounded.y);
-}
-
-// In the register order of a product's left operand.
-DEVICE Split split(const Block& block) {
-  Split parts;
-  split_pair(block.v[0], block.v[1], parts.high.x, parts.low.x);
-  split_pair(block.v[2], block.v[3], parts.high.y, parts.low.y);
-  split_pair(block.v[4], block.v[5], parts.high.z, parts.low.z);
-  split_pair(block.v[6], block.v[7], parts.high.w, parts.low.w);
-  return parts;
-}
-
-// The block that a left operand stands for; without BOTH, its high part alone.
-template <bool BOTH>
-DEVICE Block joined(const Split& parts) {
-  const u32 high[4] = {parts.high.x, parts.high.y, parts.high.z, parts.high.w};
-  const u32 low[4] = {parts.low.x, parts.low.y, parts.low.z, parts.low.w};
-  Block block;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float2 large = unpack_halves(high[i]), small = unpack_halves(low[i]);
-    block.v[2 * i] = BOTH ? large.x + small.x : large.x, block.v[2 * i + 1] = BOTH ? large.y + small.y : large.y;
-  }
-  return block;
-}
-
-// Turns a left operand into a right one, and back.
-DEVICE uint4 other_side(const uint4& part) { return make_uint4(part.x, part.z, part.y, part.w); }
-DEVICE Split other_side(const Split& parts) { return {other_side(parts.high), other_side(parts.low)}; }
-
-// The same with the sign flipped: what an update multiplies by.
-DEVICE uint4 opposite(const uint4& part) {
-  constexpr u32 SIGNS = 0x80008000;
-  return other_side(make_uint4(part.x ^ SIGNS, part.y ^ SIGNS, part.z ^ SIGNS, part.w ^ SIGNS));
-}
-DEVICE Split opposite(const Split& parts) { return {opposite(parts.high), opposite(parts.low)}; }
-
-// A right operand in memory; without BOTH, only its high part. `publish` and `peek` may race with each other.
-struct StoredSplit {
-  uint4 high[32], low[32];
-
-  template <bool BOTH>
-  DEVICE Split load() const {
-    return {high[lane_index()], BOTH ? low[lane_index()] : uint4{}};
-  }
-
-  template <bool BOTH>
-  DEVICE void store(const Split& parts) {
-    high[lane_index()] = parts.high;
-    if (BOTH) low[lane_index()] = parts.low;
-  }
-
-  template <bool BOTH>
-  DEVICE Split peek() const {
-    return {load_relaxed(high + lane_index()), BOTH ? load_relaxed(low + lane_index()) : uint4{}};
-  }
-
-  template <bool BOTH>
-  DEVICE void publish(const Split& parts) {
-    store_relaxed(high + lane_index(), parts.high);
-    if (BOTH) store_relaxed(low + lane_index(), parts.low);
-  }
-};
-
-// sum += left times right transposed.
-DEVICE void multiply_add(Block& sum, const uint4& left, const uint4& right) {
-  mma(sum.v, left, right.x, right.y);
-  mma(sum.v + 4, left, right.z, right.w);
-}
-
-// Tensor cores truncate as they add. Small terms first and a fresh sum leave one truncation that matters. The product
-// of the low parts is worth an ulp or two, which shows only beside the small residuals of small matrices.
-DEVICE Block product(const Split& left, const Split& right) {
-  Block sum = {};
-  if (FOUR_PRODUCTS) multiply_add(sum, left.low, right.low);
-  multiply_add(sum, left.low, right.high);
-  multiply_add(sum, left.high, right.low);
-  multiply_add(sum, left.high, right.high);
-  return sum;
-}
-
-DEVICE Block sum_of(Block sum, const Block& term) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) sum.v[i] += term.v[i];
-  return sum;
-}
-
-DEVICE Block scaled(Block block, float by) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) block.v[i] *= by;
-  return block;
-}
-
-// block + left times right transposed: three products in FULL precision, else one.
-template <bool FULL>
-DEVICE Block updated(Block block, const Split& left, const Split& right) {
-  if constexpr (FULL) return sum_of(block, product(left, right));
-  multiply_add(block, left.high, right.high);
-  return block;
-}
-
-// start + `product`, for the pivot chain: fewer products wait for each other.
-DEVICE Block prompt_product(const Split& left, const Split& right, Block start = {}) {
-  Block small = {};
-  if (FOUR_PRODUCTS) multiply_add(small, left.low, right.low);
-  multiply_add(small, left.low, right.high);
-  multiply_add(start, left.high, right.high);
-  multiply_add(small, left.high, right.low);
-  return sum_of(start, small);
-}
-""",
-    "pivots.cuh": r"""// The pivot chain: fp32 elimination of N columns by LANES lanes that hold a row each. Every kernel's pivots go through
-// it.
-//
-// Rows past N are solved against the factor like any row below it. Entries above the diagonal may hold anything, and so
-// may trailing rows: neither reaches an earlier row.
-#pragma once
-#include "ptx.cuh"
-
-constexpr u32 ALL_LANES = 0xffffffffu;
-
-DEVICE int lane_index() { return threadIdx.x % 32; }
-
-// The shuffle tells the compiler that the value is uniform, so branches on it need no reconvergence.
-DEVICE int warp_index() { return __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0); }
-
-DEVICE float4& four_at(float* where) { return *reinterpret_cast<float4*>(where); }
-
-DEVICE void load_four(float* to, const float* from) {
-  const float4 four = *reinterpret_cast<const float4*>(from);
-  to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
-}
-
-// `diagonal` repeats the row's diagonal entry. Column j of the result also lands at `columns[j * STRIDE + row]`.
-//
-// Each lane computes the next pivot for itself, from two entries fetched a column ahead. That leaves only multiply,
-// FMA and inverse root on the recurrence; the column's trip through shared memory runs beside it.
-template <int N, int LANES, int STRIDE, bool DENORMALS>
-DEVICE void eliminate(float (&a)[N], float diagonal, float first_pivot, float* columns) {
-  float root = inverse_root<DENORMALS>(first_pivot);
-#pragma unroll
-  for (int j = 0; j < N; ++j) {
-    const float below = j + 1 < N ? __shfl_sync(ALL_LANES, a[j], j + 1, LANES) * root : 0;
-    const float pivot = j + 1 < N ? __shfl_sync(ALL_LANES, diagonal, j + 1, LANES) : 0;
-    a[j] *= root;
-    columns[j * STRIDE + threadIdx.x % LANES] = a[j];
-    __syncwarp();
-    if (j + 1 == N) return;
-    diagonal = fmaf(-a[j], a[j], diagonal);
-    root = inverse_root<DENORMALS>(fmaf(-below, below, pivot));
-    float column[N];
-#pragma unroll
-    for (int k = (j + 2) / 4 * 4; k < N; k += 4) load_four(column + k, columns + j * STRIDE + k);
-#pragma unroll
-    for (int k = j + 1; k < N; ++k) a[k] = fmaf(-a[j], k == j + 1 ? below : column[k], a[k]);
+// One warp of each block calls this once the block has finished. The last to do so clears the control words.
+DEVICE void depart(const Arguments& args, u32 members) {
+  if (!is_last_to_leave(&args.control->departed)) return;
+  uint4* states = reinterpret_cast<uint4*>(&args.state(0, 0));
+  for (u32 i = lane_index(); i < members * args.tiles(); i += 32) states[i] = uint4{};
+  args.control->tickets = args.control->departed = 0;
+  if constexpr (Variant::redo) {
+    for (u32 i = lane_index(); i < members; i += 32) args.control->redo_marks[args.redo_list[i]] = 0;
+    args.control->redo_count = 0;
   }
 }
 """,
-    "protocol.cuh": r"""// What the blocks of a dataflow launch share: tickets, progress counters and the list of matrices to redo.
-//
-// Tickets name tiles in dependency order, so the oldest unfinished tile can always run, however few blocks are
-// resident. Each row of tiles has one counter: how many of its steps are in the side copy. All control words are zero
-// between calls; the last block to leave clears them.
+    "cholesky/task.cuh": r"""// The arguments of a dataflow launch, and one task of it.
 #pragma once
-#include "pivots.cuh"
-
-#ifndef POLL_LIMIT
-#define POLL_LIMIT (1 << 24)  // several seconds; an honest wait is under a millisecond
-#endif
-
-constexpr int WORDS_PER_ROW = EXPRESS ? 4 : 1;
-
-struct Control {
-  u32 tickets, departed, redo_count, padding[29];
-  u32 words[1];  // a redo mark for every matrix, then the progress counters
-};
+#include "cholesky/protocol.cuh"
+#include "cholesky/variant.cuh"
 
 struct Arguments {
-  const float* input;
-  float* output;
-  char* side;
+  const Real* input;
+  Real* output;
+  char* operands;  // see operands.cuh
   u32* redo_list;
   Control* control;
-  char* operands;  // panels only: rows of the factor as scaled fp16, PARTS square planes a matrix
-  u64* stamps;     // debug builds only
+  char* planes;        // panels only: the factor's rows as scaled fp16, in one square plane for each part
+  const Real* shifts;  // shifted builds only: one for each matrix
+  u64* stamps;         // debug builds only
   u64 batch, n;
   u64 group;       // how many matrices take turns in the ticket order
   u64 band;        // how many columns of tiles go down the matrix together
   u64 first, end;  // the launch's columns of tiles
   u64 tickets;     // for one matrix
 
-  DEVICE bool resumed() const { return PANELS && first > 0; }
-  DEVICE int tiles() const { return (u32(n) + 127) / 128; }
-  DEVICE u32* progress(int member, int row) const {
-    return control->words + batch + (u64(member) * tiles() + row) * WORDS_PER_ROW;
-  }
-
-  // Set once the express reader may poll what the diagonal tile of this row, or the tile left of it, will write.
-  DEVICE u32* armed(int member, int row, bool diagonal) const { return progress(member, row) + 1 + diagonal; }
+  // Whether an update has left these columns in the output, scaled.
+  DEVICE bool resumed() const { return Variant::panels && first > 0; }
+  DEVICE int tiles() const { return (u32(n) + TILE - 1) / TILE; }
+  DEVICE RowState& state(int member, int row) const { return control->rows(batch)[u64(member) * tiles() + row]; }
 };
 
 struct Task {
@@ -1432,8 +1163,9 @@ struct Task {
   int height;  // tiles, one below the other
   u32 ticket;
 
+  DEVICE bool exists() const { return matrix >= 0; }
   DEVICE bool diagonal() const { return row == column; }
-  DEVICE bool tall() const { return TALL && height > 1; }
+  DEVICE bool tall() const { return Variant::tall && height > 1; }
   DEVICE int last_row() const { return row + tall(); }
 };
 
@@ -1441,7 +1173,7 @@ struct Task {
 DEVICE bool has_readers(const Arguments& args, const Task& task) { return task.column + 1 < args.tiles(); }
 
 // A task on the pivot chain may hand its result on, and get its last operand, by express.
-DEVICE bool on_chain(const Task& task) { return EXPRESS && task.row <= task.column + 1; }
+DEVICE bool on_chain(const Task& task) { return Variant::express && task.row <= task.column + 1; }
 DEVICE bool writes_express(const Arguments& args, const Task& task) {
   return on_chain(task) && has_readers(args, task);
 }
@@ -1449,10 +1181,219 @@ DEVICE bool reads_express(const Arguments& args, const Task& task) { return on_c
 
 // The steps of the updates that reach a task through the ring are those from the launch's first up to this one.
 DEVICE int ring_steps_end(const Arguments& args, const Task& task) {
-  return 8 * (task.column - (task.diagonal() && reads_express(args, task)));
+  return TILE_STEPS * (task.column - (task.diagonal() && reads_express(args, task)));
+}
+""",
+    "cholesky/timeline.cuh": r"""// In a debug build, each task records when it reached these points. tools/timeline.py draws them.
+#pragma once
+#include "cholesky/turn.cuh"
+
+enum Stamp { WHERE, STARTED, LOADED, ACCUMULATED, STEP, PUBLISHED = STEP + TILE_STEPS, FINISHED, STAMP_COUNT };
+
+DEVICE void stamp(const Turn& turn, int event, bool here = true) {
+  const Task& task = turn.task;
+  if (Variant::stamps && here && lane_index() == 0)
+    turn.args.stamps[u64(task.ticket) * STAMP_COUNT + event] =
+        event == WHERE ? u64(task.height) << 48 | u64(blockIdx.x) << 32 | task.row << 16 | task.column : nanoseconds();
+}
+""",
+    "cholesky/turn.cuh": r"""// A dataflow block's shared memory, and a warp's view of the task in hand.
+#pragma once
+#include "cholesky/express.cuh"
+#include "cholesky/task.cuh"
+#include "flow/mailbox.cuh"
+#include "tile/strip.cuh"
+
+using TileStrip = Strip<Real, Variant::aligned>;
+
+// What the loader finds out for the workers while their loads are under way.
+struct Briefing {
+  bool failed;  // the wait for an express writer ran out
+  alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE], weakest_pivots[TILE];
+};
+
+// Steps of the rows of tiles that a task multiplies, or one step of a diagonal tile.
+union Stage {
+  Slabs<Numerics, TALLEST> slabs;
+  Slot slots[MOST_SLOTS];
+};
+
+DEVICE constexpr int triangle(int rows) { return rows * (rows + 1) / 2; }
+
+union ExpressScratch {
+  Inbox inbox;
+  Piece<Real> stash[triangle(WORKERS)][Entries::PIECES]
+                   [32];  // a diagonal tile's output, since stores would slow its chain
+};
+
+struct Shared {
+  Ring<Stage, Variant::stages> ring;
+  DiagonalScratch<Numerics, WORKERS> diagonal;
+  TileStrip::Sorter sorters[WORKERS];
+  Mailbox<Task, Briefing> mailboxes[2];
+  ExpressScratch express;  // last, so that other variants can leave it out
+};
+static_assert(sizeof(Shared) - !Variant::express * sizeof(ExpressScratch) <= Variant::shared_bytes);
+
+using RingCursor = Cursor<decltype(Shared::ring)>;
+
+struct Turn : Turns<Task, Briefing> {
+  const Arguments& args;
+  Shared& shared;
+
+  DEVICE Turn(const Arguments& args, Shared& shared) : Turns{shared.mailboxes}, args(args), shared(shared) {}
+
+  DEVICE OperandRow operands(int row) const { return OperandRow(args.operands, task.member, args.tiles(), row); }
+  DEVICE RowState& state(int row) const { return args.state(task.member, row); }
+  DEVICE u64 offset(int row, int column) const { return (task.matrix * args.n + row) * args.n + column; }
+  DEVICE Real shift() const { return args.shifts[task.matrix]; }
+  DEVICE void report(int step) const { warp_arrive(mailbox().reports[step]); }
+  DEVICE void ask_for_redo() const { request_redo(args.control, args.redo_list, task.matrix); }
+};
+""",
+    "cholesky/variant.cuh": r"""// The variant of dataflow.cu that is being compiled. Its plan sets these macros, and no other file reads them.
+#pragma once
+#include "numerics/halves.cuh"
+#include "product/warp.cuh"
+#include "product/warpgroup.cuh"
+
+using Numerics = Either<FAST, FastNumerics, FullNumerics<FOUR_PRODUCTS>>;
+using Product = Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>;
+
+struct Variant {
+  static constexpr bool redo = REDO;        // only the matrices on the redo list
+  static constexpr bool shifted = SHIFTED;  // the caller's shift is added to each matrix's diagonal
+  static constexpr bool panels = PANELS;    // only some columns of tiles
+  static constexpr bool express = EXPRESS;  // a shorter pivot chain (express.cuh)
+  static constexpr bool tall = TALL;        // tasks of two tiles (schedule.cuh)
+  static constexpr bool aligned = ALIGNED;  // rows start on 16 bytes
+  static constexpr bool stamps = STAMPS;    // record a timeline (timeline.cuh)
+  static constexpr int stages = STAGES;     // the ring's length
+  static constexpr int shared_bytes = SHARED_BYTES;
+};
+
+using Real = Numerics::Real;
+using Entries = Fragment<Real>;
+using Rounded = Numerics::Rounded;
+using Precise = Numerics::Precise;
+
+constexpr int TALLEST = Variant::tall ? 2 : 1;
+static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has the registers for two tiles");
+""",
+    "debug.cuh": r"""// The two switches that tests may set for any kernel: DELAYS and POLL_LIMIT.
+#pragma once
+#include "ptx/base.cuh"
+
+#ifndef POLL_LIMIT
+#define POLL_LIMIT (1 << 24)  // several seconds; an honest wait is under a millisecond
+#endif
+
+// Stands where warps hand something over. With DELAYS it holds them up now and then, so that races show.
+DEVICE void dawdle() {
+#ifdef DELAYS
+  pause_at_random();
+#endif
+}
+""",
+    "flow/mailbox.cuh": r"""// How a task passes through a block. The loader posts it, the workers report each step that they finish, and the herald
+// tells other blocks of those, so that no worker stands at a fence. Two mailboxes take turns, so the loader can run one
+// task ahead.
+#pragma once
+#include "flow/roles.cuh"
+#include "tile/fragment.cuh"
+
+template <class Task, class Briefing>
+struct Mailbox {
+  static constexpr int LOADED = TILE_STEPS;  // in `reports`
+
+  Task task;
+  PhaseBarrier posted, briefed;          // by the loader: first the task, then the briefing
+  PhaseBarrier reports[TILE_STEPS + 1];  // by the workers: one for each step, and one when their loads are under way
+  PhaseBarrier published;                // by the herald
+  PhaseBarrier vacated;                  // by every lane of the warps that receive tasks
+  Briefing briefing;
+
+  // Every warp of the block sets up a share, since one warp can only do so a barrier at a time. A barrier of the block
+  // must follow.
+  DEVICE void init(int warp, int receivers) {
+    if (lane_index() != 0) return;
+    if (warp <= LOADED) reports[warp].init(WORKERS);
+    if (warp == LOADED + 1) posted.init(1), briefed.init(32);
+    if (warp == LOADED + 2) published.init(1), vacated.init(32 * receivers);
+  }
+};
+
+// A warp's view of its block's current task. A Task has `exists()`, which is false once the tickets have run out.
+template <class Task, class Briefing>
+struct Turns {
+  using Box = Mailbox<Task, Briefing>;
+
+  Box (&mailboxes)[2];
+  u32 count = 0;
+  Task task;
+
+  DEVICE Box& mailbox() const { return mailboxes[count % 2]; }
+  DEVICE Briefing& briefing() const { return mailbox().briefing; }
+  DEVICE void wait(PhaseBarrier& barrier) const { barrier.wait(parity()); }
+
+  // For the loader, before it draws a task. Nobody else is sure to wait for every report, yet a barrier's next phase
+  // may begin only after some thread has seen the last one end.
+  DEVICE void await_vacancy() const {
+    mailbox().vacated.wait(parity() ^ 1);
+    mailbox().reports[min(lane_index(), int(Box::LOADED))].wait(parity() ^ 1);
+    __syncwarp();
+  }
+
+  DEVICE void post() const {
+    if (lane_index() == 0) mailbox().task = task;
+    warp_arrive(mailbox().posted);
+  }
+
+  // For the others: whether there is another task.
+  DEVICE bool receive() {
+    wait(mailbox().posted);
+    task = mailbox().task;
+    return task.exists();
+  }
+
+  DEVICE void vacate() {
+    mailbox().vacated.arrive();
+    ++count;
+  }
+
+  // For the herald: calls `announce(steps done)` as the workers report, and skips counts that are already out of date.
+  template <class Announce>
+  DEVICE void relay_steps(Announce announce) const {
+    for (int done = 0; done < TILE_STEPS;) {
+      wait(mailbox().reports[done++]);
+      while (done < TILE_STEPS && mailbox().reports[done].passed(parity())) ++done;
+      announce(done);
+    }
+  }
+
+ private:
+  DEVICE u32 parity() const { return count / 2 % 2; }
+};
+""",
+    "flow/progress.cuh": r"""// How the blocks of a launch share their work: tickets, and counters of finished steps, all in control words.
+//
+// Tickets name tasks in dependency order, so the oldest unfinished task can always run, however few blocks are
+// resident. A writer raises a counter with `raise_release`. The words are zero between calls: the last block to leave
+// clears them.
+#pragma once
+#include "debug.cuh"
+#include "ptx/copies.cuh"
+#include "ptx/memory.cuh"
+#include "warps.cuh"
+
+// A whole warp draws one ticket.
+DEVICE u32 draw_ticket(u32* drawn) {
+  u32 ticket = 0;
+  if (lane_index() == 0) ticket = atomicAdd(drawn, 1u);
+  return __shfl_sync(ALL_LANES, ticket, 0);
 }
 
-// A warp's view of the progress counters that its task reads behind.
+// A warp's view of the counters that its task reads behind.
 struct Watch {
   const u32* counter;
   u32 seen;
@@ -1461,7 +1402,8 @@ struct Watch {
   // Each lane may name its own.
   DEVICE void follow(const u32* own) { counter = own, seen = 0; }
 
-  // Whether all counters reached `steps`. After one wait has run out, the block never waits again.
+  // Whether all counters reached `steps`; bulk copies may then read what they count. After one wait has run out, the
+  // block never waits again.
   DEVICE bool await(u32 steps) {
     dawdle();
     if (seen >= steps) return true;
@@ -1477,67 +1419,430 @@ struct Watch {
   }
 };
 
-// One thread lists a matrix for the launch in full precision that follows.
-DEVICE void request_redo(const Arguments& args, int matrix) {
-  if (atomicExch(args.control->words + matrix, 1u) == 0)
-    args.redo_list[atomicAdd(&args.control->redo_count, 1u)] = matrix;
+// One warp of each block calls this once the block has stopped using tickets and counters.
+DEVICE bool is_last_to_leave(u32* departed) {
+  __threadfence();
+  if (draw_ticket(departed) + 1 < gridDim.x) return false;
+  __threadfence();
+  return true;
+}
+""",
+    "flow/ring.cuh": r"""// The ring of shared-memory stages that a block's loader warp fills by bulk copies, and its workers empty.
+#pragma once
+#include "flow/progress.cuh"
+#include "flow/roles.cuh"
+
+template <class Contents, int COUNT>
+struct Ring {
+  using Stage = Contents;
+  static constexpr int LENGTH = COUNT;
+
+  Stage stages[LENGTH];
+  PhaseBarrier filled[LENGTH], emptied[LENGTH];
+
+  // Every warp of the block sets up a share. A proxy fence and a barrier of the block must follow.
+  DEVICE void init(int warp) {
+    static_assert(LENGTH <= WORKERS + HELPERS);
+    if (lane_index() == 0 && warp < LENGTH) filled[warp].init(1), emptied[warp].init(32 * WORKERS);
+  }
+};
+
+// A warp's place in the ring. Every warp that uses the ring counts stages for itself.
+template <class Ring>
+struct Cursor {
+  using Stage = typename Ring::Stage;
+
+  Ring& ring;
+  u32 count = 0;
+
+  // For the loader. Once `watch` has seen `steps`, fills the next stage by `copy(stage, barrier)`, which returns its
+  // bytes. If that wait runs out the stage is filled with NaN, so that the result shows the failure.
+  template <class Copy>
+  DEVICE void fill(Watch& watch, u32 steps, Copy copy) {
+    ring.emptied[index()].wait(lap() ^ 1);
+    Stage& stage = ring.stages[index()];
+    PhaseBarrier& filled = ring.filled[index()];
+    if (watch.await(steps)) {
+      bulk_commit(copy(stage, filled), filled);
+    } else {
+#pragma unroll 1
+      for (u32 i = lane_index(); i < sizeof(Stage) / 4; i += 32) reinterpret_cast<u32*>(&stage)[i] = ~0u;
+      fence_async_shared();
+      warp_arrive(filled);
+    }
+    ++count;
+  }
+
+  // For the workers.
+  DEVICE const Stage& take() {
+    ring.filled[index()].wait(lap());
+    const Stage& stage = ring.stages[index()];
+    ++count;
+    return stage;
+  }
+
+  // Hands back the stage taken last. The lanes' loads and the next bulk copy go through different proxies, so without
+  // the fence the copy could overtake them. Every lane arrives, which is the order that racecheck can follow.
+  DEVICE void release() {
+    fence_async_shared();
+    ring.emptied[(count - 1) % Ring::LENGTH].arrive();
+    dawdle();
+  }
+
+  // The same for a stage that only wgmma read, `older` stages before the last. It shares the copy's proxy.
+  DEVICE void release_after_wgmma(int older = 0) {
+    if (lane_index() == 0) ring.emptied[(count - 1 - older) % Ring::LENGTH].arrive_32_times();
+    dawdle();
+  }
+
+ private:
+  DEVICE u32 index() const { return count % Ring::LENGTH; }
+  DEVICE u32 lap() const { return count / Ring::LENGTH % 2; }
+};
+""",
+    "flow/roles.cuh": r"""// A persistent block has twelve warps: eight workers, which hold a strip of a tile each, and four helpers.
+#pragma once
+#include "debug.cuh"
+#include "ptx/barriers.cuh"
+#include "warps.cuh"
+
+constexpr int WORKERS = 8, HELPERS = 4;
+constexpr int BLOCK_THREADS = 32 * (WORKERS + HELPERS);
+
+// One arrival for all that the warp has done so far.
+DEVICE void warp_arrive(PhaseBarrier& barrier) {
+  __syncwarp();
+  if (lane_index() == 0) barrier.arrive();
+  dawdle();
 }
 
-// One warp of each block calls this once the block has stopped using tickets and counters.
-DEVICE void depart(const Arguments& args, u32 members) {
-  u32 before = 0;
-  __threadfence();
-  if (lane_index() == 0) before = atomicAdd(&args.control->departed, 1u);
-  if (__shfl_sync(ALL_LANES, before, 0) + 1 < gridDim.x) return;
-  __threadfence();
-  for (u32 i = lane_index(); i < members * args.tiles() * WORDS_PER_ROW; i += 32) args.progress(0, 0)[i] = 0;
-  args.control->tickets = args.control->departed = 0;
-  if constexpr (REDO) {
-    for (u32 i = lane_index(); i < members; i += 32) args.control->words[args.redo_list[i]] = 0;
-    args.control->redo_count = 0;
+// Runs `worker(its number)` or `helper(its number)`. Every thread starts with 168 registers, and the helpers give GIFT
+// of them to each worker's thread.
+template <int GIFT, class Worker, class Helper>
+DEVICE void take_role(int warp, Worker worker, Helper helper) {
+  if (warp < WORKERS) {
+    set_registers<168 + GIFT, true>();
+    worker(warp);
+  } else {
+    set_registers<168 - GIFT * WORKERS / HELPERS, false>();
+    helper(warp - WORKERS);
   }
 }
 """,
-    "ptx.cuh": r"""// Every line of inline PTX, behind plain functions. The tests swap this one file for a CPU emulation of it.
+    "numerics/halves.cuh": r"""// The two precisions for float32, both on fp16 tensor cores. Each is a `Numerics`, the policy that tells the rest of
+// the library how fragments are scaled, rounded, multiplied and solved:
+//
+//   Real, Rounded, Precise   the entries; an operand of the updates; an operand of the solves
+//   scale_for(A[i][i])       the power of two for row and column i
+//   rounded(x), value(left)  from a solved fragment to a left operand, and back
+//   flipped, negated         from a left operand to a right one or back, the second with its sign changed
+//   updated(sum, l, r)       sum + l times r transposed; `updated_promptly` is the same for the pivot chain
+//   precise(x)               a pivot fragment or its inverse, times INVERSE_SCALE, as a left operand
+//   right_hand_side(B)       what `solve` needs of B, which can be made before the inverse is known
+//   solve(B, ...)            the X with X L' = B, from the inverse of L as a right operand and `lower()`, which is -L
 #pragma once
+#include "numerics/split.cuh"
 
-using u32 = unsigned;
-using u64 = unsigned long long;
-#define DEVICE __device__ __forceinline__
+struct HalfNumerics {
+  using Real = float;
+  using Precise = Split;
 
-template <class Layout>
-DEVICE Layout& shared_memory() {
-  extern __shared__ __align__(128) char dynamic_shared[];
-  return *reinterpret_cast<Layout*>(dynamic_shared);
+  static constexpr float INVERSE_SCALE = 128;  // puts the inverse of a perfectly conditioned pivot fragment in (1, 2]
+
+  // Brings the diagonal entry into [2^12, 2^14). Every entry of the matrix and of its factor then fits fp16.
+  static DEVICE float scale_for(float diagonal) {
+    const u32 exponent = __float_as_uint(diagonal) >> 23 & 0xff;
+    return __uint_as_float((197 - (exponent + 1) / 2) << 23);
+  }
+
+  template <int PARTS>
+  static DEVICE Operand<PARTS> flipped(Operand<PARTS> operand, u32 signs = 0) {
+    each<PARTS>([&](int i) {
+      uint4& part = operand.parts[i];
+      part = {part.x ^ signs, part.z ^ signs, part.y ^ signs, part.w ^ signs};
+    });
+    return operand;
+  }
+
+  template <int PARTS>
+  static DEVICE Operand<PARTS> negated(const Operand<PARTS>& operand) {
+    return flipped(operand, 0x80008000);
+  }
+
+  static DEVICE Split precise(const Floats& fragment) { return split(fragment); }
+  static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE)); }
+};
+
+// Updates are single products of 11 bits, summed inside the tensor cores. A guard must check the result.
+struct FastNumerics : HalfNumerics {
+  using Rounded = Operand<1>;
+  static constexpr bool NEEDS_GUARD = true;
+
+  static DEVICE Rounded rounded(const Floats& x) { return {split(x).parts[HIGH]}; }
+  static DEVICE Floats value(const Rounded& left) { return widened(left.parts[HIGH]); }
+
+  static DEVICE Floats updated(Floats sum, const Rounded& left, const Rounded& right) {
+    multiply_add(sum, left.parts[HIGH], right.parts[HIGH]);
+    return sum;
+  }
+
+  static DEVICE Floats updated_promptly(const Floats& sum, const Rounded& left, const Rounded& right) {
+    return updated(sum, left, right);
+  }
+
+  template <class Lower>
+  static DEVICE Floats solve(const Floats&, const Split& right_hand_side, const Split& inverse, Lower) {
+    return prompt_product<false>(right_hand_side, inverse);
+  }
+};
+
+// Updates are three or four products of 22 bits together, summed in float32 after every step.
+template <bool FOUR>
+struct FullNumerics : HalfNumerics {
+  using Rounded = Split;
+  static constexpr bool NEEDS_GUARD = false, FOURTH = FOUR;
+
+  static DEVICE Split rounded(const Floats& x) { return split(x); }
+  static DEVICE Floats value(const Split& left) { return widened(left.parts[HIGH]) + widened(left.parts[LOW]); }
+
+  static DEVICE Floats updated(const Floats& sum, const Split& left, const Split& right) {
+    return sum + product<FOURTH>(left, right);
+  }
+
+  static DEVICE Floats updated_promptly(const Floats& sum, const Split& left, const Split& right) {
+    return prompt_product<FOURTH>(left, right, sum);
+  }
+
+  // The inverse of an ill-conditioned L amplifies rounding errors, so there the residual is solved once more.
+  template <class Lower>
+  static DEVICE Floats solve(const Floats& b, const Split& right_hand_side, const Split& inverse, Lower lower) {
+    const Floats x = prompt_product<FOURTH>(right_hand_side, inverse);
+    if (__builtin_expect(!amplifies(inverse.parts[HIGH]), 1)) return x;
+    const Split left = split(x), factor = lower();
+    Floats residual = b;  // the large terms cancel first, so that little is left to truncate
+    multiply_add(residual, left.parts[HIGH], factor.parts[HIGH]);
+    multiply_add(residual, left.parts[HIGH], factor.parts[LOW]);
+    multiply_add(residual, left.parts[LOW], factor.parts[HIGH]);
+    multiply_add(residual, left.parts[LOW], factor.parts[LOW]);
+    return value(left) + product<FOURTH>(HalfNumerics::right_hand_side(residual), inverse);
+  }
+
+ private:
+  // Whether any entry of a scaled inverse reaches 4. Adding 0x3c00 carries such an fp16 magnitude into the sign bit.
+  static DEVICE bool amplifies(const uint4& inverse) {
+    const auto carry = [](u32 pair) { return (pair & 0x7fff7fff) + 0x3c003c00; };
+    return __any_sync(ALL_LANES,
+                      (carry(inverse.x) | carry(inverse.y) | carry(inverse.z) | carry(inverse.w)) & 0x80008000);
+  }
+};
+""",
+    "numerics/split.cuh": r"""// A fragment of floats as the sum of two fp16 parts, 22 bits in all, and the products of such parts.
+//
+// A product is left times right transposed. The two operands differ only in the order of their registers.
+#pragma once
+#include "ptx/arithmetic.cuh"
+#include "tile/operand.cuh"
+
+using Floats = Fragment<float>;
+using Split = Operand<2>;
+enum Part { HIGH, LOW };
+
+DEVICE void split_pair(float first, float second, u32& high, u32& low) {
+  high = pack_halves(first, second);
+  const float2 rounded = unpack_halves(high);
+  low = pack_halves(first - rounded.x, second - rounded.y);
 }
 
-DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
-
-DEVICE u64 nanoseconds() {
-  u64 now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
-  return now;
+// As a left operand.
+DEVICE Split split(const Floats& fragment) {
+  uint4 high, low;
+  split_pair(fragment.v[0], fragment.v[1], high.x, low.x);
+  split_pair(fragment.v[2], fragment.v[3], high.y, low.y);
+  split_pair(fragment.v[4], fragment.v[5], high.z, low.z);
+  split_pair(fragment.v[6], fragment.v[7], high.w, low.w);
+  return {high, low};
 }
 
-// Keeps the compiler from moving the value's definition or its uses across this point.
-DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-
-// In a debug build with DELAYS, holds a warp up now and then, so that races show.
-DEVICE void dawdle() {
-#ifdef DELAYS
-  const u32 noise = __shfl_sync(0xffffffff, u32(clock()) * 2654435761u, 0) >> 16;
-  if (noise % 8 == 0) __nanosleep(noise / 16);
-#endif
+// What one part of a left operand stands for.
+DEVICE Floats widened(const uint4& part) {
+  const float2 x = unpack_halves(part.x), y = unpack_halves(part.y), z = unpack_halves(part.z),
+               w = unpack_halves(part.w);
+  return {x.x, x.y, y.x, y.y, z.x, z.y, w.x, w.y};
 }
 
-// ---- Arithmetic
+// sum += left times right transposed.
+DEVICE void multiply_add(Floats& sum, const uint4& left, const uint4& right) {
+  mma(sum.v, left, right.x, right.y);
+  mma(sum.v + 4, left, right.z, right.w);
+}
+
+// Tensor cores truncate as they add. Small terms first and a fresh sum leave one truncation that matters. The FOURTH
+// product, of the two low parts, is worth an ulp or two, which shows only beside the small residuals of small matrices.
+template <bool FOURTH>
+DEVICE Floats product(const Split& left, const Split& right) {
+  Floats sum = {};
+  if (FOURTH) multiply_add(sum, left.parts[LOW], right.parts[LOW]);
+  multiply_add(sum, left.parts[LOW], right.parts[HIGH]);
+  multiply_add(sum, left.parts[HIGH], right.parts[LOW]);
+  multiply_add(sum, left.parts[HIGH], right.parts[HIGH]);
+  return sum;
+}
+
+// start + `product`, for the pivot chain: fewer products wait for each other.
+template <bool FOURTH>
+DEVICE Floats prompt_product(const Split& left, const Split& right, Floats start = {}) {
+  Floats small = {};
+  if (FOURTH) multiply_add(small, left.parts[LOW], right.parts[LOW]);
+  multiply_add(small, left.parts[LOW], right.parts[HIGH]);
+  multiply_add(start, left.parts[HIGH], right.parts[HIGH]);
+  multiply_add(small, left.parts[HIGH], right.parts[LOW]);
+  return start + small;
+}
+""",
+    "product/slabs.cuh": r"""// What a stage of the ring holds for a tile product.
+//
+// A `Product` is a policy with one function, which all eight workers call:
+//
+//   subtract(strips, cursor, steps, symmetric, warp)
+//
+// It takes `steps` steps from the ring, where a stage has them as `slabs`, and subtracts left times right transposed
+// from the workers' strips of one or two tiles. If `symmetric`, left is right, and only the lower triangle counts.
+#pragma once
+#include "flow/ring.cuh"
+#include "tile/operand.cuh"
+
+template <class Numerics, int TALLEST>
+struct Slabs {
+  static constexpr int PARTS = Numerics::Rounded::PARTS;
+  static constexpr int DEPTH = PARTS == 1 ? 2 : 1;  // steps
+
+  Slab<PARTS> right[DEPTH], left[TALLEST][DEPTH];
+};
+""",
+    "product/warp.cuh": r"""// The tile product by mma.sync, which every card has: each worker loads its own left operand and all the right ones.
+#pragma once
+#include "product/slabs.cuh"
+
+template <class Numerics>
+struct WarpProduct {
+  static constexpr bool OPERANDS_IN_REGISTERS = true;
+
+  template <class Entries, int HEIGHT, class Cursor>
+  static DEVICE void subtract(Entries (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool symmetric,
+                              int warp) {
+    using Rounded = typename Numerics::Rounded;
+    constexpr int DEPTH = Slabs<Numerics, HEIGHT>::DEPTH;
+#pragma unroll 1
+    for (int step = 0; step < steps; step += DEPTH) {
+      const auto& slabs = cursor.take().slabs;
+#pragma unroll
+      for (int k = 0; k < DEPTH; ++k) {
+        Rounded left[HEIGHT];
+        each<HEIGHT>(
+            [&](int h) { left[h] = Numerics::negated((symmetric ? slabs.right : slabs.left[h])[k].load(warp)); });
+#pragma unroll
+        for (int q = 0; q < TILE_STEPS; ++q) {
+          // Skipping the quarter above the diagonal is not worth a branch where a product is one instruction.
+          if (Rounded::PARTS > 1 && q == TILE_STEPS / 2 && symmetric && warp < q) break;
+          const Rounded right = slabs.right[k].load(q);
+          each<HEIGHT>([&](int h) { strips[h][q] = Numerics::updated(strips[h][q], left[h], right); });
+        }
+      }
+      cursor.release();
+    }
+  }
+};
+""",
+    "product/warpgroup.cuh": r"""// The tile product by Hopper's wgmma, for fp16 parts: four workers multiply 64 rows straight from shared memory.
+#pragma once
+#include "numerics/split.cuh"
+#include "product/slabs.cuh"
+#include "ptx/warpgroup.cuh"
+
+template <class Numerics>
+struct WarpgroupProduct {
+  static constexpr bool OPERANDS_IN_REGISTERS = false;
+
+  template <int HEIGHT, class Cursor>
+  static DEVICE void subtract(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool symmetric,
+                              int warp) {
+    if (steps == 0) return;
+    const u32 left = (symmetric ? 0 : TILE_ROW) + warp / 4 * PART / 2;
+    if constexpr (PARTS == 1)
+      subtract_directly(strips, cursor, steps, left);
+    else
+      subtract_step_by_step(strips, cursor, steps, left);
+  }
+
+ private:
+  static constexpr int PARTS = Slabs<Numerics, 1>::PARTS, DEPTH = Slabs<Numerics, 1>::DEPTH;
+
+  // Places in a stage are counted in 16 bytes: one part of a slab, and all that the stage has of one row of tiles.
+  static constexpr u32 PART = sizeof(Slab<1>) / 16, TILE_ROW = DEPTH * PARTS * PART;
+
+  template <int HEIGHT>
+  static DEVICE void pin_all(Floats (&strips)[HEIGHT][TILE_STEPS]) {
+    each<HEIGHT * TILE_STEPS * 8>([&](int i) { pin(strips[i / 64][i / 8 % 8].v[i % 8]); });
+  }
+
+  // The tensor cores add to the strips themselves, and one stage is multiplied while the next is awaited.
+  template <int HEIGHT, class Cursor>
+  static DEVICE void subtract_directly(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, u32 left) {
+    pin_all(strips);
+    int step = 0;
+#pragma unroll 1
+    do {
+      const u32 stage = shared_address(&cursor.take().slabs) / 16;
+      warpgroup_begin();
+      each<DEPTH>([&](int k) {
+        each<HEIGHT>([&](int h) {
+          warpgroup_mma<true>(strips[h][0].v, stage + left + h * TILE_ROW + k * PART, stage + k * PART);
+        });
+      });
+      warpgroup_commit();
+      warpgroup_wait<1>();
+      if (step > 0) cursor.release_after_wgmma(1);
+    } while ((step += DEPTH) < steps);
+    warpgroup_wait<0>();
+    pin_all(strips);
+    cursor.release_after_wgmma();
+  }
+
+  // Each step's products are summed apart, as in `product`, since a longer sum would let the truncation build up.
+  template <class Cursor>
+  static DEVICE void subtract_step_by_step(Floats (&strips)[1][TILE_STEPS], Cursor& cursor, int steps, u32 left) {
+    Floats terms[1][TILE_STEPS] = {};
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const u32 stage = shared_address(&cursor.take().slabs) / 16;
+      float* sums = terms[0][0].v;
+      pin_all(terms);
+      warpgroup_begin();
+      if (Numerics::FOURTH) warpgroup_mma<false>(sums, stage + left + PART, stage + PART);
+      warpgroup_mma<Numerics::FOURTH>(sums, stage + left + PART, stage);
+      warpgroup_mma<true>(sums, stage + left, stage + PART);
+      warpgroup_mma<true>(sums, stage + left, stage);
+      warpgroup_commit();
+      warpgroup_wait<0>();
+      pin_all(terms);
+      cursor.release_after_wgmma();
+      each<TILE_STEPS>([&](int q) { strips[0][q] = strips[0][q] + terms[0][q]; });
+    }
+  }
+};
+""",
+    "ptx/arithmetic.cuh": r"""// Roots, fp16 conversions, and the tensor-core products of one warp.
+#pragma once
+#include "ptx/base.cuh"
 
 // Without DENORMALS this is one instruction, and a denormal argument counts as zero.
 template <bool DENORMALS>
 DEVICE float inverse_root(float x) {
   float y;
-  if constexpr (DENORMALS) asm("rsqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
-  else asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  if constexpr (DENORMALS)
+    asm("rsqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  else
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 
@@ -1561,68 +1866,10 @@ DEVICE void mma(float* d, const uint4& a, u32 b0, u32 b1) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
-
-// Four 8x8 fp16 matrices; each lane names one 16-byte row.
-DEVICE uint4 load_matrices(const void* row) {
-  uint4 m;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-               : "r"(shared_address(row))
-               : "memory");
-  return m;
-}
-
-// ---- Global memory that is touched once. Predicated here, since the compiler would branch.
-
-DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2,%3,%4,%5}; }" ::"r"(u32(wanted)),
-               "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
-}
-
-DEVICE void store_if(bool wanted, float* to, float value) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.f32 [%1], %2; }" ::"r"(u32(wanted)), "l"(to), "f"(value));
-}
-
-// ---- Warpgroup products (sm_90a only)
-
-DEVICE void warpgroup_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void warpgroup_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int PENDING>
-DEVICE void warpgroup_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
-
-// The operand at a shared address, counted in 16 bytes: unswizzled 8x8 core matrices, 128 bytes apart along the depth
-// and 256 along the rows.
-DEVICE u64 operand_descriptor(u32 sixteens) { return u64(sixteens + (8u << 16)) | u64(16) << 32; }
-
-#define EIGHT(d, i)                                                                                           \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
-      "+f"(d[i + 7])
-
-// d[0..63] = (ADD ? d : 0) - left (64x16) times right (128x16) transposed, both in shared memory.
-template <bool ADD>
-DEVICE void warpgroup_mma(float* d, u32 left, u32 right) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
-      "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,"
-      "%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
-      "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, %64, %65, %66, -1, 1, 0, 0;"
-      : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24), EIGHT(d, 32), EIGHT(d, 40), EIGHT(d, 48), EIGHT(d, 56)
-      : "l"(operand_descriptor(left)), "l"(operand_descriptor(right)), "n"(int(ADD)));
-}
-
-// Sets the registers of each thread in a warpgroup. Elsewhere than on sm_90a and sm_100a, they stay as launched.
-template <int COUNT, bool MORE>
-DEVICE void set_registers() {
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(__CUDA_ARCH_FEAT_SM100_ALL)
-  if constexpr (MORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
-  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-#endif
-}
-
-// ---- Barriers inside a block
+""",
+    "ptx/barriers.cuh": r"""// Barriers inside a block.
+#pragma once
+#include "ptx/base.cuh"
 
 DEVICE void barrier_sync(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
@@ -1632,6 +1879,7 @@ DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// An mbarrier. Some thread must see each phase end before anyone arrives for the next.
 struct PhaseBarrier {
   u64 state;
 
@@ -1670,6 +1918,133 @@ struct PhaseBarrier {
 #endif
   }
 };
+""",
+    "ptx/base.cuh": r"""// All inline PTX lies in this folder, behind plain functions. The tests swap each file for a CPU emulation of it.
+#pragma once
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+#define DEVICE __device__ __forceinline__
+
+template <class Layout>
+DEVICE Layout& shared_memory() {
+  extern __shared__ __align__(128) char dynamic_shared[];
+  return *reinterpret_cast<Layout*>(dynamic_shared);
+}
+
+DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+DEVICE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
+  return now;
+}
+
+// Keeps the compiler from moving the value's definition or its uses across this point.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// Holds the warp up for a moment in one call of eight.
+DEVICE void pause_at_random() {
+  const u32 noise = __shfl_sync(0xffffffff, u32(clock()) * 2654435761u, 0) >> 16;
+  if (noise % 8 == 0) __nanosleep(noise / 16);
+}
+
+// Sets the registers of each thread in a warpgroup. Elsewhere than on sm_90a and sm_100a, they stay as launched.
+template <int COUNT, bool MORE>
+DEVICE void set_registers() {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(__CUDA_ARCH_FEAT_SM100_ALL)
+  if constexpr (MORE)
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  else
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+#endif
+}
+""",
+    "ptx/copies.cuh": r"""// Asynchronous copies from global to shared memory.
+#pragma once
+#include "ptx/barriers.cuh"
+
+template <int BYTES>
+DEVICE void copy_async(void* to, const void* from) {
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES)
+                 : "memory");
+}
+
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A whole warp calls `bulk_copy` any number of times, then `bulk_commit` with the sum of the bytes. That makes one
+// arrival on `landed`, whose phase ends when the bytes are there.
+#if __CUDA_ARCH__ >= 900
+// Orders plain accesses before bulk copies and wgmma. Naming the space avoids a device-wide memory barrier.
+DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& landed) {
+  if (elected())
+    asm volatile(
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(&landed))
+        : "memory");
+}
+
+DEVICE void bulk_commit(u32 bytes, PhaseBarrier& landed) {
+  if (elected())
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes)
+                 : "memory");
+}
+#else
+DEVICE void fence_async_global() {}
+DEVICE void fence_async_shared() {}
+
+DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier&) {
+  for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512)
+    copy_async<16>(static_cast<char*>(to) + at, static_cast<const char*>(from) + at);
+}
+
+DEVICE void bulk_commit(u32, PhaseBarrier& landed) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&landed)) : "memory");
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) landed.arrive();
+}
+#endif
+""",
+    "ptx/memory.cuh": r"""// Loads and stores that plain C++ cannot express.
+#pragma once
+#include "ptx/base.cuh"
+
+// ---- Shared memory that a bulk copy may overwrite later. The emulator checks these reads for their proxy fence.
+
+DEVICE uint4 load_shared(const uint4* from) { return *from; }
+
+// Four 8x8 fp16 matrices; each lane names one 16-byte row.
+DEVICE uint4 load_matrices(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
+// ---- Global memory that is touched once. Predicated here, since the compiler would branch.
+
+DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2,%3,%4,%5}; }" ::"r"(u32(wanted)),
+               "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
+}
+
+DEVICE void store_if(bool wanted, float* to, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.f32 [%1], %2; }" ::"r"(u32(wanted)), "l"(to), "f"(value));
+}
 
 // ---- Flags between blocks
 
@@ -1707,451 +2082,544 @@ DEVICE void store_relaxed(uint4* to, const uint4& v) {
   asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                : "memory");
 }
-
-// ---- Asynchronous copies from global to shared memory
-
-template <int BYTES>
-DEVICE void copy_async(void* to, const void* from) {
-  if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES)
-                 : "memory");
-}
-
-DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-// A whole warp calls `bulk_copy` any number of times, then `bulk_commit` with the sum of the bytes. That makes one
-// arrival on `landed`, whose phase ends when the bytes are there.
-#if __CUDA_ARCH__ >= 900
-// Orders plain accesses before bulk copies and wgmma. Naming the space avoids a device-wide memory barrier.
-DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-DEVICE bool elected() {
-  u32 chosen;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
-  return chosen;
-}
-
-DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& landed) {
-  if (elected())
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "r"(bytes), "r"(shared_address(&landed))
-                 : "memory");
-}
-
-DEVICE void bulk_commit(u32 bytes, PhaseBarrier& landed) {
-  if (elected())
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes)
-                 : "memory");
-}
-#else
-DEVICE void fence_async_global() {}
-DEVICE void fence_async_shared() {}
-
-DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier&) {
-  for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512)
-    copy_async<16>(static_cast<char*>(to) + at, static_cast<const char*>(from) + at);
-}
-
-DEVICE void bulk_commit(u32, PhaseBarrier& landed) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&landed)) : "memory");
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) landed.arrive();
-}
-#endif
 """,
-    "ring.cuh": r"""// The ring of shared-memory stages between a block's loader warp and its eight worker warps, and the tile product that
-// reads from it.
+    "ptx/warpgroup.cuh": r"""// The tensor-core products of four warps together, which only sm_90a has.
 #pragma once
-#include "side.cuh"
+#include "ptx/base.cuh"
 
-constexpr int WORKERS = 8;
-constexpr int DEPTH = 2 / PARTS;  // steps in a stage
-constexpr int TALLEST = TALL ? 2 : 1;
-static_assert(FAST || !TALL, "full precision needs the registers for its partial sums");
+DEVICE void warpgroup_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void warpgroup_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// An unrolled loop over the tiles of a task.
-template <int HEIGHT, class Visit>
-DEVICE void each(Visit visit) {
-#pragma unroll
-  for (int h = 0; h < HEIGHT; ++h) visit(h);
+template <int PENDING>
+DEVICE void warpgroup_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-DEVICE void warp_arrive(PhaseBarrier& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
-  dawdle();
+// The operand at a shared address, counted in 16 bytes: unswizzled 8x8 core matrices, 128 bytes apart along the depth
+// and 256 along the rows.
+DEVICE u64 operand_descriptor(u32 sixteens) { return u64(sixteens + (8u << 16)) | u64(16) << 32; }
+
+#define EIGHT(d, i)                                                                                           \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
+      "+f"(d[i + 7])
+
+// d[0..63] = (ADD ? d : 0) - left (64x16) times right (128x16) transposed, both in shared memory.
+template <bool ADD>
+DEVICE void warpgroup_mma(float* d, u32 left, u32 right) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
+      "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,"
+      "%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
+      "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, %64, %65, %66, -1, 1, 0, 0;"
+      : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24), EIGHT(d, 32), EIGHT(d, 40), EIGHT(d, 48), EIGHT(d, 56)
+      : "l"(operand_descriptor(left)), "l"(operand_descriptor(right)), "n"(int(ADD)));
+}
+""",
+    "tile/diagonal.cuh": r"""// Factors a diagonal tile held as one strip a warp, 16 columns a step.
+//
+// In step p, warp p eliminates its pivot fragment, the one on the diagonal, and inverts it on the way. Each warp below
+// solves its fragment with that inverse and shares it. Warp p + 1 then updates its pivot fragment from its own
+// registers and starts its elimination at once; the others update the rest of their strips meanwhile.
+//
+// Here and below the diagonal, a solved fragment is stored exactly as the updates see it, after rounding. Its rounding
+// error then shows in the residual of that fragment alone, instead of adding up in every fragment that it updates.
+#pragma once
+#include "ptx/barriers.cuh"
+#include "tile/operand.cuh"
+#include "tile/pivots.cuh"
+
+template <class Numerics>
+using Stored = StoredOperand<Numerics::Precise::PARTS>;
+
+// The shared memory in which one pivot fragment goes through `eliminate`. Lanes 16 to 31 carry an identity, which comes
+// out as the inverse.
+template <class Numerics>
+struct Elimination {
+  using Real = typename Numerics::Real;
+  using Precise = typename Numerics::Precise;
+
+  // The cells hold rows before and columns after. Both pitches are free of bank conflicts.
+  static constexpr int ROW_PITCH = 16 + PIECE<Real>, COLUMN_PITCH = 32 + 4 * PIECE<Real>;
+  Real cell[16 * COLUMN_PITCH];
+
+  DEVICE void prepare() {
+    const int row = lane_index() / 2;
+    each<8 / PIECE<Real>>([&](int i) {
+      const int k = lane_index() % 2 * 8 + PIECE<Real> * i;
+      piece_at(cell + (16 + row) * ROW_PITCH + k) =
+          piece_of<Real>([&](int c) { return k + c == row ? Numerics::INVERSE_SCALE : Real(0); });
+    });
+  }
+
+  DEVICE void factor(const Fragment<Real>& fragment) {
+    fragment.write(cell, ROW_PITCH);
+    __syncwarp();
+    const Real first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
+    Real a[16];
+#pragma unroll
+    for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
+    __syncwarp();
+    eliminate<32, COLUMN_PITCH, false>(a, diagonal, first_pivot, cell);
+  }
+
+  DEVICE Real diagonal(int i) const { return cell[i * (COLUMN_PITCH + 1)]; }
+
+  DEVICE Fragment<Real> lower() const {
+    Fragment<Real> fragment;
+    each<8>([&](int i) {
+      const int row = fragment.row(i / 4), column = fragment.column(i % 4);
+      const Real value = cell[column * COLUMN_PITCH + row];
+      fragment.at(i / 4, i % 4) = column <= row ? value : Real(0);
+    });
+    return fragment;
+  }
+
+  // The two right operands of a solve.
+  DEVICE Precise inverse() const {
+    return Numerics::flipped(Numerics::precise(Fragment<Real>::read(cell + 16, COLUMN_PITCH)));
+  }
+  DEVICE Precise negated_lower() const { return Numerics::negated(Numerics::precise(lower())); }
+};
+
+// Drops a strip's first fragment and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so
+// on. Loops over steps then stay rolled, which the instruction cache needs. Fragments go several to a branch, so some
+// past the end may be updated too, from whatever `right` holds there.
+template <class Numerics, class Entries, int COUNT, class Rounded>
+DEVICE void advance(Entries (&fragments)[COUNT], int remaining, const Rounded& left, const Stored<Numerics>* right) {
+  constexpr int TOGETHER = Rounded::PARTS == 1 ? 4 : 2;
+#pragma unroll
+  for (int q = 1; q < COUNT; ++q) {
+    if (q % TOGETHER == 1 && q > remaining) break;
+    fragments[q - 1] = Numerics::updated(fragments[q], left, load<Rounded>(right[q - 1]));
+  }
 }
 
-// DEPTH steps of the rows of tiles that a task multiplies, or one step of a diagonal tile.
-union Stage {
-  struct {
-    Slab right[DEPTH * PARTS], left[TALLEST][DEPTH * PARTS];
-  } slabs;
-  StoredSplit blocks[TILE_STEPS + 1];
+template <class Numerics, int STRIP_COUNT>
+struct DiagonalScratch {
+  Elimination<Numerics> eliminations[STRIP_COUNT];
+  Stored<Numerics> panel[STRIP_COUNT];  // step p keeps the fragment of warp p + 1 + i at i
 };
 
-struct Ring {
-  Stage stages[STAGES];
-  PhaseBarrier filled[STAGES], emptied[STAGES];
-};
-
-// Every warp that uses the ring counts stages for itself.
-struct Cursor {
-  Ring& ring;
-  u32 count = 0;
-
-  DEVICE u32 index() const { return count % STAGES; }
-  DEVICE u32 lap() const { return count / STAGES % 2; }
-
-  DEVICE Stage& next_empty() {
-    ring.emptied[index()].wait(lap() ^ 1);
-    return ring.stages[index()];
-  }
-
-  DEVICE const Stage& next_filled() {
-    ring.filled[index()].wait(lap());
-    const Stage& stage = ring.stages[index()];
-    ++count;
-    return stage;
-  }
-
-  // Hands back the stage taken last. Every lane that read it arrives, which is the order that racecheck can follow.
-  DEVICE void release() {
-    ring.emptied[(count - 1) % STAGES].arrive();
-    dawdle();
-  }
-
-  // The same for a stage that only wgmma read, `older` stages before the last.
-  DEVICE void release_operands(int older = 0) {
-    if (lane_index() == 0) ring.emptied[(count - 1 - older) % STAGES].arrive_32_times();
-    dawdle();
-  }
-};
-
-template <int HEIGHT>
-DEVICE void pin(Block (&blocks)[HEIGHT][TILE_STEPS]) {
-#pragma unroll
-  for (int i = 0; i < HEIGHT * TILE_STEPS * 8; ++i) pin(blocks[i / 64][i / 8 % 8].v[i % 8]);
-}
-
-// Subtracts `steps` steps of left times right transposed from the workers' strips. On the diagonal, left is right.
-template <int HEIGHT>
-DEVICE void accumulate(Block (&blocks)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool diagonal, int warp) {
-  if (steps == 0) return;
-#if WARPGROUPS
-  // Operands in units of 16 bytes from the start of a stage.
-  constexpr u32 SLAB = sizeof(Slab) / 16, ROW = DEPTH * PARTS * SLAB;
-  const u32 left = (diagonal ? 0 : ROW) + warp / 4 * SLAB / 2;
-#endif
-#if WARPGROUPS && FAST
-  pin(blocks);
-  int step = 0;
+// The first `warps` warps call this, each after `prepare()` on its own Elimination. For each fragment that a warp
+// finishes, `solved(p, the right operand -X)` or, on the diagonal, `factored()` runs as soon as can be;
+// `keep(p, fragment)` follows when the chain can spare the time.
+template <class Numerics, int STRIP_COUNT, class Entries, class Solved, class Factored, class Keep>
+DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp,
+                        int warps, Solved solved, Factored factored, Keep keep) {
+  typename Numerics::Rounded left = {};
+  if constexpr (STRIP_COUNT > 1) {
 #pragma unroll 1
-  do {
-    const u32 stage = shared_address(&cursor.next_filled()) / 16;
-    warpgroup_begin();
-#pragma unroll
-    for (int k = 0; k < DEPTH; ++k)
-#pragma unroll
-      for (int h = 0; h < HEIGHT; ++h)
-        warpgroup_mma<true>(blocks[h][0].v, stage + left + h * ROW + k * SLAB, stage + k * SLAB);
-    warpgroup_commit();
-    warpgroup_wait<1>();
-    if (step > 0) cursor.release_operands(1);
-  } while ((step += DEPTH) < steps);
-  warpgroup_wait<0>();
-  pin(blocks);
-  cursor.release_operands();
-#elif WARPGROUPS
-  static_assert(DEPTH == 1, "a longer sum would let the tensor cores' truncation build up");
-  Block terms[1][TILE_STEPS] = {};
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    const u32 stage = shared_address(&cursor.next_filled()) / 16;
-    float* sums = terms[0][0].v;
-    pin(terms);
-    warpgroup_begin();
-    if (FOUR_PRODUCTS) warpgroup_mma<false>(sums, stage + left + SLAB, stage + SLAB);
-    warpgroup_mma<FOUR_PRODUCTS>(sums, stage + left + SLAB, stage);
-    warpgroup_mma<true>(sums, stage + left, stage + SLAB);
-    warpgroup_mma<true>(sums, stage + left, stage);
-    warpgroup_commit();
-    warpgroup_wait<0>();
-    pin(terms);
-    cursor.release_operands();
-#pragma unroll
-    for (int q = 0; q < TILE_STEPS; ++q) blocks[0][q] = sum_of(blocks[0][q], terms[0][q]);
-  }
-#else
-  const auto operand = [](const Slab* parts, int strip) {
-    return Split{parts[0].load(strip), FAST ? uint4{} : parts[1].load(strip)};
-  };
-#pragma unroll 1
-  for (int step = 0; step < steps; step += DEPTH) {
-    const Stage& stage = cursor.next_filled();
-#pragma unroll
-    for (int k = 0; k < DEPTH; ++k) {
-      const Slab* right = stage.slabs.right + k * PARTS;
-      Split mine[HEIGHT];
-#pragma unroll
-      for (int h = 0; h < HEIGHT; ++h)
-        mine[h] = opposite(operand(diagonal ? right : stage.slabs.left[h] + k * PARTS, warp));
-#pragma unroll
-      for (int q = 0; q < TILE_STEPS; ++q) {
-        if (!FAST && q == TILE_STEPS / 2 && diagonal && warp < q) break;
-        const Split theirs = operand(right, q);
-#pragma unroll
-        for (int h = 0; h < HEIGHT; ++h) blocks[h][q] = updated<!FAST>(blocks[h][q], mine[h], theirs);
+    for (int p = 0; p < warp; ++p) {
+      const Elimination<Numerics>& pivots = scratch.eliminations[p];
+      const auto b = Numerics::right_hand_side(fragments[0]);
+      // The count depends on `b` by a term that is always zero, as the assembler would otherwise put off making `b`
+      // until after the wait, where it would lengthen the chain.
+      const uint4& last = b.parts[b.PARTS - 1];
+      barrier_sync(PIVOTS_READY, 32 * (warps - p) + ((last.x | last.y | last.z | last.w) & warp >> 5));
+      left =
+          Numerics::rounded(Numerics::solve(fragments[0], b, pivots.inverse(), [&] { return pivots.negated_lower(); }));
+      const auto right = Numerics::negated(left);
+      store(scratch.panel[warp - p - 1], right);
+      if (warp == p + 1) {
+        fragments[0] = Numerics::updated_promptly(fragments[1], left, right);
+        barrier_arrive(PANEL_READY, 32 * (warps - p - 1));
+        solved(p, right);
+      } else {
+        solved(p, right);
+        keep(p, Numerics::value(left));
+        barrier_sync(PANEL_READY, 32 * (warps - p - 1));
+        advance<Numerics>(fragments, warp - p, left, scratch.panel);
       }
     }
-    cursor.release();
   }
-#endif
+  scratch.eliminations[warp].factor(fragments[0]);
+  barrier_arrive(PIVOTS_READY, 32 * (warps - warp));
+  factored();
+  if (warp > 0) keep(warp - 1, Numerics::value(left));
+  keep(warp, scratch.eliminations[warp].lower());
 }
 """,
-    "schedule.cuh": r"""// The order of a launch's tasks. `Dataflow.tickets` in plans.py counts them the same way.
+    "tile/fragment.cuh": r"""// A fragment is 16x16 entries in the registers of one warp, as tensor cores lay out their sums: each lane has four
+// columns of two rows.
 //
-// Columns of tiles are taken a band at a time, so that tasks which run together share operands in L2. A band goes
-// line by line. Lines are single rows at the top, where the pivot chain runs, and with TALL pairs of rows further down:
-// such a task loads three rows of operands for two tiles. Tickets above the diagonal are blank.
+// For floats, rows and columns are both permuted against the hardware's numbering, which no product can see. That makes
+// a lane's four columns adjacent, so that they are one piece. Doubles have two pieces a row as they are.
 #pragma once
-#include "protocol.cuh"
+#include "tile/piece.cuh"
 
-struct Band {
-  u32 left, width;     // its columns
-  u32 singles, lines;  // its rows
+constexpr int TILE = 128;      // rows and columns
+constexpr int TILE_STEPS = 8;  // a step is 16 columns
 
-  DEVICE Band(const Arguments& args, u32 left) : left(left), width(min(u32(args.band), u32(args.end) - left)) {
-    const u32 rows = args.tiles() - left, pairs = TALL && rows > width ? (rows - width - 1) / 2 : 0;
-    singles = rows - 2 * pairs, lines = rows - pairs;
+template <class Real>
+struct Fragment {
+  static constexpr bool PERMUTED = PIECE<Real> == 4;
+  static constexpr int PIECES = 8 / PIECE<Real>;  // in a lane
+
+  Real v[8];
+
+  // This lane's rows, for `half` 0 and 1, and its columns, for `c` from 0 to 3.
+  static DEVICE int row(int half) {
+    return (PERMUTED ? lane_index() / 8 * 4 + lane_index() / 4 % 2 : lane_index() / 4) + row_offset(half);
+  }
+  static DEVICE int column(int c) { return lane_index() % 4 * PIECE<Real> + column_offset(c); }
+  static DEVICE constexpr int row_offset(int half) { return half * (PERMUTED ? 2 : 8); }
+  static DEVICE constexpr int column_offset(int c) { return PERMUTED ? c : c / 2 * 8 + c % 2; }
+
+  DEVICE Real& at(int half, int c) { return v[c / 2 * 4 + 2 * half + c % 2]; }
+  DEVICE Real at(int half, int c) const { return v[c / 2 * 4 + 2 * half + c % 2]; }
+
+  // Piece i starts at this `half` and `c`.
+  static DEVICE constexpr int half_of_piece(int i) { return i * PIECE<Real> / 4; }
+  static DEVICE constexpr int c_of_piece(int i) { return i * PIECE<Real> % 4; }
+
+  DEVICE Piece<Real> piece(int i) const {
+    return piece_of<Real>([&](int k) { return at(half_of_piece(i), c_of_piece(i) + k); });
   }
 
-  DEVICE u32 tickets() const { return lines * width; }
-};
+  DEVICE void set_piece(int i, const Piece<Real>& piece) {
+    each<PIECE<Real>>([&](int k) { at(half_of_piece(i), c_of_piece(i) + k) = entry_of(piece, k); });
+  }
 
-// A warp's place in the order. Its tickets only grow, so it walks on from the band of the last.
-struct Schedule {
-  const Arguments& args;
-  u32 members;
-  u32 left = args.first, passed = 0;  // that band, and a matrix's tickets before it
+  // From and to shared memory, where rows start on 16 bytes and are `pitch` entries apart.
+  static DEVICE Fragment read(const Real* corner, int pitch) {
+    Fragment fragment;
+    each<PIECES>([&](int i) { fragment.set_piece(i, piece_at(corner + place_of_piece(i, pitch))); });
+    return fragment;
+  }
 
-  // A whole warp draws one task.
-  DEVICE Task draw() {
-    const u32 group = args.group, per_matrix = args.tickets;
-#pragma unroll 1
-    for (;;) {
-      u32 ticket = 0;
-      if (lane_index() == 0) ticket = atomicAdd(&args.control->tickets, 1u);
-      ticket = __shfl_sync(ALL_LANES, ticket, 0);
-      Task task = {-1, -1, 0, 0, 1, ticket};
-      if (ticket >= members * per_matrix) return task;
-      const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
-      const u32 turns = min(members - first, group);
-      task.member = first + within % turns;
-      task.matrix = REDO ? args.redo_list[task.member] : task.member;
-      if (locate(within / turns, task)) return task;
-    }
+  DEVICE void write(Real* corner, int pitch) const {
+    each<PIECES>([&](int i) { piece_at(corner + place_of_piece(i, pitch)) = piece(i); });
   }
 
  private:
-  // Finds the tiles at `position` in one matrix's order, unless that is blank.
-  DEVICE bool locate(u32 position, Task& task) {
-    if (position < passed) left = args.first, passed = 0;
-    Band band(args, left);
-#pragma unroll 1
-    while (position - passed >= band.tickets()) passed += band.tickets(), band = Band(args, left += band.width);
-    const int column = (position - passed) % band.width, line = (position - passed) / band.width;
-    const int pairs_above = line - int(band.singles);
-    task.row = left + line + max(pairs_above, 0), task.column = left + column, task.height = pairs_above < 0 ? 1 : 2;
-    return line >= column;
-  }
-};
-""",
-    "side.cuh": r"""// The side copy: finished parts of the factor as scaled fp16 operands, laid out as their readers want them in shared
-// memory, so that every read is one linear copy.
-//
-// Each row of tiles is a sequence of steps, one for every 16 columns. A step left of the diagonal tile is PARTS slabs.
-// Step p of the diagonal tile is what a solve needs: the pivot block's inverse, then that block and those below it,
-// negated.
-#pragma once
-#include "fragment.cuh"
-
-constexpr int TILE = 128, TILE_STEPS = 8;
-constexpr int PARTS = FAST ? 1 : 2;
-
-// 128 rows by 16 columns: for each strip, four 8x8 core matrices in the register order of a right operand.
-struct Slab {
-  u32 strips[TILE_STEPS][4][32];
-
-  // In global memory; these two may race with each other.
-  DEVICE void publish(int strip, const uint4& right) {
-    u32* word = strips[strip][0] + lane_index();
-    store_relaxed(word, right.x), store_relaxed(word + 32, right.y), store_relaxed(word + 64, right.z),
-        store_relaxed(word + 96, right.w);
-  }
-
-  DEVICE uint4 peek(int strip) const {
-    const u32* word = strips[strip][0] + lane_index();
-    return make_uint4(load_relaxed(word), load_relaxed(word + 32), load_relaxed(word + 64), load_relaxed(word + 96));
-  }
-
-  // In shared memory.
-  DEVICE uint4 load(int strip) const { return load_matrices(&strips[strip][lane_index() / 8][lane_index() % 8 * 4]); }
+  static DEVICE int place_of_piece(int i, int pitch) { return row(half_of_piece(i)) * pitch + column(c_of_piece(i)); }
 };
 
-// Indices into a diagonal step.
-constexpr int INVERSE = 0, PIVOT_BLOCK = 1;
-DEVICE constexpr int block_below(int p, int q) { return PIVOT_BLOCK + q - p; }
-DEVICE constexpr int blocks_in_step(int p) { return TILE_STEPS + 1 - p; }
-DEVICE constexpr int blocks_before_step(int p) { return p * (2 * TILE_STEPS + 3 - p) / 2; }
-
-struct SideRow {
-  char* start;
-  int row;
-
-  // The offset of a row of tiles. The last diagonal tile has no readers and takes no room.
-  static DEVICE u64 offset(u64 row) {
-    return row * (row - 1) / 2 * TILE_STEPS * PARTS * sizeof(Slab) +
-           row * blocks_before_step(TILE_STEPS) * sizeof(StoredSplit);
-  }
-
-  DEVICE SideRow(char* side, int matrix, int tiles, int row) : row(row) {
-    start = side + matrix * (offset(tiles) - blocks_before_step(TILE_STEPS) * sizeof(StoredSplit)) + offset(row);
-  }
-
-  DEVICE Slab* slabs(int step) const { return reinterpret_cast<Slab*>(start) + step * PARTS; }
-
-  DEVICE StoredSplit* diagonal_step(int p) const {
-    return reinterpret_cast<StoredSplit*>(slabs(row * TILE_STEPS)) + blocks_before_step(p);
-  }
-};
-""",
-    "strip.cuh": r"""// A warp's 16 rows of a tile, between global memory and registers.
-//
-// In registers a strip is scaled. Row and column i are multiplied by the power of two that brings A[i][i]
-// into [2^12, 2^14): exact, and every entry of the matrix and of its factor then fits fp16. Entries above the
-// diagonal or past the matrix's end may hold anything: they reach no other entry, and are never stored.
-#pragma once
-#include "fragment.cuh"
-
-DEVICE float scale_for(float diagonal) {
-  const u32 exponent = __float_as_uint(diagonal) >> 23 & 0xff;
-  return __uint_as_float((197 - (exponent + 1) / 2) << 23);
+template <class Real>
+DEVICE Fragment<Real> operator+(Fragment<Real> sum, const Fragment<Real>& term) {
+  each<8>([&](int i) { sum.v[i] += term.v[i]; });
+  return sum;
 }
+
+template <class Real>
+DEVICE Fragment<Real> operator*(Fragment<Real> fragment, Real factor) {
+  each<8>([&](int i) { fragment.v[i] *= factor; });
+  return fragment;
+}
+""",
+    "tile/operand.cuh": r"""// An operand is a fragment in the form that tensor cores multiply: some parts of 16 bytes in each lane. What the parts
+// mean is up to the numerics; here they are only moved.
+//
+// Whatever is called `publish` or `peek` works on global memory, and the two may race with each other.
+#pragma once
+#include "ptx/memory.cuh"
+#include "tile/fragment.cuh"
+
+template <int COUNT>
+struct Operand {
+  static constexpr int PARTS = COUNT;
+  uint4 parts[COUNT];
+};
+
+// Room for an operand of up to PARTS parts. A reader may take fewer parts than were written.
+template <int PARTS>
+struct StoredOperand {
+  uint4 parts[PARTS][32];
+};
+
+// From shared memory.
+template <class Wanted, int ROOM>
+DEVICE Wanted load(const StoredOperand<ROOM>& stored) {
+  Wanted operand;
+  each<Wanted::PARTS>([&](int i) { operand.parts[i] = load_shared(stored.parts[i] + lane_index()); });
+  return operand;
+}
+
+template <int ROOM, int PARTS>
+DEVICE void store(StoredOperand<ROOM>& stored, const Operand<PARTS>& operand) {
+  each<PARTS>([&](int i) { stored.parts[i][lane_index()] = operand.parts[i]; });
+}
+
+template <class Wanted, int ROOM>
+DEVICE Wanted peek(const StoredOperand<ROOM>& stored) {
+  Wanted operand;
+  each<Wanted::PARTS>([&](int i) { operand.parts[i] = load_relaxed(stored.parts[i] + lane_index()); });
+  return operand;
+}
+
+template <int ROOM, int PARTS>
+DEVICE void publish(StoredOperand<ROOM>& stored, const Operand<PARTS>& operand) {
+  each<PARTS>([&](int i) { store_relaxed(stored.parts[i] + lane_index(), operand.parts[i]); });
+}
+
+// One step of a tile, 128 rows by 16 columns, as right operands. Each strip's part is four 8x8 core matrices of fp16,
+// which is the layout that wgmma reads.
+template <int PARTS>
+struct Slab {
+  u32 words[PARTS][TILE_STEPS][4][32];
+
+  DEVICE void publish(int strip, const Operand<PARTS>& right) {
+    each<PARTS>([&](int i) {
+      u32* word = words[i][strip][0] + lane_index();
+      const uint4& part = right.parts[i];
+      store_relaxed(word, part.x), store_relaxed(word + 32, part.y);
+      store_relaxed(word + 64, part.z), store_relaxed(word + 96, part.w);
+    });
+  }
+
+  DEVICE Operand<PARTS> peek(int strip) const {
+    Operand<PARTS> right;
+    each<PARTS>([&](int i) {
+      const u32* word = words[i][strip][0] + lane_index();
+      right.parts[i] = {load_relaxed(word), load_relaxed(word + 32), load_relaxed(word + 64), load_relaxed(word + 96)};
+    });
+    return right;
+  }
+
+  // From shared memory.
+  DEVICE Operand<PARTS> load(int strip) const {
+    Operand<PARTS> right;
+    each<PARTS>(
+        [&](int i) { right.parts[i] = load_matrices(&words[i][strip][lane_index() / 8][lane_index() % 8 * 4]); });
+    return right;
+  }
+};
+""",
+    "tile/piece.cuh": r"""// A piece is 16 bytes of adjacent entries: the most that a lane moves in one instruction.
+#pragma once
+#include "warps.cuh"
+
+template <class Real>
+constexpr int PIECE = 16 / sizeof(Real);  // entries
+
+template <class Real>
+using Piece = Either<sizeof(Real) == 4, float4, double2>;
+
+template <class Real>
+DEVICE Piece<Real>& piece_at(Real* where) {
+  return *reinterpret_cast<Piece<Real>*>(where);
+}
+
+template <class Real>
+DEVICE const Piece<Real>& piece_at(const Real* where) {
+  return *reinterpret_cast<const Piece<Real>*>(where);
+}
+
+// The piece whose entries are `entry(0)`, `entry(1)` and so on.
+template <class Real, class Entry>
+DEVICE Piece<Real> piece_of(Entry entry) {
+  if constexpr (PIECE<Real> == 4)
+    return {entry(0), entry(1), entry(2), entry(3)};
+  else
+    return {entry(0), entry(1)};
+}
+
+DEVICE float entry_of(const float4& piece, int i) {
+  return i == 0 ? piece.x : i == 1 ? piece.y : i == 2 ? piece.z : piece.w;
+}
+DEVICE double entry_of(const double2& piece, int i) { return i == 0 ? piece.x : piece.y; }
+
+// From memory into adjacent registers.
+template <class Real>
+DEVICE void load_piece(Real* to, const Real* from) {
+  const Piece<Real> piece = piece_at(from);
+  each<PIECE<Real>>([&](int i) { to[i] = entry_of(piece, i); });
+}
+""",
+    "tile/pivots.cuh": r"""// The pivot chain: elimination of N columns by LANES lanes that hold a row each. Every kernel's pivots go through it.
+//
+// Rows past N are solved against the factor like any row below it. Entries above the diagonal may hold anything, and so
+// may trailing rows: neither reaches an earlier row.
+#pragma once
+#include "ptx/arithmetic.cuh"
+#include "tile/piece.cuh"
+
+// `diagonal` repeats the row's diagonal entry. Column j of the result also lands at `columns[j * STRIDE + row]`.
+//
+// Each lane computes the next pivot for itself, from two entries fetched a column ahead. That leaves only multiply,
+// FMA and inverse root on the recurrence; the column's trip through shared memory runs beside it.
+template <int LANES, int STRIDE, bool DENORMALS, class Real, int N>
+DEVICE void eliminate(Real (&a)[N], Real diagonal, Real first_pivot, Real* columns) {
+  Real root = inverse_root<DENORMALS>(first_pivot);
+#pragma unroll
+  for (int j = 0; j < N; ++j) {
+    const Real below = j + 1 < N ? __shfl_sync(ALL_LANES, a[j], j + 1, LANES) * root : 0;
+    const Real pivot = j + 1 < N ? __shfl_sync(ALL_LANES, diagonal, j + 1, LANES) : 0;
+    a[j] *= root;
+    columns[j * STRIDE + threadIdx.x % LANES] = a[j];
+    __syncwarp();
+    if (j + 1 == N) return;
+    diagonal = fma(-a[j], a[j], diagonal);
+    root = inverse_root<DENORMALS>(fma(-below, below, pivot));
+    Real column[N];
+#pragma unroll
+    for (int k = (j + 2) / PIECE<Real> * PIECE<Real>; k < N; k += PIECE<Real>)
+      load_piece(column + k, columns + j * STRIDE + k);
+#pragma unroll
+    for (int k = j + 1; k < N; ++k) a[k] = fma(-a[j], k == j + 1 ? below : column[k], a[k]);
+  }
+}
+""",
+    "tile/strip.cuh": r"""// A strip is one warp's 16 rows of a tile. This moves it between global memory and fragments.
+//
+// In registers a strip is scaled: row and column i are multiplied by a power of two that the numerics derive from
+// A[i][i], which is exact. Entries above the diagonal or past the matrix's end may hold anything: they reach no other
+// entry, and are never stored.
+#pragma once
+#include "ptx/memory.cuh"
+#include "tile/fragment.cuh"
 
 DEVICE float reciprocal_of_power(float power_of_two) {
   return __uint_as_float(0x7f000000 - __float_as_uint(power_of_two));
 }
 
-// Where rows are ALIGNED, a lane moves its own four columns. Elsewhere it can only move single floats, so a block
-// passes through this, and neighbouring lanes touch neighbouring addresses: entry i of a lane is at 2 * i + lane / 16,
-// lane % 16.
-struct Transposer {
-  alignas(16) float cell[ALIGNED ? 4 : 256];
-};
-
+// Where rows start on 16 bytes, a lane moves its own pieces, BY_PIECE. Elsewhere it can only move single entries, and
+// neighbouring lanes should touch neighbouring addresses: entry i of a lane is then in row 2 * i + lane / 16 and column
+// lane % 16, and a fragment is put in order by a trip through shared memory.
+template <class Real, bool BY_PIECE>
 struct Strip {
-  float* output;  // this lane's first entry of the first block
+  using Entries = Fragment<Real>;
+
+  // Shared memory for that trip, one for each warp.
+  struct Sorter {
+    alignas(16) Real cell[BY_PIECE ? PIECE<Real> : 256];
+  };
+
+  Real* output;  // this lane's first entry of the first fragment
   int n;
   int rows, columns;  // from there to the matrix's edges
   int lower;          // and to the diagonal, inclusive
-  float unscale[2];
-  Transposer* transposers;  // one for each warp of the block
+  Real unscale[2];    // for this lane's two rows
+  Sorter* sorters;
 
   Strip() = default;
 
   // The strip from (top, left) on, to be stored at `corner` in rows of n.
-  DEVICE Strip(float* corner, int n, int top, int left, Transposer* transposers) : n(n), transposers(transposers) {
+  DEVICE Strip(Real* corner, int n, int top, int left, Sorter* sorters) : n(n), sorters(sorters) {
     const int row = top + own_row(), column = left + own_column();
     output = corner + own_offset(), rows = n - row, columns = n - column, lower = row + 1 - column;
   }
 
   // `corner` is the strip's first entry in a matrix.
   template <int COUNT>
-  DEVICE void load(Block (&blocks)[COUNT], const float* corner) const {
+  DEVICE void load(Entries (&fragments)[COUNT], const Real* corner) const {
 #pragma unroll
     for (int q = 0; q < COUNT; ++q)
 #pragma unroll
-      for (int i = 0; i < (ALIGNED ? 2 : 8); ++i) {
-        const float* from = corner + own_offset() + 2 * i * n + 16 * q;
-        const bool inside = 2 * i < rows && 16 * q < lower + 2 * i;
-        if constexpr (ALIGNED) blocks[q].set_row(i, inside ? __ldcs(reinterpret_cast<const float4*>(from)) : float4{});
-        else blocks[q].v[i] = inside ? __ldcs(from) : 0.0f;
+      for (int i = 0; i < MOVES; ++i) {
+        const Real* from = corner + own_offset() + down(i) * n + 16 * q + across(i);
+        const bool inside = down(i) < rows && 16 * q + across(i) < lower + down(i);
+        if constexpr (BY_PIECE)
+          fragments[q].set_piece(i, inside ? __ldcs(&piece_at(from)) : Piece<Real>{});
+        else
+          fragments[q].v[i] = inside ? __ldcs(from) : Real(0);
       }
   }
 
-  // Brings loaded blocks into their working form. With `scaled`, an update has already applied the scales.
+  // Brings loaded fragments into their working form. With `scaled`, an update has already applied the scales.
   template <int COUNT>
-  DEVICE void scale(Block (&blocks)[COUNT], const float* row_scales, const float* column_scales, bool scaled = false) {
-    const float down[2] = {row_scales[fragment_row(0)], row_scales[fragment_row(1)]};
-    unscale[0] = reciprocal_of_power(down[0]), unscale[1] = reciprocal_of_power(down[1]);
-    if constexpr (!ALIGNED) {
-#pragma unroll
-      for (int q = 0; q < COUNT; ++q) blocks[q] = to_fragment(blocks[q]);
-    }
+  DEVICE void scale(Entries (&fragments)[COUNT], const Real* row_scales, const Real* column_scales,
+                    bool scaled = false) {
+    const Real of_row[2] = {row_scales[Entries::row(0)], row_scales[Entries::row(1)]};
+    unscale[0] = reciprocal_of_power(of_row[0]), unscale[1] = reciprocal_of_power(of_row[1]);
+    if constexpr (!BY_PIECE) each<COUNT>([&](int q) { fragments[q] = sorted(fragments[q]); });
     if (scaled) return;
 #pragma unroll
     for (int q = 0; q < COUNT; ++q) {
-      float across[4];
-      load_four(across, column_scales + 16 * q + fragment_column());
+      Real of_column[4];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) blocks[q].at(i / 4, i % 4) = blocks[q].at(i / 4, i % 4) * down[i / 4] * across[i % 4];
+      for (int c = 0; c < 4; c += PIECE<Real>) load_piece(of_column + c, column_scales + 16 * q + Entries::column(c));
+      each<8>([&](int i) {
+        Real& entry = fragments[q].at(i / 4, i % 4);
+        entry = entry * of_row[i / 4] * of_column[i % 4];
+      });
     }
   }
 
   DEVICE void store_zeros(int first, int end) const {
 #pragma unroll 1
-    for (int q = first; q < end; ++q) write(q, Block{});
+    for (int q = first; q < end; ++q) write(q, Entries{});
   }
 
-  // Writes block q of the factor.
-  DEVICE void store(int q, Block block) const {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) block.at(i / 4, i % 4) *= unscale[i / 4];
-    write(q, ALIGNED ? block : from_fragment(block));
+  // Writes fragment q of the factor.
+  DEVICE void store(int q, Entries fragment) const {
+    each<8>([&](int i) { fragment.at(i / 4, i % 4) *= unscale[i / 4]; });
+    write(q, BY_PIECE ? fragment : unsorted(fragment));
   }
 
  private:
-  static DEVICE int own_row() { return ALIGNED ? fragment_row(0) : lane_index() / 16; }
-  static DEVICE int own_column() { return ALIGNED ? fragment_column() : lane_index() % 16; }
+  // A lane's loads or stores for one fragment, and how far each lies from its first.
+  static constexpr int MOVES = BY_PIECE ? Entries::PIECES : 8;
+  static DEVICE constexpr int down(int i) { return BY_PIECE ? Entries::row_offset(Entries::half_of_piece(i)) : 2 * i; }
+  static DEVICE constexpr int across(int i) { return BY_PIECE ? Entries::column_offset(Entries::c_of_piece(i)) : 0; }
+
+  static DEVICE int own_row() { return BY_PIECE ? Entries::row(0) : lane_index() / 16; }
+  static DEVICE int own_column() { return BY_PIECE ? Entries::column(0) : lane_index() % 16; }
   DEVICE int own_offset() const { return own_row() * n + own_column(); }
 
-  DEVICE void write(int q, const Block& block) const {
+  DEVICE void write(int q, const Entries& fragment) const {
 #pragma unroll
-    for (int i = 0; i < (ALIGNED ? 2 : 8); ++i) {
-      const bool inside = 2 * i < rows && 16 * q < columns;
-      if constexpr (ALIGNED) store_once_if(inside, output + 16 * q + 2 * i * n, block.row(i));
-      else store_if(inside, output + 16 * q + 2 * i * n, block.v[i]);
+    for (int i = 0; i < MOVES; ++i) {
+      const bool inside = down(i) < rows && 16 * q + across(i) < columns;
+      Real* to = output + 16 * q + across(i) + down(i) * n;
+      if constexpr (BY_PIECE)
+        store_once_if(inside, to, fragment.piece(i));
+      else
+        store_if(inside, to, fragment.v[i]);
     }
   }
 
-  DEVICE Block to_fragment(Block block) const {
-    float* cell = transposers[threadIdx.x / 32].cell;
+  DEVICE Entries sorted(const Entries& loaded) const {
+    Real* cell = sorters[threadIdx.x / 32].cell;
     __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 8; ++i) cell[32 * i + lane_index()] = block.v[i];
+    each<8>([&](int i) { cell[32 * i + lane_index()] = loaded.v[i]; });
     __syncwarp();
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      block.set_row(half, four_at(cell + 16 * fragment_row(half) + fragment_column()));
-    return block;
+    return Entries::read(cell, 16);
   }
 
-  DEVICE Block from_fragment(Block block) const {
-    float* cell = transposers[threadIdx.x / 32].cell;
+  DEVICE Entries unsorted(Entries fragment) const {
+    Real* cell = sorters[threadIdx.x / 32].cell;
     __syncwarp();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) four_at(cell + 16 * fragment_row(half) + fragment_column()) = block.row(half);
+    fragment.write(cell, 16);
     __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 8; ++i) block.v[i] = cell[32 * i + lane_index()];
-    return block;
+    each<8>([&](int i) { fragment.v[i] = cell[32 * i + lane_index()]; });
+    return fragment;
   }
 };
+""",
+    "warps.cuh": r"""// Lanes, warps, and the barriers by which the warps of a block meet.
+#pragma once
+#include "ptx/base.cuh"
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+// Every named barrier of the library, so that no two uses share a number.
+enum NamedBarrier { WHOLE_BLOCK, TASK_STARTED, PIVOTS_READY, PANEL_READY, EXPRESS_READY };
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that the value is uniform, so branches on it need no reconvergence.
+DEVICE int warp_index() { return __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0); }
+
+// An unrolled loop from 0 to COUNT - 1.
+template <int COUNT, class Visit>
+DEVICE void each(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) visit(i);
+}
+
+template <bool FIRST, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+
+// std::conditional_t, which NVRTC lacks.
+template <bool FIRST, class First, class Second>
+using Either = typename Choice<FIRST, First, Second>::Type;
 """,
 }
 
@@ -2372,7 +2840,7 @@ class BlockConfiguration(Configuration):
 
 
 def strip_bytes(problem: Problem) -> int:
-    """Shared memory for each strip: a PivotBlock, a panel block and a Transposer."""
+    """Shared memory for each strip: an Elimination, a slot of the panel and a Sorter."""
     return 3072 + 1024 + (16 if problem.rows_aligned else 1024)
 
 
@@ -2389,7 +2857,6 @@ def block_plan(problem: Problem, card: Card) -> Plan:
         STRIPS=strips,
         RESIDENT={1: 16, 2: 10, 3: 6, 4: 5, 5: 3, 6: 2, 7: 2, 8: 2}[strips],  # the most that leave no spills
         GATHER=gather,
-        FOUR_PRODUCTS=1,
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
     )
@@ -2440,28 +2907,28 @@ class Dataflow(DataflowConfiguration):
 
     @property
     def tiles(self) -> int:
-        """Tiles along a side."""
+        """Tiles in a row."""
         return -(-self.problem.n // TILE)
 
-    def side_bytes(self, fast: bool) -> int:
-        """The side copy, at the start of the workspace after the redo list."""
+    def operand_bytes(self, fast: bool) -> int:
+        """The factor as operands, in the workspace after the redo list. See operands.cuh."""
         below = self.tiles * (self.tiles - 1) // 2 * 8 * _SLAB_BYTES * (1 if fast else 2)
         return self.problem.batch * (below + (self.tiles - 1) * _DIAGONAL_STEPS_BYTES)
 
     @property
-    def side_at(self) -> int:
-        """Where the side copy starts in the workspace."""
+    def operands_at(self) -> int:
+        """Where the operands start in the workspace."""
         return -(-self.problem.batch // 256) * 1024
 
     @property
     def workspace_bytes(self) -> int:
         """Sized for full precision, which a fast plan may need for every matrix. A timeline comes after it."""
-        return self.side_at + self.side_bytes(fast=False)
+        return self.operands_at + self.operand_bytes(fast=False)
 
     @property
     def control_words(self) -> int:
         """A header, a redo mark for each matrix and counters for each row of tiles."""
-        return 32 + self.problem.batch * (4 * self.tiles + 1)
+        return 36 + self.problem.batch * (4 * self.tiles + 1)
 
     def tickets(self, first: int, end: int, redo: bool = False) -> int:
         """One matrix's tickets, blank ones too, for columns `first` to `end`. See schedule.cuh."""
@@ -2472,8 +2939,17 @@ class Dataflow(DataflowConfiguration):
             count += (rows - pairs) * width
         return count
 
-    def launch(self, panel: tuple[int, int] | None = None, operands_at: int = 0, redo: bool = False) -> Launch:
-        """Factors everything, or the columns of tiles in `panel`, whose operands then also go to `operands_at`."""
+    def launch(
+        self,
+        panel: tuple[int, int] | None = None,
+        planes_at: int = 0,
+        redo: bool = False,
+        shifts: Address | None = None,
+    ) -> Launch:
+        """Factors everything, or the columns of tiles in `panel`, whose operands then also go to `planes_at`.
+
+        With `redo`, only the matrices on the redo list. `shifts` has a number for each matrix, to add to its diagonal.
+        """
         problem, card = self.problem, self.card
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
@@ -2487,6 +2963,7 @@ class Dataflow(DataflowConfiguration):
             "cholesky/dataflow.cu",
             FAST=fast,
             REDO=redo,
+            SHIFTED=shifts is not None,
             EXPRESS=self.express,
             TALL=tall,
             PANELS=panel is not None,
@@ -2502,10 +2979,11 @@ class Dataflow(DataflowConfiguration):
         arguments = {
             "input": INPUT,
             "output": OUTPUT,
-            "side": Address(Buffer.WORKSPACE, self.side_at),
+            "operands": Address(Buffer.WORKSPACE, self.operands_at),
             "redo_list": Address(Buffer.WORKSPACE),
             "control": Address(Buffer.CONTROL),
-            "operands": Address(Buffer.WORKSPACE, operands_at),
+            "planes": Address(Buffer.WORKSPACE, planes_at),
+            "shifts": shifts or Address(Buffer.WORKSPACE),
             "stamps": Address(Buffer.WORKSPACE, self.workspace_bytes),
             "batch": problem.batch,
             "n": problem.n,
@@ -2535,7 +3013,7 @@ class Dataflow(DataflowConfiguration):
 
 
 def _default_band(tiles: int, group: int, tall: bool) -> int:
-    """Wider as the side copies of a group outgrow L2. A single column at a time keeps the pivot chain shortest."""
+    """Wider as the operands of a group outgrow L2. A single column at a time keeps the pivot chain shortest."""
     if not tall:
         return 1 if tiles < 64 else 2 if tiles < 96 else 3
     return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 136 else 4
@@ -2545,7 +3023,7 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     """The configuration that a rule without options gets."""
     batch, tiles = problem.batch, -(-problem.n // TILE)
     column = batch * tiles  # tiles that can be at work in one step of the pivot chain
-    # Enough matrices at once to keep every block busy, and few enough for their side copies to stay in L2.
+    # Enough matrices at once to keep every block busy, and few enough for their operands to stay in L2.
     group = -(-batch // max(1, round(column / (2 * card.multiprocessors))))
     fast = problem.precision == "fast" and problem.n >= FAST_FROM
     # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.
@@ -3265,7 +3743,7 @@ class Update:
 
         output[r, c] = input[r, c] * s[r] * s[c] - sum(P[r, k] * P[c, k] for k < first)
 
-    `s[i]` is the float whose biased exponent is `197 - (e + 1) // 2`, with `e` that of `input[i, i]` (see strip.cuh).
+    `s[i]` is the float whose biased exponent is `197 - (e + 1) // 2`, with `e` that of `input[i, i]` (see halves.cuh).
     P is the scaled factor in fp16, at `operands`, shaped `(batch, parts, padded, padded)`. With two parts it is their
     sum, and the product of the two low parts may be left out. Only its rows from `first` on hold data. The update may
     write anything above the diagonal in its columns, from row `first` on.
@@ -3286,8 +3764,8 @@ def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], updat
     problem, tiles = dataflow.problem, dataflow.tiles
     starts = range(0, problem.n, width) if isinstance(width, int) else accumulate(width[:-1], initial=0)
     padded, parts = TILE * tiles, 1 if dataflow.fast else 2
-    # A redo starts afresh, so its larger side copy may overwrite the operands.
-    operands = Address(Buffer.WORKSPACE, dataflow.side_at + dataflow.side_bytes(dataflow.fast))
+    # A redo starts afresh, so its larger operands may overwrite these.
+    operands = Address(Buffer.WORKSPACE, dataflow.operands_at + dataflow.operand_bytes(dataflow.fast))
     aligned = problem.rows_aligned
     launches: list[Launch] = []
     for first, end in pairwise((*(start // TILE for start in starts), tiles)):

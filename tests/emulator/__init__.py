@@ -1,4 +1,4 @@
-"""Runs a plan's real CUDA source on the CPU: g++ compiles it against an emulation of ptx.cuh (see machine.h)."""
+"""Runs a plan's real CUDA source on the CPU: g++ compiles it against an emulation of ptx/ (see machine.h)."""
 
 import ctypes
 import functools

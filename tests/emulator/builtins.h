@@ -1,13 +1,14 @@
 // The CUDA types and built-in functions that the kernels use.
 #pragma once
 #include <cmath>
+#include <type_traits>
 
 #include "machine.h"
 
 #define __global__
 #define __launch_bounds__(...)
 
-using std::max, std::min;
+using std::fabs, std::fma, std::max, std::min;
 
 struct float2 {
   float x, y;
@@ -18,6 +19,9 @@ struct alignas(8) uint2 {
 inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 struct alignas(16) float4 {
   float x, y, z, w;
+};
+struct alignas(16) double2 {
+  double x, y;
 };
 struct alignas(16) uint4 {
   unsigned x, y, z, w;

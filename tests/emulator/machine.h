@@ -1,6 +1,7 @@
 // A GPU's execution model on one CPU thread. Every CUDA thread is a fiber; a seeded scheduler interleaves warps and
 // delays asynchronous copies at random, and reports a deadlock when nothing can run. Memory is sequentially consistent,
-// so this finds wrong indices, layouts and protocols, but not a missing fence.
+// so this finds wrong indices, layouts and protocols, and a missing proxy fence before a bulk copy, but no
+// other missing fence.
 #pragma once
 #include <setjmp.h>
 #include <ucontext.h>
@@ -33,6 +34,7 @@ struct Fiber {
   unsigned asleep_at = 0;
   std::vector<std::function<void()>> open_group;
   std::deque<std::vector<std::function<void()>>> groups;
+  std::vector<unsigned> unfenced;  // the 16-byte cells of shared memory that it has read since its last proxy fence
 
   bool runnable() const { return !finished && !(watched && *watched == asleep_at); }
 };
@@ -52,6 +54,7 @@ struct ThreadBlock {
   std::vector<Warp> warps;
   std::vector<__int128> shared;
   NamedBarrier barriers[16];
+  std::vector<unsigned> unfenced_reads = std::vector<unsigned>(shared.size());  // for each cell
 };
 
 inline ThreadBlock* block;
@@ -82,8 +85,10 @@ auto exchange(const T& value) {
   const unsigned generation = warp->generation;
   auto* slots = warp->slots[generation % 2];
   memcpy(slots[threadIdx.x % 32], &value, sizeof(T));
-  if (++warp->arrived == 32) warp->arrived = 0, ++warp->generation;
-  else sleep_while(warp->generation, generation);
+  if (++warp->arrived == 32)
+    warp->arrived = 0, ++warp->generation;
+  else
+    sleep_while(warp->generation, generation);
   return [slots](int lane) {
     T other;
     memcpy(&other, slots[lane], sizeof(T));
@@ -98,6 +103,31 @@ inline void meet(int name, unsigned threads, bool wait) {
   barrier.expected = threads;
   if (++barrier.arrived == threads) barrier.arrived = 0, ++barrier.generation;
   if (wait) sleep_while(barrier.generation, generation);
+}
+
+inline void commit_group() { fiber->groups.push_back(std::move(fiber->open_group)); }
+
+inline void finish_groups(size_t pending) {
+  for (auto& groups = fiber->groups; groups.size() > pending; groups.pop_front())
+    for (auto& work : groups.front()) work();
+}
+
+inline size_t cell_of(const void* address) { return static_cast<const __int128*>(address) - block->shared.data(); }
+
+inline void note_read(const void* address) {
+  const size_t cell = cell_of(address);
+  require(cell < block->shared.size(), "a read outside shared memory");
+  ++block->unfenced_reads[cell], fiber->unfenced.push_back(cell);
+}
+
+inline void fence_reads() {
+  for (unsigned cell : fiber->unfenced) --block->unfenced_reads[cell];
+  fiber->unfenced.clear();
+}
+
+inline bool has_unfenced_reads(const void* address, size_t bytes) {
+  const auto first = block->unfenced_reads.begin() + cell_of(address);
+  return std::any_of(first, first + bytes / 16, [](unsigned reads) { return reads > 0; });
 }
 
 inline void fiber_main() {

@@ -24,7 +24,7 @@ class Update:
 
         output[r, c] = input[r, c] * s[r] * s[c] - sum(P[r, k] * P[c, k] for k < first)
 
-    `s[i]` is the float whose biased exponent is `197 - (e + 1) // 2`, with `e` that of `input[i, i]` (see strip.cuh).
+    `s[i]` is the float whose biased exponent is `197 - (e + 1) // 2`, with `e` that of `input[i, i]` (see halves.cuh).
     P is the scaled factor in fp16, at `operands`, shaped `(batch, parts, padded, padded)`. With two parts it is their
     sum, and the product of the two low parts may be left out. Only its rows from `first` on hold data. The update may
     write anything above the diagonal in its columns, from row `first` on.
@@ -45,8 +45,8 @@ def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], updat
     problem, tiles = dataflow.problem, dataflow.tiles
     starts = range(0, problem.n, width) if isinstance(width, int) else accumulate(width[:-1], initial=0)
     padded, parts = TILE * tiles, 1 if dataflow.fast else 2
-    # A redo starts afresh, so its larger side copy may overwrite the operands.
-    operands = Address(Buffer.WORKSPACE, dataflow.side_at + dataflow.side_bytes(dataflow.fast))
+    # A redo starts afresh, so its larger operands may overwrite these.
+    operands = Address(Buffer.WORKSPACE, dataflow.operands_at + dataflow.operand_bytes(dataflow.fast))
     aligned = problem.rows_aligned
     launches: list[Launch] = []
     for first, end in pairwise((*(start // TILE for start in starts), tiles)):

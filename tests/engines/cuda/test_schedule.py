@@ -20,7 +20,7 @@ from matrices import H100
 def tickets(dataflow, panel=None):
     launch = dataflow.launch(panel)
     sources = {**launch.kernel.sources, "tickets.cu": Path(__file__).with_name("tickets.cu").read_text()}
-    defines = (("REDO", 0), ("PANELS", 1), ("EXPRESS", 0), ("TALL", int(dataflow.tall)))
+    defines = Dataflow(Problem(1, 1024), H100, fast=True, tall=dataflow.tall).launch((0, 1)).kernel.defines
     kernel = replace(launch.kernel, entry="list_tickets", file="tickets.cu", defines=defines, sources=sources)
     table = (Layout(dataflow.problem.batch * dataflow.tickets(*(panel or (0, dataflow.tiles))), (4,), "float32"),)
     launches = (replace(launch, kernel=kernel, blocks=1, threads=32),)

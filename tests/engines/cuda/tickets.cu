@@ -1,5 +1,5 @@
 // Writes down the tasks that schedule.cuh hands out, as (matrix, row, column, height). Blank tickets leave NaN.
-#include "schedule.cuh"
+#include "cholesky/schedule.cuh"
 
 extern "C" __global__ void list_tickets(const Arguments args) {
   Schedule schedule{args, u32(args.batch)};

@@ -16,7 +16,7 @@ class BlockConfiguration(Configuration):
 
 
 def strip_bytes(problem: Problem) -> int:
-    """Shared memory for each strip: a PivotBlock, a panel block and a Transposer."""
+    """Shared memory for each strip: an Elimination, a slot of the panel and a Sorter."""
     return 3072 + 1024 + (16 if problem.rows_aligned else 1024)
 
 
@@ -33,7 +33,6 @@ def block_plan(problem: Problem, card: Card) -> Plan:
         STRIPS=strips,
         RESIDENT={1: 16, 2: 10, 3: 6, 4: 5, 5: 3, 6: 2, 7: 2, 8: 2}[strips],  # the most that leave no spills
         GATHER=gather,
-        FOUR_PRODUCTS=1,
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
     )

@@ -46,28 +46,28 @@ class Dataflow(DataflowConfiguration):
 
     @property
     def tiles(self) -> int:
-        """Tiles along a side."""
+        """Tiles in a row."""
         return -(-self.problem.n // TILE)
 
-    def side_bytes(self, fast: bool) -> int:
-        """The side copy, at the start of the workspace after the redo list."""
+    def operand_bytes(self, fast: bool) -> int:
+        """The factor as operands, in the workspace after the redo list. See operands.cuh."""
         below = self.tiles * (self.tiles - 1) // 2 * 8 * _SLAB_BYTES * (1 if fast else 2)
         return self.problem.batch * (below + (self.tiles - 1) * _DIAGONAL_STEPS_BYTES)
 
     @property
-    def side_at(self) -> int:
-        """Where the side copy starts in the workspace."""
+    def operands_at(self) -> int:
+        """Where the operands start in the workspace."""
         return -(-self.problem.batch // 256) * 1024
 
     @property
     def workspace_bytes(self) -> int:
         """Sized for full precision, which a fast plan may need for every matrix. A timeline comes after it."""
-        return self.side_at + self.side_bytes(fast=False)
+        return self.operands_at + self.operand_bytes(fast=False)
 
     @property
     def control_words(self) -> int:
         """A header, a redo mark for each matrix and counters for each row of tiles."""
-        return 32 + self.problem.batch * (4 * self.tiles + 1)
+        return 36 + self.problem.batch * (4 * self.tiles + 1)
 
     def tickets(self, first: int, end: int, redo: bool = False) -> int:
         """One matrix's tickets, blank ones too, for columns `first` to `end`. See schedule.cuh."""
@@ -78,8 +78,17 @@ class Dataflow(DataflowConfiguration):
             count += (rows - pairs) * width
         return count
 
-    def launch(self, panel: tuple[int, int] | None = None, operands_at: int = 0, redo: bool = False) -> Launch:
-        """Factors everything, or the columns of tiles in `panel`, whose operands then also go to `operands_at`."""
+    def launch(
+        self,
+        panel: tuple[int, int] | None = None,
+        planes_at: int = 0,
+        redo: bool = False,
+        shifts: Address | None = None,
+    ) -> Launch:
+        """Factors everything, or the columns of tiles in `panel`, whose operands then also go to `planes_at`.
+
+        With `redo`, only the matrices on the redo list. `shifts` has a number for each matrix, to add to its diagonal.
+        """
         problem, card = self.problem, self.card
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
@@ -93,6 +102,7 @@ class Dataflow(DataflowConfiguration):
             "cholesky/dataflow.cu",
             FAST=fast,
             REDO=redo,
+            SHIFTED=shifts is not None,
             EXPRESS=self.express,
             TALL=tall,
             PANELS=panel is not None,
@@ -108,10 +118,11 @@ class Dataflow(DataflowConfiguration):
         arguments = {
             "input": INPUT,
             "output": OUTPUT,
-            "side": Address(Buffer.WORKSPACE, self.side_at),
+            "operands": Address(Buffer.WORKSPACE, self.operands_at),
             "redo_list": Address(Buffer.WORKSPACE),
             "control": Address(Buffer.CONTROL),
-            "operands": Address(Buffer.WORKSPACE, operands_at),
+            "planes": Address(Buffer.WORKSPACE, planes_at),
+            "shifts": shifts or Address(Buffer.WORKSPACE),
             "stamps": Address(Buffer.WORKSPACE, self.workspace_bytes),
             "batch": problem.batch,
             "n": problem.n,
@@ -141,7 +152,7 @@ class Dataflow(DataflowConfiguration):
 
 
 def _default_band(tiles: int, group: int, tall: bool) -> int:
-    """Wider as the side copies of a group outgrow L2. A single column at a time keeps the pivot chain shortest."""
+    """Wider as the operands of a group outgrow L2. A single column at a time keeps the pivot chain shortest."""
     if not tall:
         return 1 if tiles < 64 else 2 if tiles < 96 else 3
     return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 136 else 4
@@ -151,7 +162,7 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     """The configuration that a rule without options gets."""
     batch, tiles = problem.batch, -(-problem.n // TILE)
     column = batch * tiles  # tiles that can be at work in one step of the pivot chain
-    # Enough matrices at once to keep every block busy, and few enough for their side copies to stay in L2.
+    # Enough matrices at once to keep every block busy, and few enough for their operands to stay in L2.
     group = -(-batch // max(1, round(column / (2 * card.multiprocessors))))
     fast = problem.precision == "fast" and problem.n >= FAST_FROM
     # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.

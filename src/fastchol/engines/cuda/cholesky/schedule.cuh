@@ -1,17 +1,17 @@
-// The order of a launch's tasks. `Dataflow.tickets` in plans.py counts them the same way.
+// The order of a launch's tasks. `Dataflow.tickets` in dataflow.py counts them the same way.
 //
 // Columns of tiles are taken a band at a time, so that tasks which run together share operands in L2. A band goes
-// line by line. Lines are single rows at the top, where the pivot chain runs, and with TALL pairs of rows further down:
-// such a task loads three rows of operands for two tiles. Tickets above the diagonal are blank.
+// line by line. Lines are single rows at the top, where the pivot chain runs, and in a tall variant pairs of rows
+// further down: such a task loads three rows of operands for two tiles. Tickets above the diagonal are blank.
 #pragma once
-#include "protocol.cuh"
+#include "cholesky/task.cuh"
 
 struct Band {
   u32 left, width;     // its columns
   u32 singles, lines;  // its rows
 
   DEVICE Band(const Arguments& args, u32 left) : left(left), width(min(u32(args.band), u32(args.end) - left)) {
-    const u32 rows = args.tiles() - left, pairs = TALL && rows > width ? (rows - width - 1) / 2 : 0;
+    const u32 rows = args.tiles() - left, pairs = Variant::tall && rows > width ? (rows - width - 1) / 2 : 0;
     singles = rows - 2 * pairs, lines = rows - pairs;
   }
 
@@ -29,15 +29,13 @@ struct Schedule {
     const u32 group = args.group, per_matrix = args.tickets;
 #pragma unroll 1
     for (;;) {
-      u32 ticket = 0;
-      if (lane_index() == 0) ticket = atomicAdd(&args.control->tickets, 1u);
-      ticket = __shfl_sync(ALL_LANES, ticket, 0);
+      const u32 ticket = draw_ticket(&args.control->tickets);
       Task task = {-1, -1, 0, 0, 1, ticket};
       if (ticket >= members * per_matrix) return task;
       const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
       const u32 turns = min(members - first, group);
       task.member = first + within % turns;
-      task.matrix = REDO ? args.redo_list[task.member] : task.member;
+      task.matrix = Variant::redo ? args.redo_list[task.member] : task.member;
       if (locate(within / turns, task)) return task;
     }
   }
@@ -55,3 +53,15 @@ struct Schedule {
     return line >= column;
   }
 };
+
+// One warp of each block calls this once the block has finished. The last to do so clears the control words.
+DEVICE void depart(const Arguments& args, u32 members) {
+  if (!is_last_to_leave(&args.control->departed)) return;
+  uint4* states = reinterpret_cast<uint4*>(&args.state(0, 0));
+  for (u32 i = lane_index(); i < members * args.tiles(); i += 32) states[i] = uint4{};
+  args.control->tickets = args.control->departed = 0;
+  if constexpr (Variant::redo) {
+    for (u32 i = lane_index(); i < members; i += 32) args.control->redo_marks[args.redo_list[i]] = 0;
+    args.control->redo_count = 0;
+  }
+}

@@ -1,0 +1,114 @@
+// The two hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile,
+// skip the fence and the flag: their readers poll the data itself.
+//
+// The writer first fills the place with a value that no result takes, and announces that the usual way. The reader's
+// eight workers then poll one fragment each, and pass it to the others through an inbox in shared memory.
+#pragma once
+#include "cholesky/operands.cuh"
+
+constexpr u32 UNWRITTEN = 0x7ffe7ffe;  // two fp16 NaNs, but not those that conversion and negation make
+
+// Steps use the two halves in turn.
+using Inbox = Slot[2][MOST_SLOTS];
+
+// Marks the first PARTS parts of an operand, which lie `stride` bytes apart.
+template <int PARTS>
+DEVICE void mark_unwritten(void* operand, int stride = 32 * sizeof(uint4)) {
+  each<PARTS>([&](int i) {
+    reinterpret_cast<uint4*>(static_cast<char*>(operand) + i * stride)[lane_index()] = {UNWRITTEN, UNWRITTEN, UNWRITTEN,
+                                                                                        UNWRITTEN};
+  });
+}
+
+// Marks what this warp will publish of a diagonal tile.
+DEVICE void mark_diagonal_results(const OperandRow& row, int warp) {
+#pragma unroll 1
+  for (int p = 0; p <= warp; ++p) mark_unwritten<Rounded::PARTS>(row.diagonal_step(p) + slot_of_strip(p, warp));
+  mark_unwritten<Precise::PARTS>(row.diagonal_step(warp) + INVERSE);
+}
+
+// The same for the tile below it.
+DEVICE void mark_solved_results(Step* slabs, int warp) {
+  each<TILE_STEPS>([&](int p) { mark_unwritten<Rounded::PARTS>(slabs[p].words[0][warp], sizeof(Slab<1>)); });
+}
+
+template <int PARTS>
+DEVICE bool unwritten(const Operand<PARTS>& operand) {
+  bool any = false;
+  each<PARTS>([&](int i) {
+    const uint4& part = operand.parts[i];
+    any = any || part.x == UNWRITTEN || part.y == UNWRITTEN || part.z == UNWRITTEN || part.w == UNWRITTEN;
+  });
+  return any;
+}
+
+// Repeats `fetch()` while `missing()` in any lane. If the polls run out, what was fetched reads as NaN.
+template <class Missing, class Fetch>
+DEVICE void poll(Missing missing, Fetch fetch) {
+  dawdle();
+#pragma unroll 1
+  for (u32 polls = 0; __any_sync(ALL_LANES, missing()) && polls < POLL_LIMIT; ++polls) fetch();
+}
+
+// Subtracts the tile left of a diagonal tile, times its transpose, step by step as it is solved.
+DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], const Step* slab, Inbox& inbox, int warp) {
+  Rounded held = slab->peek(warp);
+#pragma unroll 1
+  for (int p = 0; p < TILE_STEPS; ++p) {
+    poll([&] { return unwritten(held); }, [&] { held = slab->peek(warp); });
+    const Rounded left = Numerics::flipped(held), right = Numerics::negated(left);
+    Slot* slots = inbox[p % 2];
+    store(slots[warp], right);
+    if (p + 1 < TILE_STEPS) {
+      held = (++slab)->peek(warp);
+    } else if (warp == 0) {  // the chain goes on here, and needs no other strip
+      barrier_arrive(EXPRESS_READY, 32 * WORKERS);
+      fragments[0] = Numerics::updated(fragments[0], left, right);
+      return;
+    }
+    barrier_sync(EXPRESS_READY, 32 * WORKERS);
+#pragma unroll
+    for (int q = 0; q < TILE_STEPS; ++q) {
+      if (q % (4 / Rounded::PARTS) == 0 && q > warp) break;
+      fragments[q] = Numerics::updated(fragments[q], left, load<Rounded>(slots[q]));
+    }
+  }
+}
+
+// Reads the steps of a diagonal tile as it is factored, in place of the ring. Warp 0 fetches the inverse and the pivot
+// fragment, and warp q the fragment q strips below them.
+struct ExpressSteps {
+  const Slot* step;
+  Inbox& inbox;
+  int warp;
+  Precise held = {}, pivot_fragment = {};
+
+  DEVICE ExpressSteps(const Slot* first, Inbox& inbox, int warp) : step(first), inbox(inbox), warp(warp) { fetch(0); }
+
+  DEVICE const Slot* take(int p) {
+    Slot* slots = inbox[p % 2];
+    if (p + warp < TILE_STEPS) {
+      poll([&] { return unwritten(held) || unwritten(pivot_fragment); }, [&] { fetch(p); });
+      store(slots[warp == 0 ? INVERSE : slot_of_strip(0, warp)], held);
+      if (!Numerics::NEEDS_GUARD && warp == 0) store(slots[PIVOT_FRAGMENT], pivot_fragment);
+    }
+    step += slots_in_step(p);
+    if (p + 1 < TILE_STEPS) fetch(p + 1);
+    barrier_sync(EXPRESS_READY, 32 * WORKERS);
+    return slots;
+  }
+
+  DEVICE void release() {}
+
+ private:
+  DEVICE void fetch(int p) {
+    if (warp == 0) {
+      held = peek<Precise>(step[INVERSE]);
+      if (!Numerics::NEEDS_GUARD) pivot_fragment = peek<Precise>(step[PIVOT_FRAGMENT]);
+    } else if (p + warp < TILE_STEPS) {
+      held = {};
+      const Rounded below = peek<Rounded>(step[slot_of_strip(0, warp)]);
+      each<Rounded::PARTS>([&](int i) { held.parts[i] = below.parts[i]; });
+    }
+  }
+};

@@ -1,0 +1,97 @@
+// The loader warp draws tasks, waits until other blocks have published their operands, and copies those into the ring.
+#pragma once
+#include "cholesky/guard.cuh"
+#include "cholesky/schedule.cuh"
+
+// Gives the workers their scales, once they may also poll what they get by express.
+DEVICE void brief(const Turn& turn, Watch& watch) {
+  const Arguments& args = turn.args;
+  const Task& task = turn.task;
+  Briefing& briefing = turn.briefing();
+  const auto diagonal = [&](int tile, int i) {
+    const int index = min(TILE * tile + 32 * i + lane_index(), int(args.n) - 1);
+    const Real entry = __ldg(args.input + turn.offset(index, index));
+    return Variant::shifted ? entry + turn.shift() : entry;
+  };
+  Real down[4 * TALLEST], across[4];
+  each<4>([&](int i) {
+    down[i] = diagonal(task.row, i), across[i] = diagonal(task.column, i);
+    if constexpr (Variant::tall) down[4 * (TALLEST - 1) + i] = diagonal(task.last_row(), i);
+  });
+  each<4 * TALLEST>([&](int i) { briefing.row_scales[32 * i + lane_index()] = Numerics::scale_for(down[i]); });
+  each<4>([&](int i) {
+    const Real scale = Numerics::scale_for(across[i]);
+    briefing.column_scales[32 * i + lane_index()] = scale;
+    if (Numerics::NEEDS_GUARD) briefing.weakest_pivots[32 * i + lane_index()] = across[i] * scale * scale * GUARD_RATIO;
+  });
+  bool failed = false;
+  if (reads_express(args, task)) {
+    watch.follow(turn.state(task.column).armed + !task.diagonal());
+    failed = !watch.await(1);
+  }
+  if (lane_index() == 0) briefing.failed = failed;
+  turn.mailbox().briefed.arrive();
+  if (Numerics::NEEDS_GUARD && rises_steeply(down, across, args.n) && lane_index() == 0) turn.ask_for_redo();
+}
+
+// The steps left of the task's tiles, from its rows and from the row of its column.
+DEVICE void load_updates(const Turn& turn, RingCursor& cursor, Watch& watch) {
+  constexpr int DEPTH = decltype(Stage::slabs)::DEPTH;
+  const Task& task = turn.task;
+  const OperandRow upper = turn.operands(task.row), lower = turn.operands(task.last_row());
+  const OperandRow right = turn.operands(task.column);
+  const int end = ring_steps_end(turn.args, task), lane = lane_index();
+  watch.follow(&turn.state(lane == 0 ? task.row : lane == 1 ? task.last_row() : task.column).steps);
+#pragma unroll 1
+  for (int step = TILE_STEPS * turn.args.first; step < end; step += DEPTH)
+    cursor.fill(watch, step + DEPTH, [&](Stage& stage, PhaseBarrier& filled) {
+      constexpr u32 BYTES = sizeof(stage.slabs.right);
+      bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
+      if (task.diagonal()) return BYTES;
+      bulk_copy(stage.slabs.left[0], upper.slabs(step), BYTES, filled);
+      if (!task.tall()) return 2 * BYTES;
+      bulk_copy(stage.slabs.left[TALLEST - 1], lower.slabs(step), BYTES, filled);
+      return 3 * BYTES;
+    });
+}
+
+// The steps of the diagonal tile above the task.
+DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& watch) {
+  const int column = turn.task.column;
+  const OperandRow row = turn.operands(column);
+  watch.follow(&turn.state(column).steps);
+#pragma unroll 1
+  for (int p = 0; p < TILE_STEPS; ++p)
+    cursor.fill(watch, TILE_STEPS * column + p + 1, [&](Stage& stage, PhaseBarrier& filled) {
+      const u32 bytes = slots_in_step(p) * sizeof(Slot);
+      bulk_copy(stage.slots, row.diagonal_step(p), bytes, filled);
+      return bytes;
+    });
+}
+
+DEVICE void run_loader(Turn turn, u32 members) {
+  const Arguments& args = turn.args;
+  Task& task = turn.task;
+  RingCursor cursor{turn.shared.ring};
+  Schedule schedule{args, members};
+  Watch watch;
+  for (;; ++turn.count) {
+    turn.await_vacancy();
+    task = schedule.draw();
+    if (Variant::express && turn.count == 0 && task.column > args.first && task.row > args.first + 1) {
+      // At the start all blocks load at once. Tiles that are not needed for a while let the first column go ahead.
+      watch.follow(&turn.state(args.first).steps);
+      watch.await(TILE_STEPS * args.first + 1);
+    }
+    turn.post();
+    if (!task.exists()) return;
+    brief(turn, watch);
+    load_updates(turn, cursor, watch);
+    // The ring is no part of a solve on the chain. A ticket drawn now would lie idle, while another block might be
+    // free.
+    if (task.diagonal() || on_chain(task))
+      turn.wait(turn.mailbox().reports[TILE_STEPS / 2]);
+    else
+      load_diagonal_steps(turn, cursor, watch);
+  }
+}

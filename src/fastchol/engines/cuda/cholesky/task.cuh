@@ -1,0 +1,53 @@
+// The arguments of a dataflow launch, and one task of it.
+#pragma once
+#include "cholesky/protocol.cuh"
+#include "cholesky/variant.cuh"
+
+struct Arguments {
+  const Real* input;
+  Real* output;
+  char* operands;  // see operands.cuh
+  u32* redo_list;
+  Control* control;
+  char* planes;        // panels only: the factor's rows as scaled fp16, in one square plane for each part
+  const Real* shifts;  // shifted builds only: one for each matrix
+  u64* stamps;         // debug builds only
+  u64 batch, n;
+  u64 group;       // how many matrices take turns in the ticket order
+  u64 band;        // how many columns of tiles go down the matrix together
+  u64 first, end;  // the launch's columns of tiles
+  u64 tickets;     // for one matrix
+
+  // Whether an update has left these columns in the output, scaled.
+  DEVICE bool resumed() const { return Variant::panels && first > 0; }
+  DEVICE int tiles() const { return (u32(n) + TILE - 1) / TILE; }
+  DEVICE RowState& state(int member, int row) const { return control->rows(batch)[u64(member) * tiles() + row]; }
+};
+
+struct Task {
+  int matrix;  // in the batch; negative when the tickets have run out
+  int member;  // among the matrices of this launch
+  int row, column;
+  int height;  // tiles, one below the other
+  u32 ticket;
+
+  DEVICE bool exists() const { return matrix >= 0; }
+  DEVICE bool diagonal() const { return row == column; }
+  DEVICE bool tall() const { return Variant::tall && height > 1; }
+  DEVICE int last_row() const { return row + tall(); }
+};
+
+// Whether any later tile reads this one.
+DEVICE bool has_readers(const Arguments& args, const Task& task) { return task.column + 1 < args.tiles(); }
+
+// A task on the pivot chain may hand its result on, and get its last operand, by express.
+DEVICE bool on_chain(const Task& task) { return Variant::express && task.row <= task.column + 1; }
+DEVICE bool writes_express(const Arguments& args, const Task& task) {
+  return on_chain(task) && has_readers(args, task);
+}
+DEVICE bool reads_express(const Arguments& args, const Task& task) { return on_chain(task) && task.row > args.first; }
+
+// The steps of the updates that reach a task through the ring are those from the launch's first up to this one.
+DEVICE int ring_steps_end(const Arguments& args, const Task& task) {
+  return TILE_STEPS * (task.column - (task.diagonal() && reads_express(args, task)));
+}

@@ -1,0 +1,53 @@
+// A dataflow block's shared memory, and a warp's view of the task in hand.
+#pragma once
+#include "cholesky/express.cuh"
+#include "cholesky/task.cuh"
+#include "flow/mailbox.cuh"
+#include "tile/strip.cuh"
+
+using TileStrip = Strip<Real, Variant::aligned>;
+
+// What the loader finds out for the workers while their loads are under way.
+struct Briefing {
+  bool failed;  // the wait for an express writer ran out
+  alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE], weakest_pivots[TILE];
+};
+
+// Steps of the rows of tiles that a task multiplies, or one step of a diagonal tile.
+union Stage {
+  Slabs<Numerics, TALLEST> slabs;
+  Slot slots[MOST_SLOTS];
+};
+
+DEVICE constexpr int triangle(int rows) { return rows * (rows + 1) / 2; }
+
+union ExpressScratch {
+  Inbox inbox;
+  Piece<Real> stash[triangle(WORKERS)][Entries::PIECES]
+                   [32];  // a diagonal tile's output, since stores would slow its chain
+};
+
+struct Shared {
+  Ring<Stage, Variant::stages> ring;
+  DiagonalScratch<Numerics, WORKERS> diagonal;
+  TileStrip::Sorter sorters[WORKERS];
+  Mailbox<Task, Briefing> mailboxes[2];
+  ExpressScratch express;  // last, so that other variants can leave it out
+};
+static_assert(sizeof(Shared) - !Variant::express * sizeof(ExpressScratch) <= Variant::shared_bytes);
+
+using RingCursor = Cursor<decltype(Shared::ring)>;
+
+struct Turn : Turns<Task, Briefing> {
+  const Arguments& args;
+  Shared& shared;
+
+  DEVICE Turn(const Arguments& args, Shared& shared) : Turns{shared.mailboxes}, args(args), shared(shared) {}
+
+  DEVICE OperandRow operands(int row) const { return OperandRow(args.operands, task.member, args.tiles(), row); }
+  DEVICE RowState& state(int row) const { return args.state(task.member, row); }
+  DEVICE u64 offset(int row, int column) const { return (task.matrix * args.n + row) * args.n + column; }
+  DEVICE Real shift() const { return args.shifts[task.matrix]; }
+  DEVICE void report(int step) const { warp_arrive(mailbox().reports[step]); }
+  DEVICE void ask_for_redo() const { request_redo(args.control, args.redo_list, task.matrix); }
+};

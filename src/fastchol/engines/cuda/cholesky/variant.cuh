@@ -1,0 +1,28 @@
+// The variant of dataflow.cu that is being compiled. Its plan sets these macros, and no other file reads them.
+#pragma once
+#include "numerics/halves.cuh"
+#include "product/warp.cuh"
+#include "product/warpgroup.cuh"
+
+using Numerics = Either<FAST, FastNumerics, FullNumerics<FOUR_PRODUCTS>>;
+using Product = Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>;
+
+struct Variant {
+  static constexpr bool redo = REDO;        // only the matrices on the redo list
+  static constexpr bool shifted = SHIFTED;  // the caller's shift is added to each matrix's diagonal
+  static constexpr bool panels = PANELS;    // only some columns of tiles
+  static constexpr bool express = EXPRESS;  // a shorter pivot chain (express.cuh)
+  static constexpr bool tall = TALL;        // tasks of two tiles (schedule.cuh)
+  static constexpr bool aligned = ALIGNED;  // rows start on 16 bytes
+  static constexpr bool stamps = STAMPS;    // record a timeline (timeline.cuh)
+  static constexpr int stages = STAGES;     // the ring's length
+  static constexpr int shared_bytes = SHARED_BYTES;
+};
+
+using Real = Numerics::Real;
+using Entries = Fragment<Real>;
+using Rounded = Numerics::Rounded;
+using Precise = Numerics::Precise;
+
+constexpr int TALLEST = Variant::tall ? 2 : 1;
+static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has the registers for two tiles");

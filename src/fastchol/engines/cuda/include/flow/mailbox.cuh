@@ -1,0 +1,79 @@
+// How a task passes through a block. The loader posts it, the workers report each step that they finish, and the herald
+// tells other blocks of those, so that no worker stands at a fence. Two mailboxes take turns, so the loader can run one
+// task ahead.
+#pragma once
+#include "flow/roles.cuh"
+#include "tile/fragment.cuh"
+
+template <class Task, class Briefing>
+struct Mailbox {
+  static constexpr int LOADED = TILE_STEPS;  // in `reports`
+
+  Task task;
+  PhaseBarrier posted, briefed;          // by the loader: first the task, then the briefing
+  PhaseBarrier reports[TILE_STEPS + 1];  // by the workers: one for each step, and one when their loads are under way
+  PhaseBarrier published;                // by the herald
+  PhaseBarrier vacated;                  // by every lane of the warps that receive tasks
+  Briefing briefing;
+
+  // Every warp of the block sets up a share, since one warp can only do so a barrier at a time. A barrier of the block
+  // must follow.
+  DEVICE void init(int warp, int receivers) {
+    if (lane_index() != 0) return;
+    if (warp <= LOADED) reports[warp].init(WORKERS);
+    if (warp == LOADED + 1) posted.init(1), briefed.init(32);
+    if (warp == LOADED + 2) published.init(1), vacated.init(32 * receivers);
+  }
+};
+
+// A warp's view of its block's current task. A Task has `exists()`, which is false once the tickets have run out.
+template <class Task, class Briefing>
+struct Turns {
+  using Box = Mailbox<Task, Briefing>;
+
+  Box (&mailboxes)[2];
+  u32 count = 0;
+  Task task;
+
+  DEVICE Box& mailbox() const { return mailboxes[count % 2]; }
+  DEVICE Briefing& briefing() const { return mailbox().briefing; }
+  DEVICE void wait(PhaseBarrier& barrier) const { barrier.wait(parity()); }
+
+  // For the loader, before it draws a task. Nobody else is sure to wait for every report, yet a barrier's next phase
+  // may begin only after some thread has seen the last one end.
+  DEVICE void await_vacancy() const {
+    mailbox().vacated.wait(parity() ^ 1);
+    mailbox().reports[min(lane_index(), int(Box::LOADED))].wait(parity() ^ 1);
+    __syncwarp();
+  }
+
+  DEVICE void post() const {
+    if (lane_index() == 0) mailbox().task = task;
+    warp_arrive(mailbox().posted);
+  }
+
+  // For the others: whether there is another task.
+  DEVICE bool receive() {
+    wait(mailbox().posted);
+    task = mailbox().task;
+    return task.exists();
+  }
+
+  DEVICE void vacate() {
+    mailbox().vacated.arrive();
+    ++count;
+  }
+
+  // For the herald: calls `announce(steps done)` as the workers report, and skips counts that are already out of date.
+  template <class Announce>
+  DEVICE void relay_steps(Announce announce) const {
+    for (int done = 0; done < TILE_STEPS;) {
+      wait(mailbox().reports[done++]);
+      while (done < TILE_STEPS && mailbox().reports[done].passed(parity())) ++done;
+      announce(done);
+    }
+  }
+
+ private:
+  DEVICE u32 parity() const { return count / 2 % 2; }
+};

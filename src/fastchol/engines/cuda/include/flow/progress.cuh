@@ -1,0 +1,51 @@
+// How the blocks of a launch share their work: tickets, and counters of finished steps, all in control words.
+//
+// Tickets name tasks in dependency order, so the oldest unfinished task can always run, however few blocks are
+// resident. A writer raises a counter with `raise_release`. The words are zero between calls: the last block to leave
+// clears them.
+#pragma once
+#include "debug.cuh"
+#include "ptx/copies.cuh"
+#include "ptx/memory.cuh"
+#include "warps.cuh"
+
+// A whole warp draws one ticket.
+DEVICE u32 draw_ticket(u32* drawn) {
+  u32 ticket = 0;
+  if (lane_index() == 0) ticket = atomicAdd(drawn, 1u);
+  return __shfl_sync(ALL_LANES, ticket, 0);
+}
+
+// A warp's view of the counters that its task reads behind.
+struct Watch {
+  const u32* counter;
+  u32 seen;
+  bool expired = false;
+
+  // Each lane may name its own.
+  DEVICE void follow(const u32* own) { counter = own, seen = 0; }
+
+  // Whether all counters reached `steps`; bulk copies may then read what they count. After one wait has run out, the
+  // block never waits again.
+  DEVICE bool await(u32 steps) {
+    dawdle();
+    if (seen >= steps) return true;
+    u32 polls = 0;
+#pragma unroll 1
+    do {
+      seen = __reduce_min_sync(ALL_LANES, load_acquire(counter));
+      if (++polls == POLL_LIMIT) expired = true;
+    } while (seen < steps && !expired);
+    __syncwarp();
+    fence_async_global();
+    return seen >= steps;
+  }
+};
+
+// One warp of each block calls this once the block has stopped using tickets and counters.
+DEVICE bool is_last_to_leave(u32* departed) {
+  __threadfence();
+  if (draw_ticket(departed) + 1 < gridDim.x) return false;
+  __threadfence();
+  return true;
+}

@@ -1,0 +1,33 @@
+// The tile product by mma.sync, which every card has: each worker loads its own left operand and all the right ones.
+#pragma once
+#include "product/slabs.cuh"
+
+template <class Numerics>
+struct WarpProduct {
+  static constexpr bool OPERANDS_IN_REGISTERS = true;
+
+  template <class Entries, int HEIGHT, class Cursor>
+  static DEVICE void subtract(Entries (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool symmetric,
+                              int warp) {
+    using Rounded = typename Numerics::Rounded;
+    constexpr int DEPTH = Slabs<Numerics, HEIGHT>::DEPTH;
+#pragma unroll 1
+    for (int step = 0; step < steps; step += DEPTH) {
+      const auto& slabs = cursor.take().slabs;
+#pragma unroll
+      for (int k = 0; k < DEPTH; ++k) {
+        Rounded left[HEIGHT];
+        each<HEIGHT>(
+            [&](int h) { left[h] = Numerics::negated((symmetric ? slabs.right : slabs.left[h])[k].load(warp)); });
+#pragma unroll
+        for (int q = 0; q < TILE_STEPS; ++q) {
+          // Skipping the quarter above the diagonal is not worth a branch where a product is one instruction.
+          if (Rounded::PARTS > 1 && q == TILE_STEPS / 2 && symmetric && warp < q) break;
+          const Rounded right = slabs.right[k].load(q);
+          each<HEIGHT>([&](int h) { strips[h][q] = Numerics::updated(strips[h][q], left[h], right); });
+        }
+      }
+      cursor.release();
+    }
+  }
+};

@@ -1,0 +1,77 @@
+// The tile product by Hopper's wgmma, for fp16 parts: four workers multiply 64 rows straight from shared memory.
+#pragma once
+#include "numerics/split.cuh"
+#include "product/slabs.cuh"
+#include "ptx/warpgroup.cuh"
+
+template <class Numerics>
+struct WarpgroupProduct {
+  static constexpr bool OPERANDS_IN_REGISTERS = false;
+
+  template <int HEIGHT, class Cursor>
+  static DEVICE void subtract(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool symmetric,
+                              int warp) {
+    if (steps == 0) return;
+    const u32 left = (symmetric ? 0 : TILE_ROW) + warp / 4 * PART / 2;
+    if constexpr (PARTS == 1)
+      subtract_directly(strips, cursor, steps, left);
+    else
+      subtract_step_by_step(strips, cursor, steps, left);
+  }
+
+ private:
+  static constexpr int PARTS = Slabs<Numerics, 1>::PARTS, DEPTH = Slabs<Numerics, 1>::DEPTH;
+
+  // Places in a stage are counted in 16 bytes: one part of a slab, and all that the stage has of one row of tiles.
+  static constexpr u32 PART = sizeof(Slab<1>) / 16, TILE_ROW = DEPTH * PARTS * PART;
+
+  template <int HEIGHT>
+  static DEVICE void pin_all(Floats (&strips)[HEIGHT][TILE_STEPS]) {
+    each<HEIGHT * TILE_STEPS * 8>([&](int i) { pin(strips[i / 64][i / 8 % 8].v[i % 8]); });
+  }
+
+  // The tensor cores add to the strips themselves, and one stage is multiplied while the next is awaited.
+  template <int HEIGHT, class Cursor>
+  static DEVICE void subtract_directly(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, u32 left) {
+    pin_all(strips);
+    int step = 0;
+#pragma unroll 1
+    do {
+      const u32 stage = shared_address(&cursor.take().slabs) / 16;
+      warpgroup_begin();
+      each<DEPTH>([&](int k) {
+        each<HEIGHT>([&](int h) {
+          warpgroup_mma<true>(strips[h][0].v, stage + left + h * TILE_ROW + k * PART, stage + k * PART);
+        });
+      });
+      warpgroup_commit();
+      warpgroup_wait<1>();
+      if (step > 0) cursor.release_after_wgmma(1);
+    } while ((step += DEPTH) < steps);
+    warpgroup_wait<0>();
+    pin_all(strips);
+    cursor.release_after_wgmma();
+  }
+
+  // Each step's products are summed apart, as in `product`, since a longer sum would let the truncation build up.
+  template <class Cursor>
+  static DEVICE void subtract_step_by_step(Floats (&strips)[1][TILE_STEPS], Cursor& cursor, int steps, u32 left) {
+    Floats terms[1][TILE_STEPS] = {};
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const u32 stage = shared_address(&cursor.take().slabs) / 16;
+      float* sums = terms[0][0].v;
+      pin_all(terms);
+      warpgroup_begin();
+      if (Numerics::FOURTH) warpgroup_mma<false>(sums, stage + left + PART, stage + PART);
+      warpgroup_mma<Numerics::FOURTH>(sums, stage + left + PART, stage);
+      warpgroup_mma<true>(sums, stage + left, stage + PART);
+      warpgroup_mma<true>(sums, stage + left, stage);
+      warpgroup_commit();
+      warpgroup_wait<0>();
+      pin_all(terms);
+      cursor.release_after_wgmma();
+      each<TILE_STEPS>([&](int q) { strips[0][q] = strips[0][q] + terms[0][q]; });
+    }
+  }
+};

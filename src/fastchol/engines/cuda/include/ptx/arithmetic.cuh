@@ -1,0 +1,35 @@
+// Roots, fp16 conversions, and the tensor-core products of one warp.
+#pragma once
+#include "ptx/base.cuh"
+
+// Without DENORMALS this is one instruction, and a denormal argument counts as zero.
+template <bool DENORMALS>
+DEVICE float inverse_root(float x) {
+  float y;
+  if constexpr (DENORMALS)
+    asm("rsqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  else
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE u32 pack_halves(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+DEVICE float2 unpack_halves(u32 pair) {
+  float2 values;
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
+  return values;
+}
+
+// d[0..3] += a (16x16) times b (16x8).
+DEVICE void mma(float* d, const uint4& a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}

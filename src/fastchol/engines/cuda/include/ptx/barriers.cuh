@@ -1,0 +1,51 @@
+// Barriers inside a block.
+#pragma once
+#include "ptx/base.cuh"
+
+DEVICE void barrier_sync(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+DEVICE void barrier_arrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// An mbarrier. Some thread must see each phase end before anyone arrives for the next.
+struct PhaseBarrier {
+  u64 state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  DEVICE void arrive() {
+    asm volatile("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Counts for a whole warp.
+  DEVICE void arrive_32_times() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], 32;" ::"r"(shared_address(this)) : "memory");
+#endif
+  }
+
+  DEVICE bool passed(u32 parity) {
+    u32 done;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return done;
+  }
+
+  DEVICE void wait(u32 parity) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+                     shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+#else
+    while (!passed(parity)) __nanosleep(20);
+#endif
+  }
+};

@@ -1,0 +1,65 @@
+// Loads and stores that plain C++ cannot express.
+#pragma once
+#include "ptx/base.cuh"
+
+// ---- Shared memory that a bulk copy may overwrite later. The emulator checks these reads for their proxy fence.
+
+DEVICE uint4 load_shared(const uint4* from) { return *from; }
+
+// Four 8x8 fp16 matrices; each lane names one 16-byte row.
+DEVICE uint4 load_matrices(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
+// ---- Global memory that is touched once. Predicated here, since the compiler would branch.
+
+DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2,%3,%4,%5}; }" ::"r"(u32(wanted)),
+               "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
+}
+
+DEVICE void store_if(bool wanted, float* to, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.f32 [%1], %2; }" ::"r"(u32(wanted)), "l"(to), "f"(value));
+}
+
+// ---- Flags between blocks
+
+DEVICE u32 load_acquire(const u32* flag) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+DEVICE void raise_release(u32* flag, u32 value) {
+  asm volatile("red.release.gpu.global.max.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+// Data that another block may be reading or writing at this moment.
+DEVICE u32 load_relaxed(const u32* from) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+DEVICE uint4 load_relaxed(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from)
+               : "memory");
+  return v;
+}
+
+DEVICE void store_relaxed(u32* to, u32 value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
+
+DEVICE void store_relaxed(uint4* to, const uint4& v) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}

@@ -1,0 +1,28 @@
+#pragma once
+#include "ptx/base.cuh"
+
+inline void barrier_sync(int name, int threads) { machine::meet(name, threads, true); }
+inline void barrier_arrive(int name, int threads) { machine::meet(name, threads, false); }
+
+struct alignas(8) PhaseBarrier {
+  unsigned phase;
+  unsigned arrivals : 12, pending : 12, copies : 7;
+  unsigned unseen : 1;  // no thread has yet seen the last phase end
+
+  void init(int count) { phase = copies = unseen = 0, arrivals = pending = count; }
+  void settle() {
+    if (pending == 0 && copies == 0) ++phase, pending = arrivals, unseen = 1;
+  }
+  void arrive() {
+    machine::require(!unseen, "an arrival on a barrier whose last phase nobody waited for");
+    machine::require(pending > 0, "too many arrivals in one phase"), --pending, settle();
+  }
+  void arrive_32_times() { pending -= 31, arrive(); }
+  bool passed(u32 parity) {
+    if (phase % 2 == parity) return false;
+    return unseen = 0, true;
+  }
+  void wait(u32 parity) {
+    while (!passed(parity)) machine::sleep_while(phase, phase);
+  }
+};

@@ -1,0 +1,26 @@
+#pragma once
+#include "ptx/barriers.cuh"
+
+template <int BYTES>
+void copy_async(void* to, const void* from) {
+  aligned(to, BYTES), aligned(from, BYTES);
+  machine::fiber->open_group.push_back([=] { memcpy(to, from, BYTES); });
+}
+
+inline void wait_for_copies() { machine::commit_group(), machine::finish_groups(0); }
+inline void fence_async_global() {}
+inline void fence_async_shared() { machine::fence_reads(); }
+
+inline void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& landed) {
+  if (threadIdx.x % 32) return;
+  aligned(to, 16), aligned(from, 16);
+  machine::require(!machine::has_unfenced_reads(to, bytes), "a bulk copy may overtake reads that had no proxy fence");
+  ++landed.copies;
+  memset(to, 0xff, bytes);
+  machine::copies_in_flight.push_back([=, &landed] { memcpy(to, from, bytes), --landed.copies, landed.settle(); });
+}
+
+inline void bulk_commit(u32, PhaseBarrier& landed) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) landed.arrive();
+}

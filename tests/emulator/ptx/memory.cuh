@@ -1,0 +1,32 @@
+#pragma once
+#include "ptx/base.cuh"
+
+inline uint4 load_shared(const uint4* from) { return machine::note_read(aligned(from)), *from; }
+
+inline uint4 load_matrices(const void* row) {
+  machine::note_read(row);
+  const auto rows = machine::exchange(static_cast<const u32*>(aligned(row, 16)));
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  return {rows(g)[t], rows(8 + g)[t], rows(16 + g)[t], rows(24 + g)[t]};
+}
+
+template <class Real, class Piece>
+void store_once_if(bool wanted, Real* to, const Piece& piece) {
+  if (wanted) *aligned(reinterpret_cast<Piece*>(to)) = piece;
+}
+
+template <class Real>
+void store_if(bool wanted, Real* to, std::type_identity_t<Real> value) {
+  if (wanted) *to = value;
+}
+
+template <class T>
+T load_relaxed(const T* from) {
+  return *aligned(from);
+}
+template <class T>
+void store_relaxed(T* to, const T& value) {
+  *aligned(to) = value;
+}
+inline u32 load_acquire(const u32* flag) { return *flag; }
+inline void raise_release(u32* flag, u32 value) { machine::yield(), *flag = std::max(*flag, value); }
