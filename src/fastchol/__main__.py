@@ -8,8 +8,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from fastchol.runtime.settings import read_settings
 from fastchol.tuning.outputs import check_outputs
 
+EXIT_FAILED_BUILD = 1
 EXIT_USAGE = 2
 EXIT_FAILED_TRIAL = 112  # as eval.py's
 
@@ -39,8 +41,8 @@ def add_tuner_arguments(parser: argparse.ArgumentParser) -> None:
 def run_tuner(args: argparse.Namespace) -> int:
     if not 0 < args.time_limit <= 86400:
         raise ValueError(f"--time-limit must be between 0 and 86400 seconds, got {args.time_limit:g}")
-    table = os.environ.get("FASTCHOL_ROUTES")
-    check_outputs([path for path in (args.json, args.output) if path], [Path(table).expanduser()] if table else [])
+    settings = read_settings()
+    check_outputs([path for path in (args.json, args.output) if path], [settings.routes] if settings.routes else [])
     if args.engine:
         os.environ["FASTCHOL_ENGINE"] = args.engine
 
@@ -50,11 +52,25 @@ def run_tuner(args: argparse.Namespace) -> int:
     shapes: list[tuple[int, int]] = []
     for batch, n in args.shapes or RANKED_SHAPES:
         shapes += [(batch, n)] if batch else [shape for shape in RANKED_SHAPES if shape[1] == n] or [(1, n)]
-    precision = args.precision or os.environ.get("FASTCHOL_PRECISION") or "full"
+    precision = args.precision or settings.precision or "full"
     report = tuner.run(shapes, precision, args.output, args.time_limit, not args.no_torch)
     if args.json:
         args.json.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
     return 0 if report["passed"] else EXIT_FAILED_TRIAL
+
+
+def run_warm(args: argparse.Namespace) -> int:
+    from fastchol.tuning import warm
+
+    shapes = [(batch or 1, n) for batch, n in args.shapes] if args.shapes else warm.ORDINARY_SHAPES
+    return 0 if warm.run(shapes, args.dtype, args.precision) else EXIT_FAILED_BUILD
+
+
+def run_info(_: argparse.Namespace) -> int:
+    from fastchol.tuning.report import installation
+
+    print("\n".join(f"{label + ':':<20}{text}" for label, text in installation()))
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -68,6 +84,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_tuner_arguments(tune)
     tune.add_argument("--output", type=Path, default=Path("routes.json"), metavar="FILE", help="(routes.json)")
     add_tuner_arguments(command("engines", "time the route that each engine would take, and write no table"))
+    warm = command("warm", "compile ahead of time the kernels that calls on this GPU would wait for")
+    warm.add_argument("--shapes", type=parse_shapes, metavar="LIST", help="such as 500x48,3000 (sizes of every kind)")
+    warm.add_argument("--dtype", choices=("float32", "float64"), default="float32", help="(float32)")
+    warm.add_argument("--precision", choices=("fast", "full"), default="full", help="of the factorization (full)")
+    warm.set_defaults(run=run_warm)
+    command("info", "print the card, versions, engines and cache, for a bug report").set_defaults(run=run_info)
 
     args = parser.parse_args(argv)
     try:

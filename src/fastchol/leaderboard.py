@@ -8,7 +8,7 @@ import torch
 from fastchol.core import executor_for, plan_for
 from fastchol.runtime.settings import read_settings
 
-ENTRY_PRECISION = read_settings().precision
+ENTRY_PRECISION = read_settings().precision or "fast"
 
 
 @functools.lru_cache(maxsize=512)

@@ -109,7 +109,8 @@ def _load_nvrtc() -> tuple[Any, tuple[int, int]]:
 
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
-        raise BuildError(f"the CUDA engine needs cuda-bindings and NVRTC (nvidia-cuda-nvrtc): {error}") from error
+        packages = "nvidia-cuda-nvrtc for CUDA 13, nvidia-cuda-nvrtc-cu12 for 12"
+        raise BuildError(f"the CUDA engine needs cuda-bindings and NVRTC of one CUDA ({packages}): {error}") from error
     return nvrtc, (major, minor)
 
 

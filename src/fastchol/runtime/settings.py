@@ -9,7 +9,7 @@ from pathlib import Path
 class Settings:
     """What the environment asks for. A variable that is empty counts as not set."""
 
-    precision: str  # FASTCHOL_PRECISION: the leaderboard entry's
+    precision: str | None  # FASTCHOL_PRECISION: the leaderboard entry's, and the tuner's
     engine: str | None  # FASTCHOL_ENGINE: use no other
     routes: Path | None  # FASTCHOL_ROUTES: a table that goes before the shipped ones
     portable: bool  # FASTCHOL_PORTABLE=1: keep a Hopper card to the routes that other cards take
@@ -30,7 +30,7 @@ def read_settings() -> Settings:
     get = os.environ.get
     routes = get("FASTCHOL_ROUTES")
     return Settings(
-        precision=get("FASTCHOL_PRECISION") or "fast",
+        precision=get("FASTCHOL_PRECISION") or None,
         engine=get("FASTCHOL_ENGINE", "").strip().lower() or None,
         routes=(_path_from(routes) or Path(routes)) if routes else None,
         portable=get("FASTCHOL_PORTABLE") == "1",

@@ -1,1 +1,1 @@
-"""The tuner: it measures the engines on the card at hand, and writes a route table. None of it is bundled."""
+"""What `python -m fastchol` runs: the tuner, `warm` and `info`. None of it is bundled."""

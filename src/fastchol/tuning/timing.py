@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from fastchol.api.internals import keep_gpu_idle
+
 RANKED_SHAPES = (
     *((4096, 32), (1024, 64), (256, 128), (64, 256), (16, 512), (640, 512), (4, 1024), (60, 1024)),
     *((2, 2048), (8, 2048), (1, 4096), (2, 4096), (1, 8192), (1, 16384), (1, 32768)),
@@ -67,5 +69,5 @@ def time_round(function: Callable[[Any], Any], inputs: Sequence[Any], outputs: l
     torch.cuda.synchronize()
     microseconds = float(start.elapsed_time(end)) * 1e3 / len(inputs)
     if microseconds > LONG_CALL_US:
-        torch.cuda._sleep(REST_CYCLES)  # type: ignore[no-untyped-call]
+        keep_gpu_idle(REST_CYCLES)
     return microseconds
