@@ -2634,7 +2634,7 @@ using Either = typename Choice<FIRST, First, Second>::Type;
 class Settings:
     """What the environment asks for. A variable that is empty counts as not set."""
 
-    precision: str  # FASTCHOL_PRECISION: the leaderboard entry's
+    precision: str | None  # FASTCHOL_PRECISION: the leaderboard entry's, and the tuner's
     engine: str | None  # FASTCHOL_ENGINE: use no other
     routes: Path | None  # FASTCHOL_ROUTES: a table that goes before the shipped ones
     portable: bool  # FASTCHOL_PORTABLE=1: keep a Hopper card to the routes that other cards take
@@ -2655,7 +2655,7 @@ def read_settings() -> Settings:
     get = os.environ.get
     routes = get("FASTCHOL_ROUTES")
     return Settings(
-        precision=get("FASTCHOL_PRECISION") or "fast",
+        precision=get("FASTCHOL_PRECISION") or None,
         engine=get("FASTCHOL_ENGINE", "").strip().lower() or None,
         routes=(_path_from(routes) or Path(routes)) if routes else None,
         portable=get("FASTCHOL_PORTABLE") == "1",
@@ -2763,7 +2763,8 @@ def _load_nvrtc() -> tuple[Any, tuple[int, int]]:
 
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
-        raise BuildError(f"the CUDA engine needs cuda-bindings and NVRTC (nvidia-cuda-nvrtc): {error}") from error
+        packages = "nvidia-cuda-nvrtc for CUDA 13, nvidia-cuda-nvrtc-cu12 for 12"
+        raise BuildError(f"the CUDA engine needs cuda-bindings and NVRTC of one CUDA ({packages}): {error}") from error
     return nvrtc, (major, minor)
 
 
@@ -5601,7 +5602,7 @@ def executor_for(index: int, *facts: Any) -> Executor:
 # The entry for GPU MODE's `cholesky` leaderboard.
 # ======================================================================================================================
 
-ENTRY_PRECISION = read_settings().precision
+ENTRY_PRECISION = read_settings().precision or "fast"
 
 
 @functools.lru_cache(maxsize=512)

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -12,19 +11,6 @@ from fastchol.api import engines
 from fastchol.core import describe_problem
 from fastchol.dispatch import choose_plan
 from matrices import H100
-
-INFO_PRELUDE = """#include "builtins.h"
-#define __shfl_xor_sync(lanes, value, mask) __shfl_sync(lanes, value, threadIdx.x % 32 ^ mask)
-"""
-
-
-def runnable(plan):
-    """The `info` kernel includes nothing, so the emulator's built-in functions are put before it."""
-    if plan.name != "info":
-        return plan
-    (launch,) = plan.launches
-    kernel = replace(launch.kernel, sources={name: INFO_PRELUDE + text for name, text in launch.kernel.sources.items()})
-    return replace(plan, launches=(replace(launch, kernel=kernel),))
 
 
 def tensor_at(address, layout):
@@ -41,7 +27,7 @@ def use_emulator(monkeypatch):
         return choose_plan(describe_problem(*facts), H100)
 
     def executor_for(*facts):
-        plan = runnable(plan_for(*facts))
+        plan = plan_for(*facts)
 
         def produce(sources, batch_shape, *_):
             ran.append(plan.name)

@@ -11,6 +11,7 @@ __all__ = [
     "cholesky_of_inverse",
     "cholesky_solve",
     "explain",
+    "patch",
     "release",
     "solve_triangular",
     "spd_solve",
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from fastchol.api.cholesky_solve import cholesky_solve
     from fastchol.api.engines import release
     from fastchol.api.explain import explain
+    from fastchol.api.patch import patch
     from fastchol.api.solve_triangular import solve_triangular
     from fastchol.api.spd_solve import spd_solve
 else:

@@ -15,6 +15,7 @@ from fastchol.api.internals import raise_on_failure
 from fastchol.api.operation import Operation, Tensors, is_distributed
 from fastchol.core import check_precision
 from fastchol.engines.cuda.info.engine import InfoFlags
+from fastchol.engines.cuda.transpose.engine import TransposeFlags
 from fastchol.routes.table import FACTORIZATION
 
 if TYPE_CHECKING:  # torch's stubs lack this type
@@ -26,6 +27,7 @@ if TYPE_CHECKING:  # torch's stubs lack this type
 else:
     FactorAndInfo = torch.return_types.linalg_cholesky_ex
 
+_OF_FACTOR = TransposeFlags(factor=True)
 _LONE_FLOAT64_FROM = 1024  # docs/mathdx.md has the times
 
 
@@ -113,13 +115,25 @@ def reason_for_torch(A: Tensor, precision: str) -> str | None:
     return f"no installed engine serves torch.float64 at n = {A.shape[-1]}"
 
 
-def _lower_on_engines(A: Tensor, precision: str) -> tuple[Tensor, Tensor]:
-    """`info` is read off the factors' diagonals: a failed pivot is never clamped, so it shows there."""
+def on_engines(A: Tensor, upper: bool, precision: str, column_major: bool = False) -> tuple[Tensor, Tensor]:
+    """The factors and `info`, for a plain tensor. U is column-major, and L is row-major unless `column_major`.
+
+    The kernels read and write lower triangles by rows. `info` is read off the factors' diagonals: a failed pivot is
+    never clamped, so it shows there.
+    """
     batch_shape = A.shape[:-2]
     if not A.numel():
-        return A.new_empty(A.shape), A.new_zeros(batch_shape, dtype=torch.int32)
-    factors = engines.run(FACTORIZATION, (A.contiguous(),), batch_shape, precision)
-    return factors[0], engines.run("info", factors, batch_shape)[0]
+        return A.new_empty(A.shape).mT if upper else A.new_empty(A.shape), A.new_zeros(batch_shape, dtype=torch.int32)
+    lower = A.mT if upper else A
+    if not lower.is_contiguous():
+        turned = lower.mT
+        lower = engines.run("transpose", (turned,), batch_shape)[0] if turned.is_contiguous() else lower.contiguous()
+    factors = engines.run(FACTORIZATION, (lower,), batch_shape, precision)
+    del lower  # so that the copy below can take its memory
+    if column_major and not upper:
+        factor, info = engines.run("transpose", factors, batch_shape, flags=_OF_FACTOR)
+        return factor, info
+    return factors[0].mT if upper else factors[0], engines.run("info", factors, batch_shape)[0]
 
 
 def _with_torch(A: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
@@ -152,13 +166,7 @@ class Factorization(Operation):
         _check_arguments(A, upper, precision)
 
     def compute(self, A: Tensor, upper: bool, precision: str, caller: str = "") -> Tensors:
-        if reason_for_torch(A, precision):
-            factor, info = _with_torch(A, upper)
-        elif upper:
-            factor, info = _lower_on_engines(A.mT, precision)
-            factor = factor.mT
-        else:
-            factor, info = _lower_on_engines(A, precision)
+        factor, info = _with_torch(A, upper) if reason_for_torch(A, precision) else on_engines(A, upper, precision)
         if caller:
             raise_on_failure(info, caller)
         return factor, info

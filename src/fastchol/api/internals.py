@@ -1,4 +1,4 @@
-"""Every private name of torch that the API uses. A new release of torch can break only this module."""
+"""Every private name of torch that the API and the tuner use. A new release of torch can break only this module."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +19,8 @@ set_forward_mode = forward_ad._set_fwd_grad_enabled
 without_autocast = _C._DisableAutocast
 below_view_tracking = _C._AutoDispatchBelowADInplaceOrView
 without_torch_function = _C.DisableTorchFunction
+keep_gpu_idle: Callable[[int], None] = torch.cuda._sleep  # for so many cycles
+cholesky_solve_kernel = torch.ops.aten._cholesky_solve_helper.default  # what is left after checking and broadcasting
 
 # All that an ordinary dense tensor carries. Subclasses, wrappers and lazily negated or conjugated views add a key.
 _PLAIN_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
@@ -58,12 +60,17 @@ def below_autograd(op: Any, keys: Any) -> Callable[..., Any]:
     """The rest of the op's dispatch, to be called from inside a `OneLevelFunction`."""
     backward_mode, forward_mode = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
 
-    def below(*arguments: Any) -> Any:
+    def below(*arguments: Any, **options: Any) -> Any:
         # A Function turns both modes off while it runs, but the outer levels of `torch.func` still have to record.
         with torch.set_grad_enabled(backward_mode), set_forward_mode(forward_mode), _C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys & _C._after_autograd_keyset, *arguments)
+            return op.redispatch(keys & _C._after_autograd_keyset, *arguments, **options)
 
     return below
+
+
+def primal_of(tensor: Tensor) -> Tensor:
+    """Without the tangent of the innermost forward mode."""
+    return torch._unpack_dual(tensor, 0)[0]
 
 
 def raise_on_failure(info: Tensor, caller: str) -> None:

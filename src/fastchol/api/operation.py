@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from fastchol.api.internals import (
     OneLevelFunction,
@@ -14,6 +13,7 @@ from fastchol.api.internals import (
     are_plain,
     below_autograd,
     below_view_tracking,
+    primal_of,
     set_forward_mode,
     without_autocast,
 )
@@ -166,7 +166,7 @@ class Fastchol(OneLevelFunction):
         # Without forward mode, an outer `jvp` would take these tangents for constants.
         with set_forward_mode(True), without_autocast():
             # A saved input still carries this level's tangent, which the formula must not differentiate again.
-            saved = tuple(unpack_dual(each, level=0).primal for each in ctx.saved_tensors)
+            saved = tuple(primal_of(each) for each in ctx.saved_tensors)
             return tuple(ctx.operation.tangents(saved, tangents[3:], *ctx.options))
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from api_inputs import definite
-from emulated_engines import runnable
 from emulator import emulate
 from fastchol.api.cholesky import amended_on_host
 from fastchol.dispatch import choose_plan
@@ -21,7 +20,7 @@ def info_plan(batch, n, dtype, amend=False):
 def emulated_info(factors, known=None):
     """With `known`, the kernel amends that."""
     plan = info_plan(*factors.shape[:2], factors.dtype, amend=known is not None)
-    return emulate(runnable(plan), factors, initial=[torch.tensor(known)] if known else []).tolist()
+    return emulate(plan, factors, initial=[torch.tensor(known)] if known else []).tolist()
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])

@@ -42,7 +42,6 @@ class InfoEngine:
             PARTS=2 if problem.dtype.startswith("complex") else 1,
             AMEND=InfoFlags(*problem.flags).amend,
             WARPS=_WARPS,
-            BURST=4 if problem.n <= 128 else 32,
         )
         arguments = {"factors": INPUT, "info": OUTPUT, "batch": problem.batch, "n": problem.n}
         launch = Launch(kernel, -(-problem.batch // _WARPS), 32 * _WARPS, 0, arguments)

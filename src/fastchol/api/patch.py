@@ -1,0 +1,237 @@
+"""`patch`: torch's own functions on our kernels.
+
+It overrides kernels inside torch's dispatcher, not names in Python, so it reaches every caller, and a traced or
+exported graph still holds only torch's ops. Each override hands whatever it does not serve, bad arguments included, to
+the kernel that it replaced.
+"""
+
+import collections
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from fastchol.api import cholesky, cholesky_backward, cholesky_inverse, cholesky_solve, engines, solve_triangular
+from fastchol.api.internals import (
+    are_plain,
+    below_autograd,
+    cholesky_solve_kernel,
+    raise_on_failure,
+    unregister,
+    without_torch_function,
+)
+from fastchol.api.operation import Operation, Tensors, need_gradients
+from fastchol.routes.table import FACTORIZATION
+
+BACKEND = "CUDA"  # the dispatcher's name for the kernels that are overridden
+
+Kernel = Callable[..., Any]
+_ATEN: Any = torch.ops.aten
+
+
+def _accepts(operation: Operation, *arguments: Any) -> bool:
+    try:
+        operation.check(*arguments)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+# Each of these has the arguments of torch's op. It returns the results in torch's strides, or None if torch must.
+
+
+def _factor(A: Tensor, upper: bool = False, check_errors: bool = False, caller: str = "linalg.cholesky_ex") -> Any:
+    if not _accepts(cholesky.UNCHECKED, A, upper, "full") or not A.numel() or cholesky.reason_for_torch(A, "full"):
+        return None
+    if not engines.is_served(FACTORIZATION, A, "full"):
+        return None
+    factor, info = cholesky.on_engines(A, upper, "full", column_major=True)
+    if check_errors:
+        raise_on_failure(info, caller)
+    return factor, info
+
+
+def _factor_or_raise(A: Tensor, upper: bool = False) -> Any:
+    return (results := _factor(A, upper, True, "cholesky")) and results[:1]
+
+
+def _solve_triangular(A: Tensor, B: Tensor, upper: bool, left: bool = True, unitriangular: bool = False) -> Any:
+    arguments = (A, B, upper, left, unitriangular)
+    if not _accepts(solve_triangular.SOLVE_TRIANGULAR, *arguments) or solve_triangular.reason_for_torch(*arguments):
+        return None
+    # The dispatcher leaves a lazy negation to this op alone.
+    return (solve_triangular.on_engines(A.resolve_neg(), B.resolve_neg(), *arguments[2:]),)
+
+
+def _solve(B: Tensor, factor: Tensor, upper: bool) -> Any:
+    """Torch has checked these arguments."""
+    return None if cholesky_solve.reason_for_torch(B, factor, upper) else (cholesky_solve.on_engines(B, factor, upper),)
+
+
+def _invert(factor: Tensor, upper: bool = False) -> Any:
+    if not _accepts(cholesky_inverse.CHOLESKY_INVERSE, factor, upper) or cholesky_inverse.reason_for_torch(
+        factor, upper
+    ):
+        return None
+    return (cholesky_inverse.on_engines(factor, upper),)
+
+
+def _computing(ours: Kernel, torchs: Any) -> Kernel:
+    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        with without_torch_function():
+            results = ours(*arguments, **options)
+        if results is None:
+            return torchs.call_boxed(keys, *arguments, **options)
+        return results if len(results) > 1 else results[0]
+
+    return kernel
+
+
+def _writing(ours: Kernel, torchs: Any, names: tuple[str, ...]) -> Kernel:
+    """For the overload with outputs of these names. Those that need a cast, a warning or an error are torch's."""
+
+    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        outs = [options[name] for name in names]
+        with without_torch_function():
+            results = ours(*arguments, **{key: value for key, value in options.items() if key not in names})
+            if results is not None and all(map(_fits, outs, results)):
+                for out, result in zip(outs, results, strict=True):
+                    if out.shape != result.shape:
+                        out.resize_(result.shape).as_strided_(result.shape, result.stride())
+                    out.copy_(result)
+                return tuple(outs) if len(outs) > 1 else outs[0]
+        return torchs.call_boxed(keys, *arguments, **options)
+
+    return kernel
+
+
+def _fits(out: Tensor, result: Tensor) -> bool:
+    return (out.dtype, out.device) == (result.dtype, result.device) and (out.shape == result.shape or not out.numel())
+
+
+class _Gradient(NamedTuple):
+    """Our derivatives for one of torch's ops, whose own formulas multiply whole matrices without tensor cores."""
+
+    operation: Operation
+    arguments: Callable[..., tuple[Any, ...]]  # the operation's, from the op's
+    reason_for_torch: Callable[..., str | None]
+
+
+def _differentiating(op: Any, gradient: _Gradient, torchs: Any) -> Kernel:
+    """Only in eager code. The compiler and `torch.func` get torch's formulas, whose solves still reach our kernels."""
+
+    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        inputs = [each for each in arguments if isinstance(each, Tensor)]
+        if need_gradients(inputs) and are_plain(inputs):
+            ours = gradient.arguments(*arguments, **options)
+            if _accepts(gradient.operation, *ours) and not gradient.reason_for_torch(*ours):
+                below = below_autograd(op, keys)
+
+                def compute(*_: Tensor) -> Tensors:
+                    results = below(*arguments, **options)
+                    return results if isinstance(results, tuple) else (results,)
+
+                results = gradient.operation.recorded(compute, *ours)
+                return results if len(results) > 1 else results[0]
+        return torchs.call_boxed(keys, *arguments, **options)
+
+    return kernel
+
+
+_GRADIENTS = {
+    _ATEN.linalg_cholesky_ex.default: _Gradient(
+        cholesky.UNCHECKED,
+        lambda A, upper=False, check_errors=False: (A, upper, "full"),
+        lambda A, *_: cholesky_backward.reason_for_torch(A, A),
+    ),
+    _ATEN.cholesky_solve.default: _Gradient(
+        cholesky_solve.CHOLESKY_SOLVE,
+        lambda B, factor, upper=False: (B, factor, upper),
+        cholesky_solve.reason_for_torch,
+    ),
+    _ATEN.cholesky_inverse.default: _Gradient(
+        cholesky_inverse.CHOLESKY_INVERSE,
+        lambda factor, upper=False: (factor, upper),
+        cholesky_inverse.reason_for_torch,
+    ),
+}
+
+
+def _overrides() -> Iterator[tuple[Any, str, Callable[[Any], Kernel]]]:
+    """Each op, its dispatch key, and what makes our kernel from torch's."""
+    with_out: list[tuple[Any, Kernel, str, tuple[str, ...]]] = [
+        (_ATEN.linalg_cholesky_ex, _factor, "L", ("L", "info")),
+        (_ATEN.linalg_solve_triangular, _solve_triangular, "out", ("out",)),
+        (_ATEN.cholesky_inverse, _invert, "out", ("out",)),
+    ]
+    for packet, ours, out_overload, outputs in with_out:
+        yield packet.default, BACKEND, functools.partial(_computing, ours)
+        yield getattr(packet, out_overload), BACKEND, functools.partial(_writing, ours, names=outputs)
+    yield cholesky_solve_kernel, BACKEND, functools.partial(_computing, _solve)
+    if hasattr(_ATEN, "cholesky"):  # `Tensor.cholesky`, up to torch 2.13
+        yield _ATEN.cholesky.default, BACKEND, functools.partial(_computing, _factor_or_raise)
+    for op, gradient in _GRADIENTS.items():
+        yield op, f"Autograd{BACKEND}", functools.partial(_differentiating, op, gradient)
+
+
+class _Installation:
+    """The overrides, which are in place while any patch is."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._patches: set[Patch] = set()
+        self._library: Any = None
+        # Another thread may have looked one of our kernels up, and be waiting for the interpreter while it is undone.
+        self._kept_alive: collections.deque[Any] = collections.deque(maxlen=1024)
+
+    def add(self, patch: "Patch") -> None:
+        with self._lock:
+            if not self._patches:
+                self._install()
+            self._patches.add(patch)
+
+    def remove(self, patch: "Patch") -> None:
+        with self._lock:
+            if self._patches == {patch}:
+                unregister(self._library)
+            self._patches.discard(patch)
+
+    def _install(self) -> None:
+        kernels = [(op, key, make(torch.library.get_kernel(op, key))) for op, key, make in _overrides()]
+        self._library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for op, key, kernel in kernels:
+                self._library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+                self._kept_alive.append(torch.library.get_kernel(op, key))
+
+
+_INSTALLATION = _Installation()
+
+
+class Patch:
+    """What `patch` returns. It holds until `undo`, or the end of its `with` block, even if it is not kept."""
+
+    def undo(self) -> None:
+        """Torch has its own kernels again once every patch is undone. A second call does nothing."""
+        _INSTALLATION.remove(self)
+
+    def __enter__(self) -> Self:
+        _INSTALLATION.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
+def patch() -> Patch:
+    """Runs torch's Cholesky factorizations, solves and inverses, and their gradients, on our kernels, in all threads.
+
+    These are `cholesky`, `cholesky_ex` and `solve_triangular` in `torch.linalg`, `torch.cholesky_solve` and
+    `torch.cholesky_inverse`. They keep torch's strides and errors. Call it, or use it in a `with` statement.
+    """
+    return Patch().__enter__()

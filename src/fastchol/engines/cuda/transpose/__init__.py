@@ -1,0 +1,1 @@
+"""The operation `transpose`: a triangle, into the other layout."""
