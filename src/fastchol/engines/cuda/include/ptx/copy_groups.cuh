@@ -1,0 +1,19 @@
+// Asynchronous copies of single numbers from global to shared memory, which a thread awaits group by group.
+#pragma once
+#include "ptx/copies.cuh"
+
+// Predicated here, since the compiler would branch.
+template <int BYTES>
+DEVICE void copy_async_if(bool wanted, void* to, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], %3; }" ::"r"(u32(wanted)),
+               "r"(shared_address(to)), "l"(from), "n"(BYTES)
+               : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the last PENDING.
+template <int PENDING>
+DEVICE void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}

@@ -1,0 +1,74 @@
+// A warp's 16 rows of a View, between global memory and fragments.
+#pragma once
+#include "solve/operands.cuh"
+
+struct Window {
+  Real* first;      // this lane's first entry
+  i64 across, gap;  // strides: to the next column, and to the lane's second row
+  int room[2];      // entries of each row from there to its end
+  bool quads;       // whether a lane's four columns move at once
+
+  // The lane's rows are `row` and `row + step`, among `rows`. They end at column n, or if `lower` with the diagonal.
+  DEVICE Window(const View& view, i64 matrix, i64 row, int step, i64 rows, int left, int n, bool lower)
+      : across(view.across), gap(step * view.down) {
+    const int column = left + first_column();
+    first = view.at(matrix, row, column);
+#pragma unroll
+    for (int half = 0; half < 2; ++half, row += step) room[half] = row < rows ? (lower ? int(row) + 1 : n) - column : 0;
+    const u64 start = reinterpret_cast<u64>(across < 0 ? view.origin + 1 : view.origin);
+    quads = (across == 1 || across == -1) && start % 16 == 0 && (view.down | n) % 4 == 0;
+  }
+
+  // Entries past the end of a row become zeros.
+  template <int COUNT>
+  DEVICE void load(Entries (&fragments)[COUNT], int skipped = 0) const {
+    if (!quads) {
+      const Real* from = first + 16 * skipped * across;
+#pragma unroll
+      for (int q = 0; q < COUNT; ++q, from += 12 * across)
+#pragma unroll
+        for (int c = 0; c < 4; ++c, from += across)
+#pragma unroll
+          for (int half = 0; half < 2; ++half)
+            fragments[q].at(half, c) = 16 * q + c < room[half] - 16 * skipped ? from[half * gap] : 0;
+    } else if (across > 0) {
+      load_quads<1>(fragments, skipped);
+    } else {
+      load_quads<-1>(fragments, skipped);
+    }
+  }
+
+  DEVICE void store(int q, const Entries& fragment) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Real* to = first + 16 * q * across + half * gap;
+      const int count = room[half] - 16 * q;
+      if (quads && count >= 4) {
+        Quad quad;
+#pragma unroll
+        for (int c = 0; c < 4; ++c) quad.v[c] = across > 0 ? fragment.at(half, c) : fragment.at(half, 3 - c);
+        *reinterpret_cast<Quad*>(across > 0 ? to : to - 3) = quad;
+      } else {
+#pragma unroll
+        for (int c = 0; c < 4; ++c)
+          if (c < count) to[c * across] = fragment.at(half, c);
+      }
+    }
+  }
+
+ private:
+  template <int WAY, int COUNT>
+  DEVICE void load_quads(Entries (&fragments)[COUNT], int skipped) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Quad* from = reinterpret_cast<const Quad*>(first + half * gap + 16 * WAY * skipped - (WAY < 0 ? 3 : 0));
+      const int count = room[half] - 16 * skipped;
+#pragma unroll
+      for (int q = 0; q < COUNT; ++q) {
+        const Quad quad = 16 * q < count ? from[4 * WAY * q] : Quad{};
+#pragma unroll
+        for (int c = 0; c < 4; ++c) fragments[q].at(half, c) = 16 * q + c < count ? quad.v[WAY > 0 ? c : 3 - c] : 0;
+      }
+    }
+  }
+};
