@@ -1481,11 +1481,12 @@ struct Cursor {
     return stage;
   }
 
-  // Hands back the stage taken last. The lanes' loads and the next bulk copy go through different proxies, so without
-  // the fence the copy could overtake them. Every lane arrives, which is the order that racecheck can follow.
-  DEVICE void release() {
+  // Hands back a stage, `older` before the one taken last. The lanes' loads and the next bulk copy go through different
+  // proxies, so without the fence the copy could overtake them. Every lane arrives, which is the order that racecheck
+  // can follow.
+  DEVICE void release(int older = 0) {
     fence_async_shared();
-    ring.emptied[(count - 1) % Ring::LENGTH].arrive();
+    ring.emptied[(count - 1 - older) % Ring::LENGTH].arrive();
     dawdle();
   }
 
@@ -2594,7 +2595,15 @@ struct Strip {
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 // Every named barrier of the library, so that no two uses share a number.
-enum NamedBarrier { WHOLE_BLOCK, TASK_STARTED, PIVOTS_READY, PANEL_READY, EXPRESS_READY };
+enum NamedBarrier {
+  WHOLE_BLOCK,
+  TASK_STARTED,
+  PIVOTS_READY,
+  PANEL_READY,
+  EXPRESS_READY,
+  FIRST_MAY_MULTIPLY,
+  SECOND_MAY_MULTIPLY
+};
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 

@@ -1,4 +1,6 @@
-"""Inputs and references for the solves' kernels, which the emulator's tests and the GPU's share."""
+"""Inputs and references for the solves' kernels, on the emulator and on a GPU. As a script, it is what
+compute-sanitizer runs.
+"""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -8,7 +10,8 @@ import torch
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.solve.engine import SolveEngine
 from fastchol.engines.cuda.solve.flags import SolveFlags
-from fastchol.runtime.compiler import CudaKernel
+from fastchol.runtime.device import open_device
+from fastchol.runtime.executor import Executor
 from matrices import H100, dense, rbf
 
 FLAGS_READ = {
@@ -50,7 +53,7 @@ class Case:
         plan = engine.plan(problem, card, {**engine.candidates(problem, card)[0], **options})
 
         def built(kernel):
-            return CudaKernel(kernel.entry, kernel.file, (*kernel.defines, *debug), kernel.sources)
+            return replace(kernel, defines=(*kernel.defines, *debug)) if "debug.cuh" in kernel.sources else kernel
 
         return replace(plan, launches=tuple(replace(each, kernel=built(each.kernel)) for each in plan.launches))
 
@@ -119,3 +122,31 @@ class Case:
             upper = (self.flags.upper != self.flags.transposed) != self.flags.flipped
             assert not (result.tril(-1) if upper else result.triu(1)).any(), str(self)
         return ours, theirs
+
+
+def solution(outputs):
+    """Without the `info` that spd_solve adds."""
+    return outputs if isinstance(outputs, torch.Tensor) else outputs[0]
+
+
+def on_device(case, **options):
+    """The case's executor on the first GPU."""
+    device = open_device(0)
+    return Executor(device, case.plan(device.card, **options))
+
+
+SANITIZED = [
+    Case("cholesky_backward", 25, 12),
+    Case("spd_solve", 2, 50, 5),
+    Case("cholesky_solve", 2, 70, 1),
+    Case("cholesky_solve", 1, 259, 5),
+    Case("cholesky_backward", 2, 61),
+    Case("triangular_inverse", 1, 260, on="upper"),
+    Case("cholesky_backward", 1, 259),
+]
+
+if __name__ == "__main__":
+    for each in SANITIZED:
+        given = each.inputs()
+        each.check(given, on_device(each)(*(tensor.cuda() for tensor in given)).cpu())
+    print("all solved")

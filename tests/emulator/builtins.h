@@ -29,6 +29,7 @@ struct alignas(16) uint4 {
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 
 template <class T>
@@ -67,4 +68,11 @@ inline bool __any_sync(unsigned, bool value) {
   for (int lane = 0; lane < 32; ++lane)
     if (votes(lane)) return true;
   return false;
+}
+
+inline unsigned __ballot_sync(unsigned, bool value) {
+  const auto votes = machine::exchange(value);
+  unsigned mask = 0;
+  for (int lane = 0; lane < 32; ++lane) mask |= unsigned(votes(lane)) << lane;
+  return mask;
 }

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from fastchol.engines.base import Options, Problem
 from fastchol.engines.configuration import Configuration, configure
+from fastchol.engines.cuda.solve.definite import DefiniteConfiguration, definite_plan
 from fastchol.engines.cuda.solve.strips import StripsConfiguration, strips_plan
 from fastchol.engines.cuda.solve.sweeps import SOLVES, SYMMETRIC, line_count
 from fastchol.engines.cuda.solve.threads import ThreadsConfiguration, threads_plan
@@ -20,7 +21,7 @@ def _solve_families(problem: Problem, card: Card) -> list[Configuration]:
     if n <= 16:
         return [ThreadsConfiguration()]
     if problem.operation == "spd_solve":
-        return []
+        return [DefiniteConfiguration()] if n <= 128 and lines <= 32 and problem.dtype == "float32" else []
     many = StripsConfiguration() if n <= 128 else default_tiles(problem, card)
     if problem.operation not in SOLVES or lines > 64:
         return [many]
@@ -44,4 +45,5 @@ class SolveEngine:
         chosen = configure(options, *_solve_families(problem, card))
         if isinstance(chosen, TilesConfiguration):
             return tiles_plan(problem, card, chosen)
-        return {"threads": threads_plan, "vectors": vectors_plan, "strips": strips_plan}[chosen.family](problem, card)
+        plans = {"threads": threads_plan, "vectors": vectors_plan, "strips": strips_plan, "definite": definite_plan}
+        return plans[chosen.family](problem, card)

@@ -1,7 +1,7 @@
 // How 16x16 fragments enter the tensor cores: as a left operand in registers, and as a right operand in memory.
 //
-// Nothing bounds the entries of a general triangular matrix or of its solutions, so no scaling would make them fit fp16.
-// A float32 is therefore cut into three bfloat16 parts, which keep all its bits and its range.
+// Nothing bounds the entries of a general triangular matrix or of its solutions, so no scaling would make them fit
+// fp16. A float32 is therefore cut into three bfloat16 parts, which keep all its bits and its range.
 #pragma once
 #include "ptx/memory.cuh"
 #include "solve/view.cuh"
@@ -46,23 +46,43 @@ DEVICE Entries updated(Entries sum, const LeftOperand& left, const RightOperand&
   return sum;
 }
 #else
-struct LeftOperand {
+struct Parts {
   uint4 parts[3];  // the largest first
 };
 
-DEVICE LeftOperand left_operand(Entries rest) {
-  LeftOperand left;
-#pragma unroll
-  for (int part = 0; part < 3; ++part) {
+DEVICE Parts parts_of(Entries rest) {
+  Parts all;
+  each<3>([&](int part) {
     u32 pairs[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    each<4>([&](int i) {
       pairs[i] = pack_bfloat16(rest.v[2 * i], rest.v[2 * i + 1]);
       rest.v[2 * i] -= __uint_as_float(pairs[i] << 16), rest.v[2 * i + 1] -= __uint_as_float(pairs[i] & 0xffff0000);
-    }
-    left.parts[part] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    });
+    all.parts[part] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+  });
+  return all;
+}
+
+struct LeftOperand : Parts {
+  float scales[2];  // by which the products of this lane's two rows count
+
+  DEVICE Entries added(Entries sum, const Entries& terms) const {
+    each<8>([&](int i) { sum.v[i] = fmaf(terms.v[i], scales[i / 2 % 2], sum.v[i]); });
+    return sum;
   }
-  return left;
+};
+
+// The last part of a number under 2^-110 would underflow, so rows with nothing but tiny numbers are lifted first.
+DEVICE LeftOperand left_operand(Entries x) {
+  float scales[2];
+  each<2>([&](int half) {
+    const float most =
+        fmaxf(fmaxf(fabsf(x.at(half, 0)), fabsf(x.at(half, 1))), fmaxf(fabsf(x.at(half, 2)), fabsf(x.at(half, 3))));
+    const bool tiny = (__ballot_sync(ALL_LANES, most >= 0x1p-64f) & 15 << (lane_index() & 28)) == 0;
+    each<4>([&](int c) { x.at(half, c) *= tiny ? 0x1p40f : 1; });
+    scales[half] = tiny ? 0x1p-40f : 1;
+  });
+  return {parts_of(x), scales[0], scales[1]};
 }
 
 // 8x8 core matrices, for ldmatrix and wgmma alike.
@@ -70,7 +90,7 @@ struct alignas(16) RightOperand {
   u32 cores[2][3][2][32];  // by half of the rows, part, and half of the depth
 
   DEVICE void store(const Entries& fragment) {
-    const LeftOperand split = left_operand(fragment);
+    const Parts split = parts_of(fragment);
 #pragma unroll
     for (int part = 0; part < 3; ++part) {
       const uint4& pairs = split.parts[part];
@@ -99,6 +119,6 @@ DEVICE Entries updated(Entries sum, const LeftOperand& left, const RightOperand&
     mma_bfloat16(terms.v, left.parts[mine], parts[theirs].x, parts[theirs].y);
     mma_bfloat16(terms.v + 4, left.parts[mine], parts[theirs].z, parts[theirs].w);
   });
-  return sum + terms;
+  return left.added(sum, terms);
 }
 #endif

@@ -23,7 +23,8 @@ extern "C" __global__ void __launch_bounds__(32 * TILE_STEPS, DOUBLE ? 1 : 2) pa
 
   RightOperand* blocks = packed.blocks(matrix, row, step) + warp;
   read_rows<TILE_STEPS>(
-      args.triangle, matrix, top, left, args.sweep.n, [&](int p, const Entries& block) { blocks[p * TILE_STEPS].store(block); },
+      args.triangle, matrix, top, left, args.sweep.n,
+      [&](int p, const Entries& block) { blocks[p * TILE_STEPS].store(block); },
       [&](int p, const Entries& block) {
         blocks[p * TILE_STEPS].store(block * Real(-1));
         packed.pivots(matrix, step + p)->store(block, args.unit);

@@ -4,19 +4,20 @@
 
 // A fragment as its warp holds it.
 struct StoredFragment {
-  Quad rows[2][32];
+  static constexpr int PIECES = Entries::PIECES;
+  uint4 pieces[PIECES][32];
 
   DEVICE void store(const Entries& fragment) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      rows[half][lane_index()] = {fragment.at(half, 0), fragment.at(half, 1), fragment.at(half, 2), fragment.at(half, 3)};
+    each<PIECES>([&](int i) { reinterpret_cast<Piece<Real>&>(pieces[i][lane_index()]) = fragment.piece(i); });
   }
 
+  // From a stage of the ring.
   DEVICE Entries load() const {
-    const Quad both[2] = {rows[0][lane_index()], rows[1][lane_index()]};
     Entries fragment;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) fragment.at(i / 4, i % 4) = both[i / 4].v[i % 4];
+    each<PIECES>([&](int i) {
+      const uint4 bits = load_shared(&pieces[i][lane_index()]);
+      fragment.set_piece(i, reinterpret_cast<const Piece<Real>&>(bits));
+    });
     return fragment;
   }
 };

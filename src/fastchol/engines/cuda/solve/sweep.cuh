@@ -43,7 +43,9 @@ struct Results {
   DEVICE Results(const Sweep& sweep, i64 matrix, i64 top, int left)
       : straight(sweep.window(sweep.result, matrix, top, left)),
         mirror(sweep.window(sweep.result.transposed(), matrix, top, left)),
-        mirrored(sweep.extent == TO_DIAGONAL) {}
+        mirrored(sweep.extent == TO_DIAGONAL) {
+    mirror.quads = false;  // a symmetric result has its unknowns adjacent, so the mirror image has not
+  }
 
   DEVICE void store(int q, const Entries& fragment) const {
     straight.store(q, fragment);
@@ -99,8 +101,8 @@ struct Pivots {
   }
 };
 
-// A warp reads 16 rows of T from column `left` on, as far as the diagonal. It calls below(q, -block) or, for the block on
-// the diagonal, diagonal(q, block).
+// A warp reads 16 rows of T from column `left` on, as far as the diagonal. It calls below(q, -block) or, for the block
+// on the diagonal, diagonal(q, block).
 template <int COUNT, class Below, class Diagonal>
 DEVICE void read_rows(const View& triangle, i64 matrix, int top, int left, int n, Below below, Diagonal diagonal) {
   Entries blocks[COUNT];
@@ -121,7 +123,7 @@ DEVICE void read_rows(const View& triangle, i64 matrix, int top, int left, int n
 // steps stay rolled. Fragments go two to a branch: one past the end may be updated too, from whatever `column` holds.
 template <int COUNT>
 DEVICE Entries finish_step(Entries (&strip)[COUNT], const Entries& x, const RightOperand* column, int remaining,
-                         bool multiply) {
+                           bool multiply) {
   const LeftOperand left = left_operand(x);
   const Entries result = multiply ? updated(strip[0], left, column[0]) * Real(-0.5) : x;
 #pragma unroll

@@ -2,8 +2,8 @@
 // of a bundle by ticket, left-looking: a tile is read once, collects its updates in registers as the bundle's earlier
 // unknowns appear, is solved with the tile on T's diagonal, and is written once.
 //
-// The loader warp draws tickets, waits on the bundle's counter and fills the ring. Eight worker warps hold a strip each.
-// The herald warp raises the counter as they finish their steps, and writes the zeros of a triangular inverse.
+// The loader warp draws tickets, waits on the bundle's counter and fills the ring. Eight worker warps hold a strip
+// each. The herald warp raises the counter as they finish their steps, and writes the zeros of a triangular inverse.
 //
 // Compile-time parameters: STAGES (the ring's length), WARPGROUPS (product.cuh), DOUBLE.
 #include "flow/mailbox.cuh"
@@ -81,9 +81,12 @@ DEVICE void run_loader(const Arguments& args, Turn turn, RingCursor cursor) {
       cursor.fill(watch, solving || multiply ? 0 : step + 1, [&](Stage& stage, PhaseBarrier& filled) {
         const int skipped = max(step - own, 0);  // the blocks above the diagonal
         const u32 column_bytes = (TILE_STEPS - skipped) * sizeof(RightOperand);
-        bulk_copy(stage.column + skipped, packed.blocks(task.matrix, task.column, step) + skipped, column_bytes, filled);
-        if (solving) bulk_copy(&stage.pivots, packed.pivots(task.matrix, step), sizeof(Pivots), filled);
-        else bulk_copy(stage.unknowns, packed.fragments(task.bundle, step), sizeof(stage.unknowns), filled);
+        bulk_copy(stage.column + skipped, packed.blocks(task.matrix, task.column, step) + skipped, column_bytes,
+                  filled);
+        if (solving)
+          bulk_copy(&stage.pivots, packed.pivots(task.matrix, step), sizeof(Pivots), filled);
+        else
+          bulk_copy(stage.unknowns, packed.fragments(task.bundle, step), sizeof(stage.unknowns), filled);
         return column_bytes + u32(solving ? sizeof(Pivots) : sizeof(stage.unknowns));
       });
     }
@@ -95,7 +98,8 @@ DEVICE void run_herald(const Arguments& args, Turn turn) {
   const Sweep& sweep = args.sweep;
   for (; turn.receive(); turn.vacate()) {
     if (lane_index() == 0 && task.has_readers(args))
-      turn.relay_steps([&](int done) { raise_release(args.counters + 1 + task.bundle, TILE_STEPS * task.column + done); });
+      turn.relay_steps(
+          [&](int done) { raise_release(args.counters + 1 + task.bundle, TILE_STEPS * task.column + done); });
     __syncwarp();
     if (!sweep.zeros || task.row == task.column) continue;
     // The tile's mirror image. Lanes lie along whichever way is contiguous.
@@ -120,7 +124,8 @@ DEVICE void run_worker(const Arguments& args, Turn turn, RingCursor cursor, int 
     Entries strip[TILE_STEPS];
     sweep.start(strip, task.matrix, task.top(warp), TILE * task.column);
     // Only steps that others read are reported one by one.
-    if (lane_index() <= TILE_STEPS && (lane_index() == TILE_STEPS || !read)) turn.mailbox().reports[lane_index()].arrive();
+    if (lane_index() <= TILE_STEPS && (lane_index() == TILE_STEPS || !read))
+      turn.mailbox().reports[lane_index()].arrive();
     accumulate(strip, cursor, own - task.first_step(sweep), warp);
 
     const int end = sweep.extent == TO_DIAGONAL && task.row == task.column ? min(steps, warp + 1) : steps;
@@ -147,8 +152,8 @@ enum Helper { LOADER, HERALD, BUSY_HELPERS };
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) solve_tiles(const Arguments args) {
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
-  if (warp < 2) shared.mailboxes[warp].init(WORKERS + BUSY_HELPERS - 1);
-  if (warp == 2) shared.ring.init();
+  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, WORKERS + BUSY_HELPERS - 1);
+  shared.ring.init(warp);
   fence_async_shared();
   __syncthreads();
   const Turn turn{shared.mailboxes};

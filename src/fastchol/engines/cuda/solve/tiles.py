@@ -35,7 +35,7 @@ def default_tiles(problem: Problem, card: Card) -> TilesConfiguration:
 
 
 def _workspace_parts(problem: Problem) -> tuple[int, list[int]]:
-    """The columns of tiles that a bundle keeps, and one matrix's bytes of triangles, diagonals, bundles and counters."""
+    """The columns of tiles that a bundle keeps; a matrix's bytes of triangles, diagonals, bundles and counters."""
     tiles, rows, fragment = -(-problem.n // _TILE), -(-line_count(problem) // _TILE), 256 * real_bytes(problem)
     kept = tiles if problem.operation == "cholesky_backward" else tiles - 1
     triangles = tiles * (tiles + 1) // 2 * _STEPS**2 * operand_bytes(problem)

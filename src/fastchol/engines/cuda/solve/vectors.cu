@@ -11,14 +11,9 @@
 // Compile-time parameters: LINES, CHAINED, DOUBLE.
 #include "debug.cuh"
 #include "ptx/copy_groups.cuh"
-#include "solve/view.cuh"
+#include "solve/square.cuh"
 
 constexpr int WARPS = 4, STAGES = DOUBLE ? 2 : 3;
-constexpr int PITCH = 33;  // rows and columns alike are free of bank conflicts
-
-struct Square {
-  Real cell[32 * PITCH];
-};
 
 struct Shared {
   Quad known[LINES][WARPS * 8];  // the unknowns of square k are at 8 * (k % WARPS)
@@ -93,57 +88,16 @@ struct Fetcher {
       const int begin = by_rows ? max(lane + 1 - gap, 0) : 0, end = by_rows ? rows : lane < rows ? gap + lane : 0;
       const auto below = [](int bit) { return bit < 32 ? (1u << bit) - 1 : ~0u; };
       const u32 wanted = below(end) & ~below(begin);
-      Real* to = ring[square % STAGES].cell + (by_rows ? lane : lane * PITCH);
+      Real* to = ring[square % STAGES].cell + (by_rows ? lane : lane * Square::PITCH);
       const Real* source = from;
 #pragma unroll
-      for (int i = 0; i < 32; ++i, source += stride, to += by_rows ? PITCH : 1)
+      for (int i = 0; i < 32; ++i, source += stride, to += by_rows ? Square::PITCH : 1)
         copy_async_if<sizeof(Real)>(wanted >> i & 1, to, source);
     }
     commit_copies();
     from += next, ++square;
   }
 };
-
-// Subtracts a square times the unknowns that it multiplies. Short sums keep the rounding errors small.
-DEVICE void update(Real (&x)[LINES], const Square& square, const Shared& shared, int k) {
-  const Real* row = square.cell + lane_index() * PITCH;
-  Real sums[LINES][2] = {};
-#pragma unroll
-  for (int q = 0; q < 8; ++q)
-#pragma unroll
-    for (int l = 0; l < LINES; ++l) {
-      const Quad known = shared.known[l][k % WARPS * 8 + q];
-#pragma unroll
-      for (int c = 0; c < 4; ++c) sums[l][c % 2] += row[4 * q + c] * known.v[c];
-    }
-#pragma unroll
-  for (int l = 0; l < LINES; ++l) x[l] -= sums[l][0] + sums[l][1];
-}
-
-// Solves with a square on the diagonal. Every lane solves the next four unknowns for itself, so that the chain waits
-// for one shuffle in four. `reciprocal` is that of the lane's own diagonal entry.
-DEVICE void substitute(Real (&x)[LINES], const Square& square, Real reciprocal) {
-  const int lane = lane_index();
-#pragma unroll
-  for (int j = 0; j < 32; j += 4) {
-    Real four[LINES][4];
-#pragma unroll
-    for (int i = 0; i < 4 * LINES; ++i) four[i / 4][i % 4] = __shfl_sync(ALL_LANES, x[i / 4], j + i % 4);
-#pragma unroll
-    for (int c = 0; c < 4; ++c) {
-      const Real by = __shfl_sync(ALL_LANES, reciprocal, j + c), own = square.cell[lane * PITCH + j + c];
-#pragma unroll
-      for (int l = 0; l < LINES; ++l) {
-        const Real solved = four[l][c] * by;
-#pragma unroll
-        for (int i = c + 1; i < 4; ++i) four[l][i] = fma(-square.cell[(j + i) * PITCH + j + c], solved, four[l][i]);
-        if (lane > j + c) x[l] = fma(-own, solved, x[l]);
-      }
-    }
-  }
-#pragma unroll
-  for (int l = 0; l < LINES; ++l) x[l] *= reciprocal;
-}
 
 DEVICE void run_courier(const Arguments& args, Shared& shared, const Task& task, int end) {
   Poll poll;
@@ -189,7 +143,7 @@ DEVICE void run_worker(const Arguments& args, Shared& shared, const Task& task, 
     wait_for_groups<STAGES - 1>();
     __syncwarp();
     if (k == own) {
-      substitute(x, ring[k % STAGES], reciprocal);
+      substitute<false>(x, ring[k % STAGES], reciprocal);
 #pragma unroll
       for (int l = 0; l < LINES; ++l) {
         if (CHAINED && index < n) *task.mail(n, task.sweep, l, index) = is_blank(x[l]) ? -x[l] : x[l];
@@ -198,7 +152,7 @@ DEVICE void run_worker(const Arguments& args, Shared& shared, const Task& task, 
     }
     __syncthreads();
     if (k >= own) continue;
-    update(x, ring[k % STAGES], shared, k);
+    update<false>(x, ring[k % STAGES], [&](int l, int q) { return shared.known[l][k % WARPS * 8 + q]; });
     __syncwarp();
     fetcher.fetch();
   }

@@ -1,7 +1,8 @@
 // What every kernel of this folder sees of its operands.
 //
 // A "line" is one right-hand side, and later its solution: n "unknowns". Strides, which may be negative, turn each
-// kind of solve into one: the triangular matrix T is lower, and x[j] = (b[j] - sum over k < j of T[j][k] x[k]) / T[j][j].
+// kind of solve into one: the triangular matrix T is lower, and x[j] = (b[j] - sum over k < j of T[j][k] x[k]) /
+// T[j][j].
 //
 // Compile-time parameter: DOUBLE (precision).
 #pragma once

@@ -4,7 +4,7 @@
 
 struct Window {
   Real* first;      // this lane's first entry
-  i64 across, gap;  // strides: to the next column, and to the lane's second row
+  int across, gap;  // strides: to the next column, and to the lane's second row
   int room[2];      // entries of each row from there to its end
   bool quads;       // whether a lane's four columns move at once
 
@@ -15,33 +15,33 @@ struct Window {
     first = view.at(matrix, row, column);
 #pragma unroll
     for (int half = 0; half < 2; ++half, row += step) room[half] = row < rows ? (lower ? int(row) + 1 : n) - column : 0;
-    const u64 start = reinterpret_cast<u64>(across < 0 ? view.origin + 1 : view.origin);
-    quads = (across == 1 || across == -1) && start % 16 == 0 && (view.down | n) % 4 == 0;
+    const u32 misaligned = u32(reinterpret_cast<u64>(view.origin + (across < 0))) % 16 | (u32(view.down) | n) % 4;
+    quads = (misaligned | (across + 1) & ~2) == 0;  // `across` is 1 or -1
   }
 
   // Entries past the end of a row become zeros.
   template <int COUNT>
-  DEVICE void load(Entries (&fragments)[COUNT], int skipped = 0) const {
+  DEVICE void load(Entries (&fragments)[COUNT]) const {
     if (!quads) {
-      const Real* from = first + 16 * skipped * across;
+      const Real* from = first;
 #pragma unroll
-      for (int q = 0; q < COUNT; ++q, from += 12 * across)
+      for (int q = 0; q < COUNT; ++q, from += 12ll * across)
 #pragma unroll
         for (int c = 0; c < 4; ++c, from += across)
 #pragma unroll
           for (int half = 0; half < 2; ++half)
-            fragments[q].at(half, c) = 16 * q + c < room[half] - 16 * skipped ? from[half * gap] : 0;
+            fragments[q].at(half, c) = 16 * q + c < room[half] ? from[half * gap] : 0;
     } else if (across > 0) {
-      load_quads<1>(fragments, skipped);
+      load_quads<1>(fragments);
     } else {
-      load_quads<-1>(fragments, skipped);
+      load_quads<-1>(fragments);
     }
   }
 
   DEVICE void store(int q, const Entries& fragment) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Real* to = first + 16 * q * across + half * gap;
+      Real* to = first + i64(16 * q) * across + half * gap;
       const int count = room[half] - 16 * q;
       if (quads && count >= 4) {
         Quad quad;
@@ -51,18 +51,18 @@ struct Window {
       } else {
 #pragma unroll
         for (int c = 0; c < 4; ++c)
-          if (c < count) to[c * across] = fragment.at(half, c);
+          if (c < count) to[i64(c) * across] = fragment.at(half, c);
       }
     }
   }
 
  private:
   template <int WAY, int COUNT>
-  DEVICE void load_quads(Entries (&fragments)[COUNT], int skipped) const {
+  DEVICE void load_quads(Entries (&fragments)[COUNT]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Quad* from = reinterpret_cast<const Quad*>(first + half * gap + 16 * WAY * skipped - (WAY < 0 ? 3 : 0));
-      const int count = room[half] - 16 * skipped;
+      const Quad* from = reinterpret_cast<const Quad*>(first + half * gap - (WAY < 0 ? 3 : 0));
+      const int count = room[half];
 #pragma unroll
       for (int q = 0; q < COUNT; ++q) {
         const Quad quad = 16 * q < count ? from[4 * WAY * q] : Quad{};

@@ -52,11 +52,12 @@ struct Cursor {
     return stage;
   }
 
-  // Hands back the stage taken last. The lanes' loads and the next bulk copy go through different proxies, so without
-  // the fence the copy could overtake them. Every lane arrives, which is the order that racecheck can follow.
-  DEVICE void release() {
+  // Hands back a stage, `older` before the one taken last. The lanes' loads and the next bulk copy go through different
+  // proxies, so without the fence the copy could overtake them. Every lane arrives, which is the order that racecheck
+  // can follow.
+  DEVICE void release(int older = 0) {
     fence_async_shared();
-    ring.emptied[(count - 1) % Ring::LENGTH].arrive();
+    ring.emptied[(count - 1 - older) % Ring::LENGTH].arrive();
     dawdle();
   }
 

@@ -16,7 +16,9 @@ DEVICE void mma_bfloat16(float* d, const uint4& a, u32 b0, u32 b1) {
 }
 
 // Keeps the compiler from moving the registers' definitions or uses across this point.
-DEVICE void pin(uint4& words) { asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)::"memory"); }
+DEVICE void pin(uint4& words) {
+  asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)::"memory");
+}
 
 // d[0..63] = (ADD ? d : 0) + left (64x16, in registers) times right (128x16) transposed. sm_90a only.
 //

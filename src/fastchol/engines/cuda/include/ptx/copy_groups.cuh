@@ -5,9 +5,10 @@
 // Predicated here, since the compiler would branch.
 template <int BYTES>
 DEVICE void copy_async_if(bool wanted, void* to, const void* from) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], %3; }" ::"r"(u32(wanted)),
-               "r"(shared_address(to)), "l"(from), "n"(BYTES)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], %3; }" ::"r"(u32(wanted)),
+      "r"(shared_address(to)), "l"(from), "n"(BYTES)
+      : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -1,0 +1,58 @@
+// Substitution by plain multiplications, 32 unknowns at a time. A lane holds one unknown of each of COUNT lines.
+#pragma once
+#include "solve/view.cuh"
+
+// 32x32 entries of T in shared memory.
+struct Square {
+  static constexpr int PITCH = 33;  // rows and columns alike are free of bank conflicts
+  Real cell[32 * PITCH];
+
+  // If TURNED, the square is seen transposed and from its far corner, as a sweep back through T sees it.
+  template <bool TURNED>
+  DEVICE Real at(int row, int column) const {
+    return TURNED ? cell[(31 - column) * PITCH + 31 - row] : cell[row * PITCH + column];
+  }
+};
+
+// Subtracts a square times the unknowns that it multiplies, of which `known(line, q)` gives four from 4 * q on.
+// Short sums keep the rounding errors small.
+template <bool TURNED, int COUNT, class Known>
+DEVICE void update(Real (&x)[COUNT], const Square& square, Known known) {
+  Real sums[COUNT][2] = {};
+#pragma unroll
+  for (int q = 0; q < 8; ++q)
+#pragma unroll
+    for (int l = 0; l < COUNT; ++l) {
+      const Quad four = known(l, q);
+#pragma unroll
+      for (int c = 0; c < 4; ++c) sums[l][c % 2] += square.at<TURNED>(lane_index(), 4 * q + c) * four.v[c];
+    }
+#pragma unroll
+  for (int l = 0; l < COUNT; ++l) x[l] -= sums[l][0] + sums[l][1];
+}
+
+// Solves with a square on the diagonal. Every lane solves the next four unknowns for itself, so that the chain waits
+// for one shuffle in four. `reciprocal` is that of the lane's own diagonal entry.
+template <bool TURNED, int COUNT>
+DEVICE void substitute(Real (&x)[COUNT], const Square& square, Real reciprocal) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int j = 0; j < 32; j += 4) {
+    Real four[COUNT][4];
+#pragma unroll
+    for (int i = 0; i < 4 * COUNT; ++i) four[i / 4][i % 4] = __shfl_sync(ALL_LANES, x[i / 4], j + i % 4);
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      const Real by = __shfl_sync(ALL_LANES, reciprocal, j + c), own = square.at<TURNED>(lane, j + c);
+#pragma unroll
+      for (int l = 0; l < COUNT; ++l) {
+        const Real solved = four[l][c] * by;
+#pragma unroll
+        for (int i = c + 1; i < 4; ++i) four[l][i] = fma(-square.at<TURNED>(j + i, j + c), solved, four[l][i]);
+        if (lane > j + c) x[l] = fma(-own, solved, x[l]);
+      }
+    }
+  }
+#pragma unroll
+  for (int l = 0; l < COUNT; ++l) x[l] *= reciprocal;
+}

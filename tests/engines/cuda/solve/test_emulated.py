@@ -1,0 +1,137 @@
+"""The solves' kernels, run on the CPU emulator. Sizes are chosen so that few specialisations are built."""
+
+import ctypes
+from dataclasses import replace
+
+import pytest
+import torch
+
+from emulator import HostCall, emulate
+from matrices import B200
+from solve_cases import FLAGS_READ, KINDS, Case, every_flags, solution
+
+SOLVES = ("solve_triangular", "cholesky_solve")
+SQUARE = ("triangular_inverse", "cholesky_inverse", "cholesky_backward")
+
+
+def run(case, family, inputs=None, **options):
+    plan, inputs = case.plan(**options), inputs or case.inputs()
+    assert plan.name == f"{case.operation}/{family}"
+    result = solution(emulate(plan, *inputs))
+    case.check(inputs, result)
+    return result
+
+
+def shapes_of(operation):
+    """(family, n, lines): small, with rows that start on 16 bytes and rows that do not."""
+    if operation in SQUARE:
+        return [("threads", 6, 0), ("strips", 20, 0), ("strips", 31, 0)]
+    if operation == "spd_solve":
+        return [("threads", 6, 3), ("definite", 36, 5), ("definite", 63, 1)]
+    return [("threads", 6, 1), ("threads", 6, 131), ("vectors", 70, 1), ("strips", 20, 35), ("strips", 31, 9)]
+
+
+@pytest.mark.parametrize("operation", FLAGS_READ)
+def test_every_flag(operation):
+    for on in every_flags(operation):
+        for family, n, lines in shapes_of(operation):
+            run(
+                Case(operation, 23 if n == 6 and lines < 9 else 2, n, lines, on, "lu" * ("unit" in on) or "dense"),
+                family,
+            )
+
+
+@pytest.mark.parametrize(
+    ("case", "family", "options"),
+    [
+        (Case("cholesky_solve", 2, 300, 5), "vectors", {}),
+        (Case("solve_triangular", 1, 257, 2, "upper unit", "lu"), "vectors", {}),
+        (Case("cholesky_backward", 1, 120, on="upper"), "strips", {}),
+        (Case("solve_triangular", 1, 260, 130, "upper result_column_major", "qr"), "tiles", {"band": 2}),
+        (Case("cholesky_solve", 3, 131, 20), "tiles", {"group": 2, "card": B200}),
+        (Case("triangular_inverse", 1, 259, on="flipped"), "tiles", {}),
+        (Case("triangular_inverse", 1, 132, on="transposed unit result_column_major", kind="lu"), "tiles", {}),
+        (Case("cholesky_inverse", 1, 260, on="upper", kind="rbf"), "tiles", {}),
+        (Case("cholesky_backward", 2, 148, kind="rows"), "tiles", {}),
+        (Case("cholesky_solve", 2, 200, 1, dtype="float64"), "vectors", {}),
+        (Case("cholesky_backward", 1, 30, dtype="float64"), "strips", {}),
+        (Case("cholesky_backward", 1, 148, dtype="float64"), "tiles", {}),
+        (Case("spd_solve", 9, 3, 2, dtype="float64"), "threads", {}),
+    ],
+    ids=str,
+)
+def test_larger_sizes_and_float64(case, family, options):
+    run(case, family, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_hard_matrices(kind):
+    for on in ("", "transposed"):
+        run(Case("solve_triangular", 1, 100, 16, on, kind), "strips")
+        run(Case("solve_triangular", 2, 140, 12, on, kind), "vectors")
+    for operation in SQUARE:
+        run(Case(operation, 1, 100, kind=kind), "strips")
+
+
+@pytest.mark.parametrize("size", [1e-37, 1e36])
+def test_lines_at_the_ends_of_the_range_beside_plain_ones(size):
+    case = Case("solve_triangular", 1, 144, 20)
+    triangle, sides = case.inputs()
+    sides /= sides.abs().amax(1)
+    sides[..., ::2] *= size
+    run(case, "tiles", [triangle, sides])
+
+
+EVERY_FAMILY = [(6, 3), (70, 1), (140, 2), (20, 35), (132, 17)]
+
+
+@pytest.mark.parametrize(("n", "lines"), EVERY_FAMILY)
+@pytest.mark.parametrize("poison", [0.0, float("nan")])
+def test_a_bad_pivot_spoils_only_the_unknowns_from_there_on(n, lines, poison):
+    case = Case("solve_triangular", 2, n, lines)
+    triangle, sides = case.inputs()
+    clean = emulate(case.plan(), triangle, sides, resident=1, seed=1)
+    triangle[0, n - 3, n - 3] = poison
+    result = emulate(case.plan(), triangle, sides, resident=4, seed=2)
+    assert not result[0, n - 3 :].isfinite().any()
+    assert torch.equal(result[0, : n - 3], clean[0, : n - 3]) and torch.equal(result[1], clean[1])
+
+
+@pytest.mark.parametrize(("n", "lines"), [(20, 36), (132, 20)])
+def test_inputs_that_start_anywhere(n, lines):
+    case = Case("cholesky_solve", 1, n, lines, "sides_column_major")
+    triangle, sides = case.inputs()
+    shifted = [torch.cat([each.new_zeros(1), each.flatten()])[1:].view(each.shape) for each in (triangle, sides.mT)]
+    assert torch.equal(emulate(case.plan(), shifted[0], shifted[1].mT), emulate(case.plan(), triangle, sides))
+
+
+@pytest.mark.parametrize("n", [6, 50])
+@pytest.mark.parametrize("poison", [-1.0, float("nan"), float("inf")])
+def test_spd_solve_says_where_a_matrix_failed(n, poison):
+    case = Case("spd_solve", 3, n, 2)
+    matrices, sides = case.inputs()
+    clean, _ = emulate(case.plan(), matrices, sides)
+    matrices[1, n - 3, n - 3] = poison
+    result, info = emulate(case.plan(), matrices, sides)
+    assert info.tolist() == [0, n - 2, 0] and torch.equal(result[::2], clean[::2])
+
+
+def test_a_batch_that_goes_in_parts(monkeypatch):
+    monkeypatch.setattr("fastchol.engines.cuda.solve.tiles.SPARE_BYTES", 400_000)
+    case = Case("solve_triangular", 3, 129, 17, "transposed")
+    assert len(case.plan().launches) == 4
+    run(case, "tiles")
+
+
+@pytest.mark.parametrize(("lines", "counter"), [(1, "tickets"), (17, "counters")])
+def test_a_wait_that_runs_out_ends_in_nan(lines, counter):
+    """The first ticket is gone before the launch, so the first unknowns never come."""
+
+    def steal(address):
+        ctypes.c_uint32.from_address(address).value += 1
+
+    case = Case("solve_triangular", 1, 140, lines)
+    plan = case.plan()
+    first, last = plan.launches[0], case.plan(debug=(("POLL_LIMIT", 50),)).launches[1]
+    launches = (first, HostCall(steal, {counter: last.arguments[counter]}), replace(last, blocks=1))
+    assert emulate(replace(plan, launches=launches), *case.inputs(), blank=0)[0, 128:].isnan().all()
