@@ -4264,7 +4264,7 @@ class MathdxKernel:
         try:
             return _dx_compile(self.name, self.layout, architecture, line_info)
         except ImportError as error:
-            raise BuildError(f"the MathDx engine needs `pip install 'fastchol[mathdx]'`: {error}") from error
+            raise BuildError(f"the MathDx engine needs the extra fastchol[mathdx]: {error}") from error
         except Exception as error:  # Numba, nvmath and cuda.core share no base class
             needs = "it needs an NVIDIA driver and the versions in fastchol[mathdx]"
             raise BuildError(f"cannot compile {self} for {architecture} ({needs}): {error}") from error
@@ -4408,7 +4408,7 @@ def _load_triton() -> Any:
     try:
         import triton
     except ImportError as error:
-        raise BuildError(f"the Triton engine needs triton: pip install 'fastchol[triton]' ({error})") from error
+        raise BuildError(f"the Triton engine needs triton, as in the extra fastchol[triton] ({error})") from error
     return triton
 
 

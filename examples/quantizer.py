@@ -12,9 +12,14 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDTH = 4096 if DEVICE == "cuda" else 512
 
 
-def inverse_factor(cholesky: Callable[..., Tensor], hessian: Tensor) -> Tensor:
-    """The upper triangular U with UᵀU = hessian⁻¹."""
-    return cholesky(torch.cholesky_inverse(cholesky(hessian)), upper=True)
+def with_torch(hessian: Tensor) -> Tensor:
+    """The upper triangular U with UᵀU = hessian⁻¹, as quantizers write it."""
+    return torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(hessian)), upper=True)
+
+
+def direct(hessian: Tensor) -> Tensor:
+    """One factorization and one triangular inverse."""
+    return fastchol.cholesky_of_inverse(hessian, upper=True)
 
 
 def main() -> None:
@@ -23,16 +28,23 @@ def main() -> None:
     activations[:, :: WIDTH // 4] *= 100  # a few outlier channels, as language models have
     hessian = activations.T @ activations
     hessian.diagonal().add_(0.01 * hessian.diagonal().mean())
-    exact = inverse_factor(torch.linalg.cholesky, hessian.double())
-    print(f"A {WIDTH}x{WIDTH} Hessian on {DEVICE}")
-    for name, cholesky in (("torch", torch.linalg.cholesky), ("fastchol", fastchol.cholesky)):
+    exact = with_torch(hessian.double())
+
+    def report(name: str, inverse_factor: Callable[[Tensor], Tensor]) -> None:
         times = []
         for _ in range(5):
             began = time.perf_counter()
-            U = inverse_factor(cholesky, hessian)  # `cholesky` waits for the GPU, to check for failure
+            U = inverse_factor(hessian)
+            U[0, 0].item()  # waits for the GPU
             times.append(time.perf_counter() - began)
         error = (U - exact).norm() / exact.norm()
-        print(f"{name:>8}: {1e3 * min(times):7.2f} ms, error against float64 {error:.1e}")
+        print(f"{name:>19}: {1e3 * min(times):7.2f} ms, error against float64 {error:.1e}")
+
+    print(f"A {WIDTH}x{WIDTH} Hessian on {DEVICE}")
+    report("torch", with_torch)
+    with fastchol.patch():
+        report("torch under patch()", with_torch)
+    report("cholesky_of_inverse", direct)
 
 
 if __name__ == "__main__":

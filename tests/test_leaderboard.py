@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fastchol.dispatch import choose_plan
@@ -40,8 +40,9 @@ def test_bad_input_is_told_what_was_expected(data, error, message):
     precision=st.sampled_from(["fast", "full"]),
     card=st.sampled_from([H100, B200]),
 )
+@example(batch=100_000, n=129, precision="fast", card=H100)
 def test_workspace_is_bounded_and_small_matrices_stay_in_full_precision(batch, n, precision, card):
     plan = choose_plan(Problem(batch, n, precision=precision), card)
     fast = plan.name.endswith("/fast")
-    assert plan.workspace_bytes <= (1 if fast else 2) * 4 * batch * n * n + (64 << 20)
+    assert plan.workspace_bytes <= (1 if fast else 1.7) * 4 * batch * n * n + (64 << 20)
     assert not fast or (precision == "fast" and n >= 512)

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import chart
-from layout import markdown, number
+from layout import job_gains, jobs_table, markdown, number
 from record import Record
 
 Shape = tuple[int, int]
@@ -75,6 +75,21 @@ def headline(record: Record) -> str:
 
 
 @figure
+def patched(record: Record) -> str:
+    gains = job_gains(record["jobs"]["jobs"])
+    return paragraph(
+        f"Under `patch()`, {len(gains)} unchanged programs, from a Gaussian process's training step to a quantizer's "
+        f"inverse factors, run **{min(gains):.1f}× to {max(gains):.1f}× as fast** on that card, "
+        f"{statistics.geometric_mean(gains):.1f}× as a geometric mean."
+    )
+
+
+@figure
+def jobs(record: Record) -> str:
+    return jobs_table(record["jobs"]["jobs"])
+
+
+@figure
 def machine(record: Record) -> str:
     versions = record["versions"]
     large = record["score"]["benchmarks"][-1]
@@ -138,7 +153,8 @@ def baseline(record: Record) -> str:
 
 @figure
 def api(record: Record) -> str:
-    columns = {name: times(record["api"]["ranked"], f"{name}_us") for name in ("full", "fast")}
+    keys = {"full": "full_us", "full, `upper=True`": "upper_us", "fast": "fast_us"}
+    columns = {name: times(record["api"]["ranked"], key) for name, key in keys.items()}
     return by_shape(columns, torch_times(record))
 
 

@@ -200,6 +200,7 @@ SECTIONS: dict[str, Section] = {
     "validate": Section("eval.py validate {submission} {shapes}", (*HARNESS, "checks/validate.py")),
     "sweeps": Section("tools/sweeps.py {submission}", TIMING),
     "api": Section("tools/time_api.py --no-torch", (*TIMING, *PACKAGE)),
+    "jobs": Section("tools/time_jobs.py", PACKAGE),
     "operations": Section("tools/time_operations.py", (*TIMING, *PACKAGE)),
     "operations_float64": Section("tools/time_operations.py --dtype float64", (*TIMING, *PACKAGE)),
     "engines": Section("-m fastchol engines {shapes} --precision fast --no-torch", PACKAGE),

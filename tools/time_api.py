@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ def ranked_row(batch: int, n: int, with_torch: bool) -> Row:
     """The leaderboard's timing, cut short and with no check between the rounds."""
     functions: dict[str, Factor] = {"torch_us": torch.linalg.cholesky_ex} if with_torch else {}
     functions |= {f"{name}_us": partial(fastchol.cholesky_ex, precision=name) for name in ("full", "fast")}
+    functions["upper_us"] = partial(fastchol.cholesky_ex, upper=True)
     inputs, row = dense_inputs(batch, n), {}
     for key, function in functions.items():
         if function(inputs[0]).info.any():
@@ -48,8 +50,19 @@ def wall_us(function: Factor, data: torch.Tensor, calls: int) -> float:
     return 1e6 * (time.perf_counter() - began) / calls
 
 
+def compared(
+    label: str, pair: Sequence[Factor], data: torch.Tensor, calls: int, around_ours: Callable[[], Any] = nullcontext
+) -> Row:
+    """Medians of rounds in which torch's function and ours take turns."""
+    theirs, ours = [], []
+    for _ in range(1000 // calls):
+        theirs.append(wall_us(pair[0], data, calls))
+        with around_ours():
+            ours.append(wall_us(pair[1], data, calls))
+    return {"call": label, "torch_us": round(statistics.median(theirs), 1), "us": round(statistics.median(ours), 1)}
+
+
 def small_call_rows() -> list[Row]:
-    """Medians of rounds in which the two libraries take turns."""
     data, rows = dense_inputs(1, 32)[0][0], []
     for label, name, argument, calls in [
         ("`cholesky_ex`, then waiting for it", "cholesky_ex", data, 1),
@@ -58,10 +71,12 @@ def small_call_rows() -> list[Row]:
         ("`cholesky_ex` with `requires_grad`, 50 in a row", "cholesky_ex", data.clone().requires_grad_(), 50),
     ]:
         pair = [getattr(library, name) for library in (torch.linalg, fastchol)]
-        rounds = [[wall_us(function, argument, calls) for function in pair] for _ in range(1000 // calls)]
-        torch_us, us = (round(statistics.median(column), 1) for column in zip(*rounds, strict=True))
-        rows.append({"call": label, "torch_us": torch_us, "us": us})
-    return rows
+        rows.append(compared(label, pair, argument, calls))
+    with torch.device("cuda"):
+        pair = [torch.linalg.cholesky_ex, fastchol.cholesky_ex]
+        rows.append(compared("`cholesky_ex` with a default device, 50 in a row", pair, data, 50))
+    pair = [torch.linalg.cholesky_ex] * 2
+    return [*rows, compared("torch's `cholesky_ex` under `patch()`, 50 in a row", pair, data, 50, fastchol.patch)]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -228,6 +228,19 @@ def test_takes_what_torch_takes(name, monkeypatch):
     torch.testing.assert_close(ours(A), theirs(A))
 
 
+@pytest.mark.parametrize(
+    "library", ["numpy", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "jax.numpy"))]
+)
+def test_other_libraries_arrays_through_dlpack(library, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the card
+    arrays, A = pytest.importorskip(library), definite(3, 40)
+    shared = torch.from_dlpack(arrays.asarray(A.numpy()))
+    if library != "numpy" and not shared.is_cuda:
+        pytest.skip(f"{library} has no GPU here")
+    factors = arrays.from_dlpack(fastchol.cholesky(shared))
+    assert_near(torch.tensor(factors.tolist()), torch.linalg.cholesky(A))
+
+
 def test_explain_says_why_torch_is_used():
     assert fastchol.explain(torch.eye(2)) == "torch: the tensor is on cpu"
 
@@ -251,5 +264,5 @@ def test_the_examples_are_as_accurate_as_torch(example, capsys):
         pytest.importorskip("sklearn")
     runpy.run_path(str(ROOT / "examples" / f"{example}.py"), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()[1:]
-    theirs, ours = (float(line.split("float64 ")[1].split(",")[0]) for line in lines)
-    assert ours <= 4 * theirs < 1e-3
+    theirs, *ours = (float(line.split("float64 ")[1].split(",")[0]) for line in lines)
+    assert max(ours) <= 4 * theirs < 1e-3

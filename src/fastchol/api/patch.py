@@ -163,6 +163,8 @@ _GRADIENTS = {
 
 def _overrides() -> Iterator[tuple[Any, str, Callable[[Any], Kernel]]]:
     """Each op, its dispatch key, and what makes our kernel from torch's."""
+    if BACKEND == "CUDA" and not torch.version.cuda:  # a build for the CPU or for AMD's cards
+        return
     with_out: list[tuple[Any, Kernel, str, tuple[str, ...]]] = [
         (_ATEN.linalg_cholesky_ex, _factor, "L", ("L", "info")),
         (_ATEN.linalg_solve_triangular, _solve_triangular, "out", ("out",)),

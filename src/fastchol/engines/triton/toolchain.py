@@ -46,7 +46,7 @@ def _load_triton() -> Any:
     try:
         import triton
     except ImportError as error:
-        raise BuildError(f"the Triton engine needs triton: pip install 'fastchol[triton]' ({error})") from error
+        raise BuildError(f"the Triton engine needs triton, as in the extra fastchol[triton] ({error})") from error
     return triton
 
 
