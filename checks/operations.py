@@ -143,7 +143,8 @@ def have_margin(A: Tensor) -> Tensor:
     weakened = A.clone()
     weakened.diagonal(0, 1, 2).mul_(1 - 2.0**-22 * math.sqrt(A.shape[-1]) * 2)
     first, second = (torch.linalg.cholesky_ex(each).L for each in (weakened, weakened.flip(1, 2)))
-    return (first.diagonal(0, 1, 2) > 0).all(1) & (second.diagonal(0, 1, 2) > 0).all(1)
+    both: Tensor = (first.diagonal(0, 1, 2) > 0).all(1) & (second.diagonal(0, 1, 2) > 0).all(1)
+    return both
 
 
 def general_errors(batch: int, n: int) -> Iterator[tuple[str, Errors]]:
@@ -175,7 +176,8 @@ def outcomes_of(shape: str, kinds: Sequence[str], errors: Errors) -> Iterator[Ou
 
 
 def check_shape(batch: int, n: int) -> list[Outcome]:
-    shape, makers, outcomes = f"{batch}x{n}", iter(definite_inputs(batch, n).items()), []
+    shape, makers = f"{batch}x{n}", iter(definite_inputs(batch, n).items())
+    outcomes: list[Outcome] = []
     while chunk := list(islice(makers, max(1, ENTRIES_AT_ONCE // (batch * n * n)))):
         A = torch.cat([make() for _, make in chunk])
         if kept := have_margin(A).nonzero()[:, 0].tolist():

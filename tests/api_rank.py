@@ -9,6 +9,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 from torch.distributed.tensor.debug import CommDebugMode
 
 import fastchol
+from api_functions import system
 from api_inputs import assert_near, definite
 from api_product import product
 
@@ -43,6 +44,27 @@ def check_a_broadcast_input(mesh):
     assert_near(sharded.grad.full_tensor(), B.grad)
 
 
+def check_the_other_functions(mesh):
+    A, B = system(5, 4)
+    calls = [
+        lambda A, B: fastchol.solve_triangular(A, B, upper=True),
+        lambda A, B: fastchol.cholesky_solve(B, A),
+        lambda A, B: fastchol.cholesky_inverse(A),
+        fastchol.spd_solve,
+        lambda A, B: fastchol.cholesky_of_inverse(A),
+        lambda A, B: fastchol.cholesky_jittered(A, relative=True).L,
+    ]
+    for call in calls:
+        whole, sharded = A.clone().requires_grad_(), distribute_tensor(A, mesh, [Shard(0)]).requires_grad_()
+        expected, sides = call(whole, B), distribute_tensor(B, mesh, [Shard(0)])
+        weights = distribute_tensor(expected.detach().contiguous(), mesh, [Shard(0)])
+        with CommDebugMode() as communication:
+            (result := call(sharded, sides)).backward(weights)
+        assert communication.get_total_counts() == 0 and result.placements == sharded.grad.placements == (Shard(0),)
+        assert_near(result.full_tensor(), expected)
+        assert_near(sharded.grad.full_tensor(), *torch.autograd.grad(expected, whole, expected))
+
+
 def main(store, rank):
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=int(rank))
     mesh = init_device_mesh("cpu", (2,))
@@ -59,6 +81,7 @@ def main(store, rank):
     assert gathered.placements == (Replicate(),)
     assert_near(gathered.to_local(), expected)
     check_a_broadcast_input(mesh)
+    check_the_other_functions(mesh)
     dist.destroy_process_group()
 
 

@@ -11,6 +11,7 @@ from torch.linalg import cholesky_ex as torch_cholesky_ex  # a program may put o
 from fastchol.api import engines
 from fastchol.api.arguments import check_out, check_square_matrices, check_type, public, write_out
 from fastchol.api.cholesky_backward import gradient_of_input, tangent_of_factor
+from fastchol.api.compositions import factorization_in
 from fastchol.api.internals import raise_on_failure
 from fastchol.api.operation import Operation, Tensors, is_distributed
 from fastchol.core import check_precision
@@ -39,7 +40,7 @@ def cholesky(A: Tensor, *, upper: bool = False, out: Tensor | None = None, preci
         A: matrices of shape `(*, n, n)`. Only the lower triangles are read, or the upper ones with `upper`.
         upper: return U with A = UᴴU, instead of L with A = LLᴴ.
         out: a tensor of A's dtype and device for the result.
-        precision: "full" is as accurate as torch. "fast" allows a relative residual of up to about 1e-3.
+        precision: "full" is as accurate as torch. "fast" lets large, well-conditioned matrices have about 3 digits.
 
     Raises:
         torch.linalg.LinAlgError: a matrix is not positive definite. The message names it.
@@ -90,7 +91,9 @@ def explain(A: Tensor, *, precision: str = "full") -> str:
         A = A.float()
     if reason := reason_for_torch(A, precision):
         return f"torch: {reason}"
-    return f"fastchol: {engines.plan_name(FACTORIZATION, A, precision) if A.numel() else 'nothing to factor'}"
+    if not A.numel():
+        return "fastchol: nothing to factor"
+    return f"fastchol: {engines.plan_name(factorization_in(precision), A, precision)}"
 
 
 def _check_arguments(A: Tensor, upper: bool, precision: str) -> None:
@@ -115,6 +118,15 @@ def reason_for_torch(A: Tensor, precision: str) -> str | None:
     return f"no installed engine serves torch.float64 at n = {A.shape[-1]}"
 
 
+def lower_by_rows(A: Tensor, upper: bool) -> Tensor:
+    """The triangles that are read, as the lower ones of a contiguous tensor. They are copied only if need be."""
+    lower = A.mT if upper else A
+    if lower.is_contiguous():
+        return lower
+    turned = lower.mT
+    return engines.run("transpose", (turned,), A.shape[:-2])[0] if turned.is_contiguous() else lower.contiguous()
+
+
 def on_engines(A: Tensor, upper: bool, precision: str, column_major: bool = False) -> tuple[Tensor, Tensor]:
     """The factors and `info`, for a plain tensor. U is column-major, and L is row-major unless `column_major`.
 
@@ -124,12 +136,7 @@ def on_engines(A: Tensor, upper: bool, precision: str, column_major: bool = Fals
     batch_shape = A.shape[:-2]
     if not A.numel():
         return A.new_empty(A.shape).mT if upper else A.new_empty(A.shape), A.new_zeros(batch_shape, dtype=torch.int32)
-    lower = A.mT if upper else A
-    if not lower.is_contiguous():
-        turned = lower.mT
-        lower = engines.run("transpose", (turned,), batch_shape)[0] if turned.is_contiguous() else lower.contiguous()
-    factors = engines.run(FACTORIZATION, (lower,), batch_shape, precision)
-    del lower  # so that the copy below can take its memory
+    factors = engines.run(factorization_in(precision), (lower_by_rows(A, upper),), batch_shape, precision)
     if column_major and not upper:
         factor, info = engines.run("transpose", factors, batch_shape, flags=_OF_FACTOR)
         return factor, info

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastchol.api import engines, substitution
+from fastchol.api import cholesky, engines, substitution
 from fastchol.api.arguments import check_square_matrices, check_type, public
 from fastchol.api.cholesky import UNCHECKED
 from fastchol.api.cholesky_backward import gradient_of_input, tangent_of_factor
+from fastchol.api.compositions import JITTERED
 from fastchol.api.operation import Operation, Tensors
 from fastchol.engines.cuda.jitter.flags import JitterFlags
 
@@ -45,6 +46,11 @@ def cholesky_jittered(
     CHOLESKY_JITTERED.check(A, jitter, tries, relative, upper)
     factor, info, added = CHOLESKY_JITTERED(A, float(jitter), tries, relative, upper)
     return JitteredFactor(factor, info, added.detach() if added.requires_grad else added)
+
+
+def is_one_plan(A: Tensor) -> bool:
+    """Whether our kernels make the retries, as well as the first attempt."""
+    return not (cholesky.reason_for_torch(A, "full") or substitution.reason_for_torch(JITTERED, A))
 
 
 def _in_whole_attempts(A: Tensor, flags: JitterFlags, upper: bool) -> Tensors:
@@ -98,10 +104,10 @@ class JitteredFactorization(Operation):
 
     def compute(self, A: Tensor, jitter: float, tries: int, relative: bool, upper: bool) -> Tensors:
         flags = JitterFlags(jitter, tries, relative)
-        if substitution.reason_for_torch("cholesky_jittered", A):
+        if not is_one_plan(A):
             return _in_whole_attempts(A, flags, upper)
-        lower = (A.mT if upper else A).contiguous()
-        factor, info, added = engines.run("cholesky_jittered", (lower,), A.shape[:-2], flags=flags)
+        lower = cholesky.lower_by_rows(A, upper)
+        factor, info, added = engines.run(JITTERED, (lower,), A.shape[:-2], flags=flags)
         return factor.mT if upper else factor, info, added
 
     def empty(self, A: Tensor, *options: Any) -> Tensors:

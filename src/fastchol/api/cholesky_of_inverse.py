@@ -34,6 +34,11 @@ def cholesky_of_inverse(A: Tensor, *, upper: bool = False) -> Tensor:
     return CHOLESKY_OF_INVERSE(A, upper)[0]
 
 
+def _reversed(A: Tensor, upper: bool) -> Tensor:
+    """JAJ, in the layout that the factorization takes as it is, so that only one copy is alive while it runs."""
+    return engines.packed(A.flip(-2, -1), A.shape[:-2], column_major=not upper)
+
+
 def _reversed_inverse(factor: Tensor, upper: bool) -> Tensor:
     """J·T⁻¹·J, row-major, for the triangle T that reversing made of the caller's: lower if `upper`."""
     if substitution.reason_for_torch("triangular_inverse", factor):
@@ -54,7 +59,7 @@ class InverseFactorization(Operation):
         check_square_matrices(A, "cholesky_of_inverse")
 
     def compute(self, A: Tensor, upper: bool) -> Tensors:
-        factor, info = UNCHECKED.compute(A.flip(-2, -1), not upper, "full")
+        factor, info = UNCHECKED.compute(_reversed(A, upper), not upper, "full")
         result = _reversed_inverse(factor, upper)
         if not can_wait_for(info):
             return (spoiled(result, info),)

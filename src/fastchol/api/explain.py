@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fastchol.api import cholesky, engines, substitution
 from fastchol.api.arguments import check_square_matrices, check_type, public
+from fastchol.api.cholesky_jittered import is_one_plan
 from fastchol.api.operation import is_distributed
 from fastchol.api.spd_solve import is_one_launch
 
@@ -37,7 +38,7 @@ def explain(A: Tensor, B: Tensor | None = None, *, function: str = "cholesky", p
     check_square_matrices(A, function)
     if function == "cholesky_of_inverse":
         return f"{cholesky.explain(A)}, then {_route('triangular_inverse', A)}"
-    if function == "cholesky_jittered" and substitution.reason_for_torch(function, A):
+    if function == "cholesky_jittered" and not is_one_plan(A):
         return f"{cholesky.explain(A)}, for each attempt"
     if function not in _WITH_SIDES:
         return _route(function, A)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fastchol.api import engines
 from fastchol.api.arguments import check_out, check_type, write_out
-from fastchol.dispatch import OPERATIONS
 from fastchol.engines.cuda.solve.flags import SolveFlags
 
 
@@ -99,7 +98,7 @@ def reason_for_torch(operation: str, T: Tensor, B: Tensor | None = None) -> str 
     if not T.numel() or (B is not None and not B.numel()):
         return "there is nothing to compute"
     count = 0 if B is None else B.shape[-1]
-    if operation in OPERATIONS and engines.is_served(operation, T, "full", right_hand_sides=count):
+    if engines.is_served(operation, T, "full", right_hand_sides=count):
         return None
     return f"no engine serves {operation} in {T.dtype} on this card"
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 
+from fastchol.api.compositions import ESTIMATED, factorization_in
 from fastchol.core import describe_problem
 from fastchol.dispatch import OPERATIONS, find_route, is_installed
 from fastchol.engines.base import Problem
@@ -28,9 +29,9 @@ _BAR = 30
 def problems_of(batch: int, n: int, dtype: str, precision: str) -> Iterator[Problem]:
     """What the API's functions may ask of dispatch for such matrices."""
     base = describe_problem(batch, n, getattr(torch, dtype), "full", True)
-    yield replace(base, precision=precision)
+    yield replace(base, precision=precision, operation=factorization_in(precision))
     yield replace(base, operation="transpose", flags=TransposeFlags(factor=True))
-    for operation, count in itertools.product(OPERATIONS.keys() - {FACTORIZATION}, (1, 2, 4, n)):
+    for operation, count in itertools.product(OPERATIONS.keys() - {FACTORIZATION, ESTIMATED}, (1, 2, 4, n)):
         yield replace(base, operation=operation, right_hand_sides=count)
 
 

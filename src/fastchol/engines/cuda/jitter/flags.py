@@ -1,5 +1,7 @@
 """What a caller may ask of the retries."""
 
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 
@@ -12,4 +14,4 @@ class JitterFlags(NamedTuple):
 
     def sizes(self) -> list[float]:
         """What each retry adds to the diagonal, before any multiplication by its mean."""
-        return [self.jitter * 10.0**retry for retry in range(self.tries)]
+        return list(accumulate([self.jitter, *[10.0] * self.tries], mul))[:-1]
