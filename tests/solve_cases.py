@@ -22,7 +22,7 @@ FLAGS_READ = {
     "cholesky_inverse": ("upper", "result_column_major"),
     "cholesky_backward": ("upper", "sides_column_major", "result_column_major"),
 }
-KINDS = ("dense", "rbf", "rows", "columns", "lu", "qr")
+KINDS = ("dense", "easy", "rbf", "rows", "columns", "lu", "qr")
 
 
 def every_flags(operation):
@@ -75,7 +75,8 @@ class Case:
             lower = torch.linalg.qr(normal(n, n), mode="r").R.mT
         else:
             matrices = rbf(self.batch, n, device) if self.kind == "rbf" else dense(self.batch, n, seed, device)
-            lower = torch.linalg.cholesky(matrices.double() + 1e-5 * torch.eye(n, device=device))
+            shift = 1 if self.kind == "easy" else 1e-5
+            lower = torch.linalg.cholesky(matrices.double() + shift * torch.eye(n, device=device))
         lower = lower * (graded(n, 14)[:, None] if self.kind == "rows" else 1)
         lower = lower * (graded(n, 14) if self.kind == "columns" else 1)
         unread = torch.full((n, n), torch.nan, device=device)

@@ -56,3 +56,33 @@ DEVICE void substitute(Real (&x)[COUNT], const Square& square, Real reciprocal) 
 #pragma unroll
   for (int l = 0; l < COUNT; ++l) x[l] *= reciprocal;
 }
+
+// Replaces a whole square on the diagonal by minus its inverse, for `update`, which has a third of `substitute`'s
+// chain. An inverse can amplify rounding errors, so it is taken only if, with every row divided by its diagonal entry,
+// neither the square nor its inverse is far from the identity. Returns whether it was.
+DEVICE bool invert_if_harmless(Square& square, Real reciprocal) {
+  const int lane = lane_index();
+  Real squares = 0;
+  each<31>([&](int k) {
+    const Real entry = k < lane ? square.at<false>(lane, k) * reciprocal : 0;
+    squares += entry * entry;
+  });
+  if (__any_sync(ALL_LANES, !(squares <= 1))) return false;
+
+  Real column[32];  // this lane's of the inverse
+  squares = 0;
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    Real sum = 0;
+#pragma unroll
+    for (int k = 0; k < i; ++k) sum -= square.at<false>(i, k) * column[k];
+    sum *= __shfl_sync(ALL_LANES, reciprocal, i);
+    squares += sum * sum;
+    column[i] = i == lane ? 1 : sum;
+  }
+  if (__any_sync(ALL_LANES, !(squares <= 1))) return false;
+  __syncwarp();
+  each<32>([&](int i) { square.cell[i * Square::PITCH + lane] = -column[i] * reciprocal; });
+  __syncwarp();
+  return true;
+}

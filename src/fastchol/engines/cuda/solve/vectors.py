@@ -36,8 +36,12 @@ def vectors_plan(problem: Problem, card: Card) -> Plan:
         "unit": int(is_unit(problem)),
         "sweeps": len(sweeps),
     }
-    kernel = cuda_kernel("solve_vectors", "solve/vectors.cu", LINES=lines, CHAINED=chained, DOUBLE=size == 8)
-    shared = 16 + size * (lines * _WARPS * 32 + warps * min(squares, 2 if size == 8 else 3) * 32 * 33)
+    square_bytes, fixed_bytes = 32 * 33 * size, 16 + size * lines * _WARPS * 32
+    stages = 3 if size == 4 or not chained else min(2, (card.shared_bytes - fixed_bytes) // (_WARPS * square_bytes) - 1)
+    shared = fixed_bytes + square_bytes * (_WARPS * (1 + stages) if chained else warps * (warps + 1) // 2)
+    kernel = cuda_kernel(
+        "solve_vectors", "solve/vectors.cu", LINES=lines, CHAINED=chained, STAGES=stages, DOUBLE=size == 8
+    )
     if not chained:
         return plan_of(problem, "vectors", [Launch(kernel, chains, 32 * warps, shared, arguments)])
     count = 1 + -(-chains * len(sweeps) * lines * n * size // 16)
