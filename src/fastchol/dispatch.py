@@ -103,14 +103,16 @@ def _engines_for(problem: Problem, routing: Routing) -> Mapping[str, Engine]:
 
 
 def _rules_for(problem: Problem, card: Card, routing: Routing) -> Iterator[Rule]:
-    facts = (table_architecture(problem, card), problem.dtype, problem.precision, problem.batch, problem.n)
+    own = table_architecture(problem, card)
 
-    def applies(rule: Rule) -> bool:
+    def applies(rule: Rule, architecture: str) -> bool:
+        facts = (architecture, problem.dtype, problem.precision, problem.batch, problem.n)
         return rule.operation == problem.operation and rule.covers(*facts)
 
-    yield from filter(applies, routing.rules)
+    yield from (rule for rule in routing.rules if applies(rule, own))
+    shipped = "sm_100" if card.is_like_b200 else own
     # A shipped rule only gains speed, so it must not make an optional package necessary.
-    yield from (rule for rule in shipped_rules() if applies(rule) and is_installed(rule.engine))
+    yield from (rule for rule in shipped_rules() if applies(rule, shipped) and is_installed(rule.engine))
     yield from map(Rule, OPERATIONS[problem.operation])
 
 

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -114,6 +114,23 @@ def _load_nvrtc() -> tuple[Any, tuple[int, int]]:
     return nvrtc, (major, minor)
 
 
+def nearest_target(architecture: str, known: Collection[int]) -> str:
+    """The architecture itself if the compiler knows its number, such as 103, or else the newest whose cubins run on it.
+
+    A cubin runs on the later cards of its major version, unless it has card-specific instructions.
+    """
+    number = int(architecture.removeprefix("sm_").removesuffix("a"))
+    if number in known:
+        return architecture
+    if earlier := [each for each in known if each // 10 == number // 10 and each < number]:
+        return f"sm_{max(earlier)}"
+    listed = ", ".join(f"{each // 10}.{each % 10}" for each in sorted(known) if each >= 80)
+    raise BuildError(
+        f"this NVRTC cannot compile for compute capability {number // 10}.{number % 10}. With it, fastchol works on "
+        f"{listed}; a newer card needs a newer NVRTC (nvidia-cuda-nvrtc) and the torch that goes with it"
+    )
+
+
 @dataclass(frozen=True)
 class CudaKernel:
     """One specialisation of a CUDA source file."""
@@ -138,7 +155,8 @@ class CudaKernel:
         names = [name.encode() for name in self.sources if name != self.file]
         texts = [text.encode() for name, text in self.sources.items() if name != self.file]
         defines = (f"-D{name}={value}" for name, value in self.defines)
-        options = [o.encode() for o in (f"--gpu-architecture={architecture}", "--std=c++17", *defines, *extra_options)]
+        target = nearest_target(architecture, nvrtc.nvrtcGetSupportedArchs()[1])
+        options = [o.encode() for o in (f"--gpu-architecture={target}", "--std=c++17", *defines, *extra_options)]
         source = self.sources[self.file].encode()
         status, program = nvrtc.nvrtcCreateProgram(source, self.file.encode(), len(names), texts, names)
         if status:

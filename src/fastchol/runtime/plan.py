@@ -19,7 +19,12 @@ class Card:
     def architecture(self) -> str:
         """The compiler's name for it, with the card-specific instructions where it has any that we use."""
         major, minor = self.capability
-        return f"sm_{major}{minor}" + ("a" if self.capability in ((9, 0), (10, 0)) else "")
+        return f"sm_{major}{minor}" + ("a" if self.capability in ((9, 0), (10, 0), (10, 3)) else "")
+
+    @property
+    def is_like_b200(self) -> bool:
+        """Whether it is a B200 or a B300, which has the same multiprocessors as far as our kernels can tell."""
+        return self.capability in ((10, 0), (10, 3))
 
 
 class Kernel(Protocol):

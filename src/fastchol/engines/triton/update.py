@@ -124,12 +124,12 @@ class UpdateTiling:
 
 def has_wide_products(card: Card) -> bool:
     """Whether `tl.dot` becomes wgmma or tcgen05. These cards also have the shared memory for large tiles."""
-    return card.capability[0] in (9, 10)
+    return card.capability[0] in (9, 10, 11)
 
 
 def wide_tiling(card: Card, parts: int) -> UpdateTiling:
     """The largest tiles, for a card that `has_wide_products`."""
-    blackwell = card.capability[0] == 10
+    blackwell = card.capability[0] in (10, 11)
     if parts == 2:
         return UpdateTiling(128, 128, 8, 5 if blackwell else 6, staged_tile=blackwell)
     # Blackwell's tensor cores empty a stage in half the time.

@@ -12,7 +12,7 @@ from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Launch, 
 # Fast precision's residual can reach 2^-11 and somewhat more, and the leaderboard's tolerance grows with n.
 FAST_FROM = 512
 EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
-TALL_ARCHITECTURES = ("sm_90a", "sm_100a")  # elsewhere a worker cannot take the helpers' registers
+TALL_ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")  # elsewhere a worker cannot take the helpers' registers
 TILE = 128
 STAMP_WORDS = 14
 _SLAB_BYTES = 4096

@@ -28,10 +28,10 @@ DEVICE void pause_at_random() {
   if (noise % 8 == 0) __nanosleep(noise / 16);
 }
 
-// Sets the registers of each thread in a warpgroup. Elsewhere than on sm_90a and sm_100a, they stay as launched.
+// Sets the registers of each thread in a warpgroup. Except on sm_90a, sm_100a and sm_103a, they stay as launched.
 template <int COUNT, bool MORE>
 DEVICE void set_registers() {
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(__CUDA_ARCH_FEAT_SM100_ALL)
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM103_ALL)
   if constexpr (MORE)
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
   else
