@@ -24,7 +24,7 @@ import threading
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from itertools import accumulate, pairwise
@@ -176,7 +176,12 @@ class Card:
     def architecture(self) -> str:
         """The compiler's name for it, with the card-specific instructions where it has any that we use."""
         major, minor = self.capability
-        return f"sm_{major}{minor}" + ("a" if self.capability in ((9, 0), (10, 0)) else "")
+        return f"sm_{major}{minor}" + ("a" if self.capability in ((9, 0), (10, 0), (10, 3)) else "")
+
+    @property
+    def is_like_b200(self) -> bool:
+        """Whether it is a B200 or a B300, which has the same multiprocessors as far as our kernels can tell."""
+        return self.capability in ((10, 0), (10, 3))
 
 
 class Kernel(Protocol):
@@ -450,6 +455,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
 // operands, and the herald warp tells other blocks of their progress. variant.cuh lists the compile-time parameters.
 #include "cholesky/finish.cuh"
 #include "cholesky/herald.cuh"
+#include "cholesky/issuer.cuh"
 #include "cholesky/loader.cuh"
 
 DEVICE void add_to_diagonal(Entries (&fragments)[TILE_STEPS], const Turn& turn, int warp) {
@@ -537,16 +543,17 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow
   if (members == 0) return;
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
-  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, WORKERS + BUSY_HELPERS - 1);
+  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, WORKERS + BUSY_HELPERS - 1 + Variant::issued);
   shared.ring.init(warp);
   fence_async_shared();
   __syncthreads();
   const Turn turn(args, shared);
   take_role<Variant::tall && Product::OPERANDS_IN_REGISTERS ? 48 : 40>(
-      warp, [&](int worker) { run_worker(turn, worker); },
+      warp, [&](int worker) { run_worker(turn, Variant::issued ? reachable_strip(worker) : worker); },
       [&](int helper) {
         if (helper == LOADER) run_loader(turn, members);
         if (helper == HERALD) run_herald(turn, members);
+        if (Variant::issued && helper == ISSUER) run_issuer(turn);
       });
 }
 """,
@@ -832,6 +839,24 @@ DEVICE void run_herald(Turn turn, u32 members) {
   depart(args, members);
 }
 """,
+    "cholesky/issuer.cuh": r"""// With products in tensor memory, the issuer warp starts each task's as soon as the loader brings their operands.
+#pragma once
+#include "cholesky/turn.cuh"
+
+// A template, so that only the variants which have an issuer compile it.
+template <class Product = ::Product, class RingCursor = ::RingCursor>
+DEVICE void run_issuer(Turn turn) {
+  if constexpr (Variant::issued) {
+    const Task& task = turn.task;
+    RingCursor cursor{turn.shared.ring};
+    for (; turn.receive(); turn.vacate()) {
+      const int steps = ring_steps_end(turn.args, task) - TILE_STEPS * int(turn.args.first);
+      Product::issue(cursor, steps, task.diagonal(), 1 + task.tall());
+    }
+    cursor.close();
+  }
+}
+""",
     "cholesky/loader.cuh": r"""// The loader warp draws tasks, waits until other blocks have published their operands, and copies those into the ring.
 #pragma once
 #include "cholesky/guard.cuh"
@@ -878,7 +903,7 @@ DEVICE void load_updates(const Turn& turn, RingCursor& cursor, Watch& watch) {
   watch.follow(&turn.state(lane == 0 ? task.row : lane == 1 ? task.last_row() : task.column).steps);
 #pragma unroll 1
   for (int step = TILE_STEPS * turn.args.first; step < end; step += DEPTH)
-    cursor.fill(watch, step + DEPTH, [&](Stage& stage, PhaseBarrier& filled) {
+    cursor.fill_slabs(watch, step + DEPTH, [&](Stage& stage, PhaseBarrier& filled) {
       constexpr u32 BYTES = sizeof(stage.slabs.right);
       bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
       if (task.diagonal()) return BYTES;
@@ -896,7 +921,7 @@ DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& wat
   watch.follow(&turn.state(column).steps);
 #pragma unroll 1
   for (int p = 0; p < TILE_STEPS; ++p)
-    cursor.fill(watch, TILE_STEPS * column + p + 1, [&](Stage& stage, PhaseBarrier& filled) {
+    cursor.fill(watch, TILE_STEPS * column + p + 1, [&](RingCursor::Stage& stage, PhaseBarrier& filled) {
       const u32 bytes = slots_in_step(p) * sizeof(Slot);
       bulk_copy(stage.slots, row.diagonal_step(p), bytes, filled);
       return bytes;
@@ -1218,6 +1243,13 @@ union Stage {
   Slot slots[MOST_SLOTS];
 };
 
+// Where products are issued, that ring carries only their slabs, and this one the steps of diagonal tiles.
+struct SolveStage {
+  Slot slots[MOST_SLOTS];
+};
+using StageRing = Ring<Stage, Variant::stages>;
+using Rings = Either<Variant::issued, IssuedRings<StageRing, Ring<SolveStage, 6>, TALLEST>, StageRing>;
+
 DEVICE constexpr int triangle(int rows) { return rows * (rows + 1) / 2; }
 
 union ExpressScratch {
@@ -1227,7 +1259,7 @@ union ExpressScratch {
 };
 
 struct Shared {
-  Ring<Stage, Variant::stages> ring;
+  Rings ring;
   DiagonalScratch<Numerics, WORKERS> diagonal;
   TileStrip::Sorter sorters[WORKERS];
   Mailbox<Task, Briefing> mailboxes[2];
@@ -1254,11 +1286,13 @@ struct Turn : Turns<Task, Briefing> {
     "cholesky/variant.cuh": r"""// The variant of dataflow.cu that is being compiled. Its plan sets these macros, and no other file reads them.
 #pragma once
 #include "numerics/halves.cuh"
+#include "product/tensor_memory.cuh"
 #include "product/warp.cuh"
 #include "product/warpgroup.cuh"
 
 using Numerics = Either<FAST, FastNumerics, FullNumerics<FOUR_PRODUCTS>>;
-using Product = Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>;
+using Product = Either<TENSOR_MEMORY, TensorMemoryProduct<Numerics>,
+                       Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>>;
 
 struct Variant {
   static constexpr bool redo = REDO;        // only the matrices on the redo list
@@ -1270,6 +1304,7 @@ struct Variant {
   static constexpr bool stamps = STAMPS;    // record a timeline (timeline.cuh)
   static constexpr int stages = STAGES;     // the ring's length
   static constexpr int shared_bytes = SHARED_BYTES;
+  static constexpr bool issued = TENSOR_MEMORY;  // a helper warp starts the products (issuer.cuh)
 };
 
 using Real = Numerics::Real;
@@ -1471,6 +1506,12 @@ struct Cursor {
       warp_arrive(filled);
     }
     ++count;
+  }
+
+  // The same for a product's slabs, which product/tensor_memory.cuh keeps in a ring apart.
+  template <class Copy>
+  DEVICE void fill_slabs(Watch& watch, u32 steps, Copy copy) {
+    fill(watch, steps, copy);
   }
 
   // For the workers.
@@ -1720,6 +1761,218 @@ struct Slabs {
   Slab<PARTS> right[DEPTH], left[TALLEST][DEPTH];
 };
 """,
+    "product/sums.cuh": r"""// Sums in Blackwell's tensor memory. One helper warp, the issuer, starts every product of its block, and the tensor
+// cores add them up in a buffer there. The workers drain one buffer into registers while the next ones fill.
+#pragma once
+#include "flow/roles.cuh"
+#include "ptx/tensor_memory.cuh"
+#include "tile/fragment.cuh"
+
+constexpr int ISSUER = HELPERS - 1;  // among the helpers
+constexpr int TENSOR_MEMORY_COLUMNS = 512;
+
+// Row i of a tile is summed in lane i, and a warp reaches only two strips' lanes. This is the strip that it must hold.
+DEVICE int reachable_strip(int warp) { return warp % 4 * 2 + warp / 4; }
+
+enum OperandType { FP16, BFLOAT16 };
+
+// A product of 128x16 by 128x16 transposed, summed in float32.
+DEVICE constexpr u32 instruction_descriptor(OperandType type) {
+  return 1 << 4 | type << 7 | type << 10 | TILE / 8 << 17 | TILE / 16 << 24;
+}
+
+// The operand at a place in shared memory, counted in 16 bytes: unswizzled 8x8 core matrices, 128 bytes apart along the
+// depth and `pitch` bytes along the rows. Bit 46 is the version of the format.
+DEVICE u64 shared_descriptor(u32 place, u32 pitch) {
+  return u64(place + (128 / 16 << 16)) | u64(pitch / 16) << 32 | 1ull << 46;
+}
+
+DEVICE u32 place_of(const void* operand) { return (shared_address(operand) & 0x3ffff) / 16; }
+
+// COUNT buffers of WIDTH columns each, from the first column on.
+template <int COUNT, int COLUMNS>
+struct SumBuffers {
+  static constexpr int LENGTH = COUNT, WIDTH = COLUMNS;
+  static_assert(LENGTH * WIDTH <= TENSOR_MEMORY_COLUMNS);
+
+  PhaseBarrier summed[LENGTH], drained[LENGTH];
+  u32 address;
+
+  // Every warp of the block sets up a share. A barrier of the block must follow.
+  DEVICE void init(int warp) {
+    if (lane_index() == 0 && warp < LENGTH) summed[warp].init(1), drained[warp].init(WORKERS);
+    __syncwarp();
+    if (warp == WORKERS + ISSUER) allocate_tensor_memory(&address, TENSOR_MEMORY_COLUMNS);
+    fence_tensor_memory_before_barrier();
+  }
+};
+
+// A warp's place among the buffers. Every warp that uses them counts for itself.
+template <class Buffers>
+struct SumCursor {
+  Buffers& buffers;
+  u32 count = 0;
+
+  // For the issuer: the address of the next buffer, once the workers have drained it.
+  DEVICE u32 claim() {
+    buffers.drained[index()].wait(lap() ^ 1);
+    fence_tensor_memory_after_barrier();
+    return address();
+  }
+
+  // The workers get it when the products started so far are done.
+  DEVICE void hand_over() {
+    if (elected()) arrive_after_products(buffers.summed[index()]);
+    ++count;
+    dawdle();
+  }
+
+  // The issuer's last act.
+  DEVICE void close() {
+    for (int i = 0; i < Buffers::LENGTH; ++i, ++count) claim();
+    __syncwarp();
+    free_tensor_memory(buffers.address, TENSOR_MEMORY_COLUMNS);
+  }
+
+  // For the workers: calls `use(h, q, fragment)` for the sums of their strip in each of the next buffer's HEIGHT tiles.
+  template <int HEIGHT, class Use>
+  DEVICE void drain(int strip, Use use) {
+    // Beside the strips of two tiles, the registers hold only a few fragments more.
+    constexpr int AT_ONCE = HEIGHT == 1 ? TILE_STEPS : 2, LOADS = HEIGHT * TILE_STEPS / AT_ONCE;
+    buffers.summed[index()].wait(lap());
+    fence_tensor_memory_after_barrier();
+    const u32 corner = address() + (16 * strip << 16);
+    __syncwarp();
+    each<LOADS>([&](int load) {
+      const int first = AT_ONCE * load;
+      Fragment<float> sums[AT_ONCE];
+      each<AT_ONCE / 2>([&](int i) { load_tensor_memory(sums[2 * i].v, corner + 16 * (first + 2 * i)); });
+      wait_for_tensor_memory_loads();
+      each<8 * AT_ONCE>([&](int i) { pin(sums[i / 8].v[i % 8]); });
+      if (load == LOADS - 1) {
+        fence_tensor_memory_before_barrier();
+        warp_arrive(buffers.drained[index()]);
+      }
+      each<AT_ONCE>([&](int i) { use((first + i) / TILE_STEPS, (first + i) % TILE_STEPS, sums[i]); });
+    });
+    ++count;
+  }
+
+ private:
+  DEVICE u32 index() const { return count % Buffers::LENGTH; }
+  DEVICE u32 lap() const { return count / Buffers::LENGTH % 2; }
+  DEVICE u32 address() const { return buffers.address + index() * Buffers::WIDTH; }
+};
+""",
+    "product/tensor_memory.cuh": r"""// The tile product by Blackwell's tcgen05, for fp16 parts. The issuer multiplies straight from shared memory into
+// tensor memory (sums.cuh), and the workers only subtract the sums.
+//
+// The slabs have a ring of their own, which the issuer alone empties. So the next task's products run while the workers
+// still solve this one with what the other ring brings them, and while they load their next tile.
+#pragma once
+#include "numerics/split.cuh"
+#include "product/slabs.cuh"
+#include "product/sums.cuh"
+
+// Stands in for a block's one ring. SlabRing's stages have their operands as `slabs`.
+template <class SlabRing, class WorkerRing, int TALLEST>
+struct IssuedRings {
+  alignas(128) SlabRing for_issuer;
+  alignas(128) WorkerRing for_workers;
+  SumBuffers<TENSOR_MEMORY_COLUMNS / (TALLEST * TILE), TALLEST * TILE> sums;
+
+  DEVICE void init(int warp) {
+    static_assert(SlabRing::LENGTH <= WORKERS + HELPERS);
+    if (lane_index() == 0 && warp < SlabRing::LENGTH) for_issuer.filled[warp].init(1), for_issuer.emptied[warp].init(1);
+    for_workers.init(warp), sums.init(warp);
+  }
+};
+
+// By itself it is the cursor of the workers' ring.
+template <class SlabRing, class WorkerRing, int TALLEST>
+struct Cursor<IssuedRings<SlabRing, WorkerRing, TALLEST>> : Cursor<WorkerRing> {
+  using Rings = IssuedRings<SlabRing, WorkerRing, TALLEST>;
+
+  Cursor<SlabRing> slabs;
+  SumCursor<decltype(Rings::sums)> sums;
+
+  DEVICE Cursor(Rings& rings) : Cursor<WorkerRing>{rings.for_workers}, slabs{rings.for_issuer}, sums{rings.sums} {}
+
+  template <class Copy>
+  DEVICE void fill_slabs(Watch& watch, u32 steps, Copy copy) {
+    slabs.fill(watch, steps, copy);
+  }
+
+  // The issuer's elected lane hands back the stage taken last, as soon as the tensor cores have read it.
+  DEVICE void release_slabs() { arrive_after_products(slabs.ring.emptied[(slabs.count - 1) % SlabRing::LENGTH]); }
+
+  // The issuer's last act. No arrival may be left under way when the block ends.
+  DEVICE void close() {
+    for (u32 i = slabs.count; i < slabs.count + SlabRing::LENGTH; ++i)
+      slabs.ring.emptied[i % SlabRing::LENGTH].wait(i / SlabRing::LENGTH % 2 ^ 1);
+    sums.close();
+  }
+};
+
+template <class Numerics>
+struct TensorMemoryProduct {
+  static constexpr bool OPERANDS_IN_REGISTERS = false;
+
+  // `strip` must be the warp's `reachable_strip`.
+  template <int HEIGHT, class Cursor>
+  static DEVICE void subtract(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool, int strip) {
+#pragma unroll 1
+    for (int step = 0; step < steps; step += steps_in_a_sum(steps))
+      cursor.sums.template drain<HEIGHT>(
+          strip, [&](int h, int q, const Floats& sums) { strips[h][q] = strips[h][q] + sums * -1.f; });
+  }
+
+  // The issuer's side of `subtract`.
+  template <class Cursor>
+  static DEVICE void issue(Cursor& cursor, int steps, bool symmetric, int height) {
+#pragma unroll 1
+    for (int step = 0; step < steps;) {
+      const u32 sums = cursor.sums.claim();
+#pragma unroll 1
+      for (const int first = step; step < first + steps_in_a_sum(steps); step += DEPTH) {
+        const u32 right = place_of(&cursor.slabs.take().slabs), left = symmetric ? right : right + TILE_ROW;
+        fence_tensor_memory_after_barrier();
+        if (elected()) {
+          multiply(sums, left, right, step > first);
+          if (height > 1) multiply(sums + TILE, left + TILE_ROW, right, step > first);
+          cursor.release_slabs();
+        }
+      }
+      cursor.sums.hand_over();
+    }
+  }
+
+ private:
+  static constexpr int PARTS = Slabs<Numerics, 1>::PARTS, DEPTH = Slabs<Numerics, 1>::DEPTH;
+
+  // Places in a stage are counted in 16 bytes: one part of a slab, and all that the stage has of one row of tiles.
+  static constexpr u32 PART = sizeof(Slab<1>) / 16, TILE_ROW = DEPTH * PARTS * PART;
+
+  // With two parts each step is summed apart, as in `product`, since a longer sum would let the truncation build up.
+  static DEVICE int steps_in_a_sum(int steps) { return PARTS == 1 ? steps : 1; }
+
+  // All that a stage has for one tile.
+  static DEVICE void multiply(u32 sums, u32 left, u32 right, bool add) {
+    const auto term = [&](int mine, int theirs) {
+      constexpr u32 PITCH = sizeof(Slab<1>) / (TILE / 8);
+      tensor_memory_mma(sums, shared_descriptor(left + mine * PART, PITCH),
+                        shared_descriptor(right + theirs * PART, PITCH), instruction_descriptor(FP16), add);
+      add = true;
+    };
+    if constexpr (PARTS == 1) {
+      each<DEPTH>([&](int k) { term(k, k); });
+    } else {
+      if (Numerics::FOURTH) term(LOW, LOW);
+      term(LOW, HIGH), term(HIGH, LOW), term(HIGH, HIGH);
+    }
+  }
+};
+""",
     "product/warp.cuh": r"""// The tile product by mma.sync, which every card has: each worker loads its own left operand and all the right ones.
 #pragma once
 #include "product/slabs.cuh"
@@ -1950,10 +2203,10 @@ DEVICE void pause_at_random() {
   if (noise % 8 == 0) __nanosleep(noise / 16);
 }
 
-// Sets the registers of each thread in a warpgroup. Elsewhere than on sm_90a and sm_100a, they stay as launched.
+// Sets the registers of each thread in a warpgroup. Except on sm_90a, sm_100a and sm_103a, they stay as launched.
 template <int COUNT, bool MORE>
 DEVICE void set_registers() {
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(__CUDA_ARCH_FEAT_SM100_ALL)
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM103_ALL)
   if constexpr (MORE)
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
   else
@@ -2005,6 +2258,7 @@ DEVICE void bulk_commit(u32 bytes, PhaseBarrier& landed) {
 #else
 DEVICE void fence_async_global() {}
 DEVICE void fence_async_shared() {}
+DEVICE bool elected() { return threadIdx.x % 32 == 0; }
 
 DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier&) {
   for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512)
@@ -2083,6 +2337,57 @@ DEVICE void store_relaxed(uint4* to, const uint4& v) {
   asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                : "memory");
 }
+""",
+    "ptx/tensor_memory.cuh": r"""// Blackwell's tcgen05 products, and the tensor memory that holds their sums: 128 lanes by 512 columns of 32 bits for a
+// block. An address there is its lane times 2^16 plus its column. Only sm_100a and sm_103a have these instructions.
+#pragma once
+#include "ptx/barriers.cuh"
+
+// A whole warp takes columns, once in a block's life. Their address appears in shared memory.
+DEVICE void allocate_tensor_memory(u32* address, u32 columns) {
+  asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;" ::"r"(shared_address(address)),
+               "r"(columns)
+               : "memory");
+  asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;" ::: "memory");
+}
+
+// A whole warp must give them back before the block ends.
+DEVICE void free_tensor_memory(u32 address, u32 columns) {
+  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;" ::"r"(address), "r"(columns) : "memory");
+}
+
+// A barrier orders two threads' work on tensor memory only if the first fences before it, and the second after it.
+DEVICE void fence_tensor_memory_before_barrier() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
+DEVICE void fence_tensor_memory_after_barrier() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
+
+// One thread starts sums = (add ? sums : 0) + left times right transposed, on 16-bit operands in shared memory.
+// Products into the same sums run in order.
+DEVICE void tensor_memory_mma(u32 sums, u64 left, u64 right, u32 instruction, bool add) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma.cta_group::1.kind::f16 [%0], %1, %2, %3, p; }"
+               :
+               : "r"(sums), "l"(left), "l"(right), "r"(instruction), "r"(u32(add))
+               : "memory");
+}
+
+// Makes one arrival once all products that this thread has started are done. It includes the fence before a barrier.
+DEVICE void arrive_after_products(PhaseBarrier& barrier) {
+  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
+               :
+               : "r"(shared_address(&barrier))
+               : "memory");
+}
+
+// A whole warp starts to load 16 lanes by 32 columns into d[0..15], in the order in which mma.sync leaves its sums.
+// Warp w reaches only the 32 lanes from 32 * (w % 4) on.
+DEVICE void load_tensor_memory(float* d, u32 address) {
+  asm volatile("tcgen05.ld.sync.aligned.16x256b.x4.b32 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, [%16];"
+               : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3]), "=f"(d[4]), "=f"(d[5]), "=f"(d[6]), "=f"(d[7]),
+                 "=f"(d[8]), "=f"(d[9]), "=f"(d[10]), "=f"(d[11]), "=f"(d[12]), "=f"(d[13]), "=f"(d[14]), "=f"(d[15])
+               : "r"(address)
+               : "memory");
+}
+
+DEVICE void wait_for_tensor_memory_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
 """,
     "ptx/warpgroup.cuh": r"""// The tensor-core products of four warps together, which only sm_90a has.
 #pragma once
@@ -2777,6 +3082,23 @@ def _load_nvrtc() -> tuple[Any, tuple[int, int]]:
     return nvrtc, (major, minor)
 
 
+def nearest_target(architecture: str, known: Collection[int]) -> str:
+    """The architecture itself if the compiler knows its number, such as 103, or else the newest whose cubins run on it.
+
+    A cubin runs on the later cards of its major version, unless it has card-specific instructions.
+    """
+    number = int(architecture.removeprefix("sm_").removesuffix("a"))
+    if number in known:
+        return architecture
+    if earlier := [each for each in known if each // 10 == number // 10 and each < number]:
+        return f"sm_{max(earlier)}"
+    listed = ", ".join(f"{each // 10}.{each % 10}" for each in sorted(known) if each >= 80)
+    raise BuildError(
+        f"this NVRTC cannot compile for compute capability {number // 10}.{number % 10}. With it, fastchol works on "
+        f"{listed}; a newer card needs a newer NVRTC (nvidia-cuda-nvrtc) and the torch that goes with it"
+    )
+
+
 @dataclass(frozen=True)
 class CudaKernel:
     """One specialisation of a CUDA source file."""
@@ -2801,7 +3123,8 @@ class CudaKernel:
         names = [name.encode() for name in self.sources if name != self.file]
         texts = [text.encode() for name, text in self.sources.items() if name != self.file]
         defines = (f"-D{name}={value}" for name, value in self.defines)
-        options = [o.encode() for o in (f"--gpu-architecture={architecture}", "--std=c++17", *defines, *extra_options)]
+        target = nearest_target(architecture, nvrtc.nvrtcGetSupportedArchs()[1])
+        options = [o.encode() for o in (f"--gpu-architecture={target}", "--std=c++17", *defines, *extra_options)]
         source = self.sources[self.file].encode()
         status, program = nvrtc.nvrtcCreateProgram(source, self.file.encode(), len(names), texts, names)
         if status:
@@ -2883,11 +3206,13 @@ def block_plan(problem: Problem, card: Card) -> Plan:
 # Fast precision's residual can reach 2^-11 and somewhat more, and the leaderboard's tolerance grows with n.
 FAST_FROM = 512
 EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
-TALL_ARCHITECTURES = ("sm_90a", "sm_100a")  # elsewhere a worker cannot take the helpers' registers
+TALL_ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")  # elsewhere a worker cannot take the helpers' registers
 TILE = 128
 STAMP_WORDS = 14
 _SLAB_BYTES = 4096
 _RING_BYTES = 120 << 10  # a longer ring would shrink L1, which holds the input loads that are in flight
+_SLAB_RING_BYTES = 96 << 10  # with tensor memory, the ring is one of slabs and another of six steps of a diagonal tile
+_SOLVE_RING_BYTES = 6 * 9 * 1024 + 512
 _FOUR_PRODUCTS_BELOW = 384
 _STASH_BYTES = 36 * 1024
 _DIAGONAL_STEPS_BYTES = 44 * 1024
@@ -2904,6 +3229,7 @@ class DataflowConfiguration(Configuration):
     band: Annotated[int, range(1, 2049)] = 1  # columns of tiles that go down the matrix together
     tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
     express: bool = False  # shorten the pivot chain, at some cost in throughput
+    tensor_memory: bool = False  # Blackwell's tcgen05 products. They have never run, so no default takes them.
 
 
 @dataclass(frozen=True)
@@ -2919,6 +3245,11 @@ class Dataflow(DataflowConfiguration):
     def tiles(self) -> int:
         """Tiles in a row."""
         return -(-self.problem.n // TILE)
+
+    @property
+    def label(self) -> str:
+        """How the name of its plan ends."""
+        return "tcgen05/" * self.tensor_memory + ("fast" if self.fast else "full")
 
     def operand_bytes(self, fast: bool) -> int:
         """The factor as operands, in the workspace after the redo list. See operands.cuh."""
@@ -2966,7 +3297,9 @@ class Dataflow(DataflowConfiguration):
         fixed_bytes = 8 * strip_bytes(problem) + _MAILBOX_AND_BARRIER_BYTES + _STASH_BYTES * self.express
         tall = self.tall and fast
         stage_bytes = 2 * _SLAB_BYTES * (2 + tall)
-        stages = min(_RING_BYTES, card.shared_bytes - fixed_bytes) // stage_bytes
+        fixed_bytes += _SOLVE_RING_BYTES * self.tensor_memory
+        ring_bytes = _SLAB_RING_BYTES if self.tensor_memory else _RING_BYTES
+        stages = min(ring_bytes, card.shared_bytes - fixed_bytes) // stage_bytes
         shared = stages * stage_bytes + fixed_bytes
         kernel = cuda_kernel(
             "cholesky_dataflow",
@@ -2978,6 +3311,7 @@ class Dataflow(DataflowConfiguration):
             TALL=tall,
             PANELS=panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable,
+            TENSOR_MEMORY=self.tensor_memory,
             STAGES=stages,
             FOUR_PRODUCTS=problem.n < _FOUR_PRODUCTS_BELOW and not fast,
             STAMPS=self.stamps and not redo,
@@ -3012,7 +3346,7 @@ class Dataflow(DataflowConfiguration):
     def plan(self) -> Plan:
         """The whole factorization in one launch."""
         return Plan(
-            "dataflow/fast" if self.fast else "dataflow/full",
+            f"dataflow/{self.label}",
             (self.launch(), *self.redo_launches()),
             (self.problem.matrices,),
             (self.problem.matrices,),
@@ -3050,7 +3384,8 @@ def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) ->
     fast = chosen.fast and problem.precision == "fast" and problem.n >= FAST_FROM
     express = chosen.express and card.shared_bytes >= EXPRESS_SHARED_BYTES
     tall = chosen.tall and fast and card.architecture in TALL_ARCHITECTURES
-    return Dataflow(problem, card, fast=fast, group=chosen.group, band=chosen.band, tall=tall, express=express)
+    dataflow = Dataflow(problem, card, fast=fast, group=chosen.group, band=chosen.band, tall=tall, express=express)
+    return replace(dataflow, tensor_memory=chosen.tensor_memory and card.is_like_b200 and problem.dtype == "float32")
 
 
 def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:
@@ -3122,6 +3457,10 @@ class CudaEngine:
                 choices.append(replace(default, tall=not default.tall))
         if problem.batch > 16:
             choices.append(replace(default, group=-(-default.group // 2)))
+        if card.is_like_b200:
+            choices.append(replace(default, tensor_memory=True))
+            if default.fast and problem.n > 4 * TILE:
+                choices.append(replace(default, tensor_memory=True, tall=not default.tall))
         return [choice.options() for choice in choices]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
@@ -3784,7 +4123,7 @@ def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], updat
             launches.append(update(Update(problem.batch, problem.n, *columns, padded, parts, operands, aligned)))
         launches.append(dataflow.launch((first, end), operands.offset))
     return Plan(
-        f"{name}/{'fast' if dataflow.fast else 'full'}",
+        f"{name}/{dataflow.label}",
         (*launches, *dataflow.redo_launches()),
         (problem.matrices,),
         (problem.matrices,),
@@ -4637,12 +4976,12 @@ class UpdateTiling:
 
 def has_wide_products(card: Card) -> bool:
     """Whether `tl.dot` becomes wgmma or tcgen05. These cards also have the shared memory for large tiles."""
-    return card.capability[0] in (9, 10)
+    return card.capability[0] in (9, 10, 11)
 
 
 def wide_tiling(card: Card, parts: int) -> UpdateTiling:
     """The largest tiles, for a card that `has_wide_products`."""
-    blackwell = card.capability[0] == 10
+    blackwell = card.capability[0] in (10, 11)
     if parts == 2:
         return UpdateTiling(128, 128, 8, 5 if blackwell else 6, staged_tile=blackwell)
     # Blackwell's tensor cores empty a stage in half the time.
@@ -4913,7 +5252,9 @@ class TritonEngine:
         panels = PanelsConfiguration(**vars(default_dataflow(problem, card)))
         panels = replace(panels, band=min(panels.band, 2 if n <= 20480 else 3))  # a panel leans on its pivot chain more
         choices = ((8192, True), (4096, True), (2048, True), (2048, False))
-        return [*(replace(panels, width=width, fitted=fitted).options() for width, fitted in choices), *blocked]
+        listed = [replace(panels, width=width, fitted=fitted) for width, fitted in choices]
+        listed += [replace(listed[0], tensor_memory=True)] * card.is_like_b200
+        return [*(each.options() for each in listed), *blocked]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
         """The plan for a candidate, or for any other options of a family."""
@@ -4942,7 +5283,7 @@ class TritonEngine:
 SHIPPED_TABLES: dict[str, str] = {
     "b200.json": r"""{
  "format_version": 1,
- "note": "B200. Not measured on that card: it names only kernels whose source has also run on Hopper.",
+ "note": "B200 and B300. Not measured on those cards: it names only kernels whose source has also run on Hopper.",
  "rules": [
   {"architecture": "sm_100", "dtype": "float32", "n": [13312, null], "engine": "triton"},
   {"architecture": "sm_100", "dtype": "float32", "precision": "full", "n": [8192, null], "engine": "triton", "options": {"family": "panels", "width": 8192, "fitted": 1}},
@@ -5057,14 +5398,16 @@ def _engines_for(problem: Problem, routing: Routing) -> Mapping[str, Engine]:
 
 
 def _rules_for(problem: Problem, card: Card, routing: Routing) -> Iterator[Rule]:
-    facts = (table_architecture(problem, card), problem.dtype, problem.precision, problem.batch, problem.n)
+    own = table_architecture(problem, card)
 
-    def applies(rule: Rule) -> bool:
+    def applies(rule: Rule, architecture: str) -> bool:
+        facts = (architecture, problem.dtype, problem.precision, problem.batch, problem.n)
         return rule.operation == problem.operation and rule.covers(*facts)
 
-    yield from filter(applies, routing.rules)
+    yield from (rule for rule in routing.rules if applies(rule, own))
+    shipped = "sm_100" if card.is_like_b200 else own
     # A shipped rule only gains speed, so it must not make an optional package necessary.
-    yield from (rule for rule in shipped_rules() if applies(rule) and is_installed(rule.engine))
+    yield from (rule for rule in shipped_rules() if applies(rule, shipped) and is_installed(rule.engine))
     yield from map(Rule, OPERATIONS[problem.operation])
 
 

@@ -35,6 +35,7 @@ struct Fiber {
   std::vector<std::function<void()>> open_group;
   std::deque<std::vector<std::function<void()>>> groups;
   std::vector<unsigned> unfenced;  // the 16-byte cells of shared memory that it has read since its last proxy fence
+  uint64_t met_at = 0;             // when it last passed a barrier
 
   bool runnable() const { return !finished && !(watched && *watched == asleep_at); }
 };
@@ -49,12 +50,19 @@ struct NamedBarrier {
   unsigned arrived = 0, expected = 0, generation = 0;
 };
 
+// Hardware that only some kernels use, which a block must leave in order.
+struct Resource {
+  virtual ~Resource() = default;
+  virtual const char* fault_at_exit() const = 0;
+};
+
 struct ThreadBlock {
   unsigned index, running;
   std::vector<Warp> warps;
   std::vector<__int128> shared;
   NamedBarrier barriers[16];
   std::vector<unsigned> unfenced_reads = std::vector<unsigned>(shared.size());  // for each cell
+  std::unique_ptr<Resource> resource;
 };
 
 inline ThreadBlock* block;
@@ -64,6 +72,7 @@ inline jmp_buf scheduler;
 inline std::function<void()> body;
 inline std::vector<std::function<void()>> copies_in_flight;
 inline const char* fault;
+inline uint64_t now;  // counts the events whose order is checked
 
 inline void yield() {
   if (!_setjmp(fiber->context)) _longjmp(scheduler, 1);
@@ -102,7 +111,7 @@ inline void meet(int name, unsigned threads, bool wait) {
   const unsigned generation = barrier.generation;
   barrier.expected = threads;
   if (++barrier.arrived == threads) barrier.arrived = 0, ++barrier.generation;
-  if (wait) sleep_while(barrier.generation, generation);
+  if (wait) sleep_while(barrier.generation, generation), fiber->met_at = ++now;
 }
 
 inline void commit_group() { fiber->groups.push_back(std::move(fiber->open_group)); }
@@ -180,6 +189,9 @@ inline const char* run(unsigned blocks, unsigned threads, unsigned shared_bytes,
     } else if (!moved) {
       return "deadlock";
     }
+    for (auto& each : alive)
+      if (!fault && each->running == 0 && each->resource) fault = each->resource->fault_at_exit();
+    if (fault) return fault;
     std::erase_if(alive, [](auto& each) { return each->running == 0; });
   }
   return nullptr;

@@ -55,7 +55,7 @@ def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], updat
             launches.append(update(Update(problem.batch, problem.n, *columns, padded, parts, operands, aligned)))
         launches.append(dataflow.launch((first, end), operands.offset))
     return Plan(
-        f"{name}/{'fast' if dataflow.fast else 'full'}",
+        f"{name}/{dataflow.label}",
         (*launches, *dataflow.redo_launches()),
         (problem.matrices,),
         (problem.matrices,),

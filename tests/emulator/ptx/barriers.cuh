@@ -20,7 +20,7 @@ struct alignas(8) PhaseBarrier {
   void arrive_32_times() { pending -= 31, arrive(); }
   bool passed(u32 parity) {
     if (phase % 2 == parity) return false;
-    return unseen = 0, true;
+    return unseen = 0, machine::fiber->met_at = ++machine::now, true;
   }
   void wait(u32 parity) {
     while (!passed(parity)) machine::sleep_while(phase, phase);

@@ -10,6 +10,7 @@ void copy_async(void* to, const void* from) {
 inline void wait_for_copies() { machine::commit_group(), machine::finish_groups(0); }
 inline void fence_async_global() {}
 inline void fence_async_shared() { machine::fence_reads(); }
+inline bool elected() { return __syncwarp(), threadIdx.x % 32 == 0; }
 
 inline void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& landed) {
   if (threadIdx.x % 32) return;

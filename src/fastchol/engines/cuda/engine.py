@@ -39,6 +39,10 @@ class CudaEngine:
                 choices.append(replace(default, tall=not default.tall))
         if problem.batch > 16:
             choices.append(replace(default, group=-(-default.group // 2)))
+        if card.is_like_b200:
+            choices.append(replace(default, tensor_memory=True))
+            if default.fast and problem.n > 4 * TILE:
+                choices.append(replace(default, tensor_memory=True, tall=not default.tall))
         return [choice.options() for choice in choices]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:

@@ -38,7 +38,9 @@ class TritonEngine:
         panels = PanelsConfiguration(**vars(default_dataflow(problem, card)))
         panels = replace(panels, band=min(panels.band, 2 if n <= 20480 else 3))  # a panel leans on its pivot chain more
         choices = ((8192, True), (4096, True), (2048, True), (2048, False))
-        return [*(replace(panels, width=width, fitted=fitted).options() for width, fitted in choices), *blocked]
+        listed = [replace(panels, width=width, fitted=fitted) for width, fitted in choices]
+        listed += [replace(listed[0], tensor_memory=True)] * card.is_like_b200
+        return [*(each.options() for each in listed), *blocked]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
         """The plan for a candidate, or for any other options of a family."""

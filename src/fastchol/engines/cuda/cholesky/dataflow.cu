@@ -5,6 +5,7 @@
 // operands, and the herald warp tells other blocks of their progress. variant.cuh lists the compile-time parameters.
 #include "cholesky/finish.cuh"
 #include "cholesky/herald.cuh"
+#include "cholesky/issuer.cuh"
 #include "cholesky/loader.cuh"
 
 DEVICE void add_to_diagonal(Entries (&fragments)[TILE_STEPS], const Turn& turn, int warp) {
@@ -92,15 +93,16 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow
   if (members == 0) return;
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
-  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, WORKERS + BUSY_HELPERS - 1);
+  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, WORKERS + BUSY_HELPERS - 1 + Variant::issued);
   shared.ring.init(warp);
   fence_async_shared();
   __syncthreads();
   const Turn turn(args, shared);
   take_role<Variant::tall && Product::OPERANDS_IN_REGISTERS ? 48 : 40>(
-      warp, [&](int worker) { run_worker(turn, worker); },
+      warp, [&](int worker) { run_worker(turn, Variant::issued ? reachable_strip(worker) : worker); },
       [&](int helper) {
         if (helper == LOADER) run_loader(turn, members);
         if (helper == HERALD) run_herald(turn, members);
+        if (Variant::issued && helper == ISSUER) run_issuer(turn);
       });
 }

@@ -1,6 +1,6 @@
 """The plan of dataflow.cu, and its defaults. Sizes here mirror the kernel's structs, which assert that they fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from fastchol.engines.base import Options, Problem
@@ -17,6 +17,8 @@ TILE = 128
 STAMP_WORDS = 14
 _SLAB_BYTES = 4096
 _RING_BYTES = 120 << 10  # a longer ring would shrink L1, which holds the input loads that are in flight
+_SLAB_RING_BYTES = 96 << 10  # with tensor memory, the ring is one of slabs and another of six steps of a diagonal tile
+_SOLVE_RING_BYTES = 6 * 9 * 1024 + 512
 _FOUR_PRODUCTS_BELOW = 384
 _STASH_BYTES = 36 * 1024
 _DIAGONAL_STEPS_BYTES = 44 * 1024
@@ -33,6 +35,7 @@ class DataflowConfiguration(Configuration):
     band: Annotated[int, range(1, 2049)] = 1  # columns of tiles that go down the matrix together
     tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
     express: bool = False  # shorten the pivot chain, at some cost in throughput
+    tensor_memory: bool = False  # Blackwell's tcgen05 products. They have never run, so no default takes them.
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,11 @@ class Dataflow(DataflowConfiguration):
     def tiles(self) -> int:
         """Tiles in a row."""
         return -(-self.problem.n // TILE)
+
+    @property
+    def label(self) -> str:
+        """How the name of its plan ends."""
+        return "tcgen05/" * self.tensor_memory + ("fast" if self.fast else "full")
 
     def operand_bytes(self, fast: bool) -> int:
         """The factor as operands, in the workspace after the redo list. See operands.cuh."""
@@ -95,7 +103,9 @@ class Dataflow(DataflowConfiguration):
         fixed_bytes = 8 * strip_bytes(problem) + _MAILBOX_AND_BARRIER_BYTES + _STASH_BYTES * self.express
         tall = self.tall and fast
         stage_bytes = 2 * _SLAB_BYTES * (2 + tall)
-        stages = min(_RING_BYTES, card.shared_bytes - fixed_bytes) // stage_bytes
+        fixed_bytes += _SOLVE_RING_BYTES * self.tensor_memory
+        ring_bytes = _SLAB_RING_BYTES if self.tensor_memory else _RING_BYTES
+        stages = min(ring_bytes, card.shared_bytes - fixed_bytes) // stage_bytes
         shared = stages * stage_bytes + fixed_bytes
         kernel = cuda_kernel(
             "cholesky_dataflow",
@@ -107,6 +117,7 @@ class Dataflow(DataflowConfiguration):
             TALL=tall,
             PANELS=panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable,
+            TENSOR_MEMORY=self.tensor_memory,
             STAGES=stages,
             FOUR_PRODUCTS=problem.n < _FOUR_PRODUCTS_BELOW and not fast,
             STAMPS=self.stamps and not redo,
@@ -141,7 +152,7 @@ class Dataflow(DataflowConfiguration):
     def plan(self) -> Plan:
         """The whole factorization in one launch."""
         return Plan(
-            "dataflow/fast" if self.fast else "dataflow/full",
+            f"dataflow/{self.label}",
             (self.launch(), *self.redo_launches()),
             (self.problem.matrices,),
             (self.problem.matrices,),
@@ -179,7 +190,8 @@ def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) ->
     fast = chosen.fast and problem.precision == "fast" and problem.n >= FAST_FROM
     express = chosen.express and card.shared_bytes >= EXPRESS_SHARED_BYTES
     tall = chosen.tall and fast and card.architecture in TALL_ARCHITECTURES
-    return Dataflow(problem, card, fast=fast, group=chosen.group, band=chosen.band, tall=tall, express=express)
+    dataflow = Dataflow(problem, card, fast=fast, group=chosen.group, band=chosen.band, tall=tall, express=express)
+    return replace(dataflow, tensor_memory=chosen.tensor_memory and card.is_like_b200 and problem.dtype == "float32")
 
 
 def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:

@@ -44,7 +44,7 @@ DEVICE void load_updates(const Turn& turn, RingCursor& cursor, Watch& watch) {
   watch.follow(&turn.state(lane == 0 ? task.row : lane == 1 ? task.last_row() : task.column).steps);
 #pragma unroll 1
   for (int step = TILE_STEPS * turn.args.first; step < end; step += DEPTH)
-    cursor.fill(watch, step + DEPTH, [&](Stage& stage, PhaseBarrier& filled) {
+    cursor.fill_slabs(watch, step + DEPTH, [&](Stage& stage, PhaseBarrier& filled) {
       constexpr u32 BYTES = sizeof(stage.slabs.right);
       bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
       if (task.diagonal()) return BYTES;
@@ -62,7 +62,7 @@ DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& wat
   watch.follow(&turn.state(column).steps);
 #pragma unroll 1
   for (int p = 0; p < TILE_STEPS; ++p)
-    cursor.fill(watch, TILE_STEPS * column + p + 1, [&](Stage& stage, PhaseBarrier& filled) {
+    cursor.fill(watch, TILE_STEPS * column + p + 1, [&](RingCursor::Stage& stage, PhaseBarrier& filled) {
       const u32 bytes = slots_in_step(p) * sizeof(Slot);
       bulk_copy(stage.slots, row.diagonal_step(p), bytes, filled);
       return bytes;

@@ -19,6 +19,13 @@ union Stage {
   Slot slots[MOST_SLOTS];
 };
 
+// Where products are issued, that ring carries only their slabs, and this one the steps of diagonal tiles.
+struct SolveStage {
+  Slot slots[MOST_SLOTS];
+};
+using StageRing = Ring<Stage, Variant::stages>;
+using Rings = Either<Variant::issued, IssuedRings<StageRing, Ring<SolveStage, 6>, TALLEST>, StageRing>;
+
 DEVICE constexpr int triangle(int rows) { return rows * (rows + 1) / 2; }
 
 union ExpressScratch {
@@ -28,7 +35,7 @@ union ExpressScratch {
 };
 
 struct Shared {
-  Ring<Stage, Variant::stages> ring;
+  Rings ring;
   DiagonalScratch<Numerics, WORKERS> diagonal;
   TileStrip::Sorter sorters[WORKERS];
   Mailbox<Task, Briefing> mailboxes[2];

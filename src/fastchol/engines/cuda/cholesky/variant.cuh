@@ -1,11 +1,13 @@
 // The variant of dataflow.cu that is being compiled. Its plan sets these macros, and no other file reads them.
 #pragma once
 #include "numerics/halves.cuh"
+#include "product/tensor_memory.cuh"
 #include "product/warp.cuh"
 #include "product/warpgroup.cuh"
 
 using Numerics = Either<FAST, FastNumerics, FullNumerics<FOUR_PRODUCTS>>;
-using Product = Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>;
+using Product = Either<TENSOR_MEMORY, TensorMemoryProduct<Numerics>,
+                       Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>>;
 
 struct Variant {
   static constexpr bool redo = REDO;        // only the matrices on the redo list
@@ -17,6 +19,7 @@ struct Variant {
   static constexpr bool stamps = STAMPS;    // record a timeline (timeline.cuh)
   static constexpr int stages = STAGES;     // the ring's length
   static constexpr int shared_bytes = SHARED_BYTES;
+  static constexpr bool issued = TENSOR_MEMORY;  // a helper warp starts the products (issuer.cuh)
 };
 
 using Real = Numerics::Real;

@@ -44,6 +44,12 @@ struct Cursor {
     ++count;
   }
 
+  // The same for a product's slabs, which product/tensor_memory.cuh keeps in a ring apart.
+  template <class Copy>
+  DEVICE void fill_slabs(Watch& watch, u32 steps, Copy copy) {
+    fill(watch, steps, copy);
+  }
+
   // For the workers.
   DEVICE const Stage& take() {
     ring.filled[index()].wait(lap());

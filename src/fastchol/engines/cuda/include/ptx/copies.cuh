@@ -42,6 +42,7 @@ DEVICE void bulk_commit(u32 bytes, PhaseBarrier& landed) {
 #else
 DEVICE void fence_async_global() {}
 DEVICE void fence_async_shared() {}
+DEVICE bool elected() { return threadIdx.x % 32 == 0; }
 
 DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier&) {
   for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512)
