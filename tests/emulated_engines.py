@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -10,6 +11,7 @@ from emulator import emulate, tensor_in
 from fastchol.api import engines
 from fastchol.core import describe_problem
 from fastchol.dispatch import choose_plan
+from fastchol.runtime.plan import Buffer
 from matrices import H100
 
 
@@ -17,6 +19,14 @@ def tensor_at(address, layout):
     """What a kernel would find there."""
     size = layout.batch * math.prod(layout.shape) * getattr(torch, layout.dtype).itemsize
     return tensor_in(torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8), layout)
+
+
+def in_place(plan):
+    def moved(word):
+        return replace(word, buffer=Buffer.OUTPUT) if getattr(word, "buffer", None) is Buffer.INPUT else word
+
+    arguments = ({name: moved(word) for name, word in launch.arguments.items()} for launch in plan.launches)
+    return replace(plan, launches=[replace(launch, arguments=next(arguments)) for launch in plan.launches])
 
 
 def use_emulator(monkeypatch):
@@ -37,7 +47,13 @@ def use_emulator(monkeypatch):
                 for result, layout in zip(results if len(plan.outputs) > 1 else [results], plan.outputs, strict=True)
             ]
 
-        return SimpleNamespace(plan=plan, produce=produce)
+        def run(given, output, workspace, **_):
+            """Only for a result that overwrites the input: the launches then read the output's memory instead."""
+            assert given.data_ptr() == output.data_ptr()
+            ran.append(plan.name)
+            output.copy_(emulate(in_place(plan), given, initial=[output.view(-1, *output.shape[-2:])]).view_as(output))
+
+        return SimpleNamespace(plan=plan, produce=produce, run=run)
 
     monkeypatch.setattr(engines, "reason_against", lambda A: None if A.dtype == torch.float32 else "not emulated")
     monkeypatch.setattr(engines, "open_device", lambda index: SimpleNamespace(card=H100))

@@ -105,10 +105,11 @@ def test_tf32_reaches_no_derivative(monkeypatch):
         assert_near(ours, exact)
 
 
-@pytest.mark.parametrize(("batch", "n"), [(2000, 129), (1, 6000)])
+@pytest.mark.parametrize(("batch", "n"), [(4000, 129), (1, 8000)])
 def test_workspace_is_at_most_twice_the_inputs(batch, n, monkeypatch):
     """The allocator counts this process alone, so other work on the card does not matter."""
     A, B = system(batch, n, sides=n, device="cuda")
+    few = B[..., :20].contiguous()
     leaf = A.detach().requires_grad_()
     L = fastchol.cholesky(leaf)
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
@@ -118,6 +119,7 @@ def test_workspace_is_at_most_twice_the_inputs(batch, n, monkeypatch):
         "a shared factor": (1 + 1 / batch, lambda: fastchol.cholesky_solve(B.mT, A[0])),
         "cholesky_inverse": (1, lambda: fastchol.cholesky_inverse(A)),
         "spd_solve": (2, lambda: fastchol.spd_solve(A, B)),
+        "spd_solve, few sides": (1, lambda: fastchol.spd_solve(A, few)),
         "cholesky_of_inverse": (1, lambda: fastchol.cholesky_of_inverse(A)),
         "cholesky_jittered": (1, lambda: fastchol.cholesky_jittered(A)),
         "backward": (2, lambda: torch.autograd.grad(L, leaf, B)),

@@ -10,7 +10,7 @@ from emulated_engines import use_emulator
 ROUTES = [
     ("cpu", torch.float32, 5),
     ("cpu", torch.complex128, 5),
-    *(("emulator", torch.float32, n) for n in (1, 7, 130)),
+    *(("emulator", torch.float32, n) for n in (7, 130)),
     *(pytest.param(("cuda", torch.float32, n), marks=pytest.mark.gpu) for n in (1, 7, 32, 100, 128, 130, 700)),
     *(pytest.param(("cuda", torch.float64, n), marks=pytest.mark.gpu) for n in (7, 128, 300)),
     pytest.param(("cuda", torch.complex64, 7), marks=pytest.mark.gpu),

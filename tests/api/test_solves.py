@@ -10,6 +10,7 @@ import fastchol
 from api_functions import system
 from api_inputs import assert_near, definite
 from emulated_engines import use_emulator
+from fastchol.api import temporary_factor
 
 TORCHS = {
     "solve_triangular": torch.linalg.solve_triangular,
@@ -118,6 +119,27 @@ def test_an_indefinite_matrix_raises_as_in_cholesky(device, name):
     A[2, 1, 1] = -1
     with pytest.raises(torch.linalg.LinAlgError, match=r"cholesky: \(Batch element 2\).* minor of order 2 "):
         getattr(fastchol, name)(*((A, B) if name == "spd_solve" else (A,)))
+
+
+@pytest.mark.parametrize("upper", BOTH)
+def test_the_factor_of_a_large_inverse_takes_the_place_of_the_temporary_one(device, upper):
+    A = definite(130, device=device)
+    expected = torch.linalg.cholesky(torch.linalg.inv(A), upper=upper)
+    assert_near(fastchol.cholesky_of_inverse(with_nan_beyond(A, upper), upper=upper), expected)
+
+
+def test_a_batch_that_goes_in_halves(monkeypatch):
+    ran = use_emulator(monkeypatch)
+    monkeypatch.setattr(temporary_factor, "_PADDED_SIZES", [7])
+    monkeypatch.setattr(temporary_factor, "_SPARE_BYTES", 0)
+    A = definite(2, 3, 7)
+    assert_near(fastchol.cholesky_of_inverse(A), torch.linalg.cholesky(torch.linalg.inv(A)))
+    assert sum("inverse" in name for name in ran) == 2
+    for B in (system(7)[1], system(3, 7)[1], system(2, 2, 1, 7)[1]):
+        assert_near(fastchol.spd_solve(A, B), torch.cholesky_solve(B, torch.linalg.cholesky(A)))
+    A[1, 2, 4, 4] = -1
+    with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element 5.* order 5"):
+        fastchol.spd_solve(A, B)
 
 
 def ones(*shape, **options):

@@ -4,6 +4,7 @@ With J the reversal of rows or columns, JAJ = CCᴴ gives A⁻¹ = (JC⁻¹J)ᴴ
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor
 from fastchol.api import engines, substitution
 from fastchol.api.arguments import check_square_matrices, check_type, public
 from fastchol.api.cholesky import UNCHECKED
-from fastchol.api.failures import CALLER, can_wait_for, spoiled
 from fastchol.api.formulas import halved_lower, mirrored_half, product, turned
-from fastchol.api.internals import raise_on_failure
 from fastchol.api.operation import Operation, Tensors
+from fastchol.api.temporary_factor import in_halves, is_captured, raise_as_cholesky, spoiled
 from fastchol.engines.cuda.solve.flags import SolveFlags
+
+_IN_PLACE_FROM = 129  # from here the inverse reads a copy in its workspace, so the result can take the factor's memory
 
 
 @public()
@@ -47,7 +49,13 @@ def _reversed_inverse(factor: Tensor, upper: bool) -> Tensor:
         return inverse.flip(-2, -1).contiguous()
     factor, column_major = substitution.dense(factor)
     flags = SolveFlags(upper=upper == column_major, transposed=column_major, flipped=True)
-    return engines.run("triangular_inverse", (factor,), factor.shape[:-2], flags=flags)[0]
+    into = (factor.mT if column_major else factor,) if factor.shape[-1] >= _IN_PLACE_FROM else ()
+    return engines.run("triangular_inverse", (factor,), factor.shape[:-2], flags=flags, into=into)[0]
+
+
+def _result_and_info(A: Tensor, upper: bool) -> Tensors:
+    factor, info = UNCHECKED.compute(_reversed(A, upper), not upper, "full")
+    return _reversed_inverse(factor, upper), info
 
 
 class InverseFactorization(Operation):
@@ -59,14 +67,13 @@ class InverseFactorization(Operation):
         check_square_matrices(A, "cholesky_of_inverse")
 
     def compute(self, A: Tensor, upper: bool) -> Tensors:
-        factor, info = UNCHECKED.compute(_reversed(A, upper), not upper, "full")
-        result = _reversed_inverse(factor, upper)
-        if not can_wait_for(info):
+        result, info = in_halves(partial(_result_and_info, upper=upper), A)
+        if is_captured(info):
             return (spoiled(result, info),)
         if info.any():
             # This `info` counts trailing minors. At float32's limit, only the whole matrix may be known to fail.
             leading = UNCHECKED.compute(A, upper, "full")[1]
-            raise_on_failure(leading.where((leading != 0) | (info == 0), A.shape[-1]), CALLER)
+            raise_as_cholesky(leading.where((leading != 0) | (info == 0), A.shape[-1]))
         return (result,)
 
     def empty(self, A: Tensor, upper: bool) -> Tensors:

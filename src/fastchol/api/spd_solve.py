@@ -10,10 +10,9 @@ from fastchol.api import engines, substitution
 from fastchol.api.arguments import check_square_matrices, check_type, public
 from fastchol.api.cholesky import UNCHECKED
 from fastchol.api.cholesky_solve import CHOLESKY_SOLVE
-from fastchol.api.failures import CALLER, can_wait_for, spoiled
 from fastchol.api.formulas import plus_adjoint, product
-from fastchol.api.internals import raise_on_failure
 from fastchol.api.operation import Operation, Tensors
+from fastchol.api.temporary_factor import in_halves, is_captured, raise_as_cholesky, spoiled
 from fastchol.engines.cuda.solve.flags import SolveFlags
 
 
@@ -37,10 +36,16 @@ def is_one_launch(A: Tensor, B: Tensor) -> bool:
     return A.shape[:-2] == B.shape[:-2] and not substitution.reason_for_torch("spd_solve", A, B)
 
 
+def _in_two_steps(A: Tensor, B: Tensor) -> Tensors:
+    factor, info = UNCHECKED.compute(A, False, "full")
+    if substitution.reason_for_torch("cholesky_solve", factor, B):
+        return CHOLESKY_SOLVE.compute(B, factor, False)[0], info
+    return substitution.substitute("cholesky_solve", factor, B, upper=False, held=True), info
+
+
 def _solution_and_info(A: Tensor, B: Tensor) -> Sequence[Tensor]:
     if not is_one_launch(A, B):
-        factor, info = UNCHECKED.compute(A, False, "full")
-        return CHOLESKY_SOLVE.compute(B, factor, False)[0], info
+        return in_halves(_in_two_steps, A, B)
     (A, column_major), (B, sides_column_major) = substitution.dense(A), substitution.dense(B)
     flags = SolveFlags(upper=column_major, sides_column_major=sides_column_major, result_column_major=True)
     return engines.run("spd_solve", (A, B), A.shape[:-2], "full", B.shape[-1], flags)
@@ -61,11 +66,11 @@ class DefiniteSolve(Operation):
     def compute(self, A: Tensor, B: Tensor, checked: bool) -> Tensors:
         substitution.check_same_dtype(A, B)
         solution, info = _solution_and_info(A, B)
-        if checked and can_wait_for(info):
-            raise_on_failure(info, CALLER)
-        elif checked:
+        if checked and is_captured(info):
             spoiled(solution, info)
-        return (solution,)
+        elif checked:
+            raise_as_cholesky(info)
+        return (engines.packed(solution, solution.shape[:-2], column_major=True),)
 
     def empty(self, A: Tensor, B: Tensor, checked: bool) -> Tensors:
         substitution.check_same_dtype(A, B)

@@ -113,7 +113,7 @@ def dense(matrices: Tensor) -> tuple[Tensor, bool]:
 
 
 def substitute(
-    operation: str, T: Tensor, B: Tensor, upper: bool, unit: bool = False, column_major: bool = True
+    operation: str, T: Tensor, B: Tensor, upper: bool, unit: bool = False, column_major: bool = True, held: bool = False
 ) -> Tensor:
     """Runs `solve_triangular` or `cholesky_solve` on our engines, with any strides and batches that broadcast."""
     batch_shape = T.shape[:-2]
@@ -121,20 +121,22 @@ def substitute(
         batch_shape = torch.Size(common_batch(T, B))
         T, B = T.expand(*batch_shape, -1, -1), B.expand(*batch_shape, -1, -1)
         if shared := [d for d, size in enumerate(batch_shape) if size > 1 and T.stride(d) == 0]:
-            solution = _substitute_shared(operation, T, B, upper, unit, shared)
+            solution = _substitute_shared(operation, T, B, upper, unit, held, shared)
             return engines.packed(solution, batch_shape, column_major)
     (T, turned), (B, sides_column_major) = dense(T), dense(B)
     transposed = turned and operation == "solve_triangular"  # a factor stands for the same matrix either way
-    flags = SolveFlags(upper != turned, transposed, unit, sides_column_major, column_major)
+    flags = SolveFlags(upper != turned, transposed, unit, sides_column_major, column_major, held=held)
     return engines.run(operation, (T, B), batch_shape, "full", B.shape[-1], flags)[0]
 
 
-def _substitute_shared(operation: str, T: Tensor, B: Tensor, upper: bool, unit: bool, shared: Sequence[int]) -> Tensor:
+def _substitute_shared(
+    operation: str, T: Tensor, B: Tensor, upper: bool, unit: bool, held: bool, shared: Sequence[int]
+) -> Tensor:
     """The batch dimensions along which T repeats become more right-hand sides, so that T is never copied out."""
     rank, n = T.dim() - 2, T.shape[-1]
     own, last = rank - len(shared), tuple(range(rank - len(shared), rank))
     columns = B.mT.movedim(tuple(shared), last)
     distinct = T[tuple(0 if d in shared else slice(None) for d in range(rank))]
     side_by_side = columns.reshape(*columns.shape[:own], math.prod(columns.shape[own:-1]), n).mT
-    solution = substitute(operation, distinct, side_by_side, upper, unit)
+    solution = substitute(operation, distinct, side_by_side, upper, unit, held=held)
     return solution.mT.view(columns.shape).movedim(last, tuple(shared)).mT

@@ -12,3 +12,4 @@ class SolveFlags(NamedTuple):
     sides_column_major: bool = False  # the layout of the second input
     result_column_major: bool = False
     flipped: bool = False  # reverse the rows and the columns of a triangular inverse
+    held: bool = False  # T is the caller's own temporary, and so counts against the bound on the workspace

@@ -8,6 +8,7 @@ from typing import Annotated
 from fastchol.engines.base import Problem
 from fastchol.engines.configuration import Configuration
 from fastchol.engines.cuda.kernels import cuda_kernel
+from fastchol.engines.cuda.solve.flags import SolveFlags
 from fastchol.engines.cuda.solve.strips import operand_bytes
 from fastchol.engines.cuda.solve.sweeps import is_unit, line_count, plan_of, real_bytes, sweeps_of
 from fastchol.runtime.plan import Address, Argument, Buffer, Card, Launch, Plan
@@ -43,7 +44,7 @@ def _workspace_parts(problem: Problem) -> tuple[int, list[int]]:
 
 
 def _launches(problem: Problem, card: Card, chosen: TilesConfiguration, first: int, count: int) -> Iterator[Launch]:
-    """For `count` matrices from `first` on."""
+    """For `count` matrices from `first` on. Sweeps read only the packed triangle, so a lone one may overwrite T."""
     double, tiles = problem.dtype == "float64", -(-problem.n // _TILE)
     bundles = count * -(-line_count(problem) // _TILE)
     kept, parts = _workspace_parts(problem)
@@ -78,7 +79,8 @@ def tiles_plan(problem: Problem, card: Card, chosen: TilesConfiguration) -> Plan
     """Padding to whole tiles can outgrow the bound on the workspace. The batch then goes in several equal parts."""
     each = sum(_workspace_parts(problem)[1])
     sides = 0 if problem.operation.endswith("inverse") else line_count(problem)
-    allowed = 2 * problem.batch * problem.n * (problem.n + sides) * real_bytes(problem) + SPARE_BYTES
+    columns = 2 * (problem.n + sides) - SolveFlags(*problem.flags).held * problem.n
+    allowed = problem.batch * problem.n * columns * real_bytes(problem) + SPARE_BYTES
     count = -(-problem.batch // -(-problem.batch // max(1, allowed // each)))
     launches = [
         launch
