@@ -33,7 +33,7 @@ def test_a_librarys_verdict_stands_unless_an_earlier_entry_failed(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("n", [1, 33, 128, 1100])
+@pytest.mark.parametrize("n", [1, 16, 33, 1100])
 def test_finds_the_first_entry_that_is_not_finite_and_positive(n, dtype):
     limits = torch.finfo(dtype)
     factors = torch.full((7, n, n), torch.nan, dtype=dtype)

@@ -19,7 +19,7 @@ class InfoFlags(NamedTuple):
 
 @dataclass(frozen=True)
 class InfoConfiguration(Configuration):
-    """One warp reads a matrix's diagonal."""
+    """One warp reads a matrix's diagonal, or one lane a tiny one's."""
 
     family = "diagonal"
 
@@ -35,6 +35,7 @@ class InfoEngine:
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
         """One launch."""
         configure(options, InfoConfiguration())
+        lanes = 1 if problem.n <= 16 else 32
         kernel = cuda_kernel(
             "first_failed_pivot",
             "info/info.cu",
@@ -42,7 +43,9 @@ class InfoEngine:
             PARTS=2 if problem.dtype.startswith("complex") else 1,
             AMEND=InfoFlags(*problem.flags).amend,
             WARPS=_WARPS,
+            LANES=lanes,
+            BURST=4 if problem.n <= 128 else 32,
         )
         arguments = {"factors": INPUT, "info": OUTPUT, "batch": problem.batch, "n": problem.n}
-        launch = Launch(kernel, -(-problem.batch // _WARPS), 32 * _WARPS, 0, arguments)
+        launch = Launch(kernel, -(-problem.batch * lanes // (32 * _WARPS)), 32 * _WARPS, 0, arguments)
         return Plan("info", (launch,), (problem.matrices,), (Layout(problem.batch, (), "int32"),))

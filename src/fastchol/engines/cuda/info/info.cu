@@ -1,8 +1,8 @@
 // LAPACK's `info`, read off finished factors: the place, from 1, of the first diagonal entry that is not finite and
-// positive, or 0. One warp owns a matrix; warps never wait for each other.
+// positive, or 0. LANES lanes own a matrix; warps never wait for each other.
 //
 // Compile-time parameters: DOUBLE (precision), PARTS (2 if complex), AMEND (`info` holds a library's verdict, which
-// stands unless an earlier entry failed), WARPS (per block).
+// stands unless an earlier entry failed), WARPS (per block), LANES (1 or 32), BURST (loads in flight in each lane).
 #include "info/pivot.cuh"
 
 #if DOUBLE
@@ -18,11 +18,11 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) first_failed_pivot(const Arguments args) {
-  const u64 matrix = u64(blockIdx.x) * WARPS + threadIdx.x / 32;
+  const u64 matrix = (u64(blockIdx.x) * 32 * WARPS + threadIdx.x) / LANES;
   if (matrix >= args.batch) return;
   const int n = args.n;
-  const int first = first_unsound(args.factors + matrix * n * n * PARTS, u64(n + 1) * PARTS, n);
-  if (threadIdx.x % 32 != 0) return;
+  const int first = first_unsound<LANES, BURST>(args.factors + matrix * n * n * PARTS, u64(n + 1) * PARTS, n);
+  if (threadIdx.x % LANES != 0) return;
   const int known = AMEND ? args.info[matrix] : 0;
   if (known == 0 || first < known) args.info[matrix] = first < n ? first + 1 : 0;
 }

@@ -1,28 +1,25 @@
-// LAPACK's `info`, read off a finished factor.
+// LAPACK's `info`, read off a finished factor's diagonal.
 #pragma once
 #include "ptx/base.cuh"
 
-template <class Real>
-DEVICE bool is_sound(Real pivot) {
-  return pivot > 0 && pivot * 0 == 0;  // infinity times zero is NaN
-}
-
 // The place, from 0, of the first of `n` entries that is not finite and positive, or n. They lie `stride` apart.
-// A whole warp calls it.
-template <class Real>
+// TEAM neighbouring lanes share the work, and each keeps LOADS loads in flight.
+template <int TEAM, int LOADS, class Real>
 DEVICE int first_unsound(const Real* diagonal, u64 stride, int n) {
-  constexpr int BURST = 32;  // loads in flight in each lane
+  static_assert(TEAM == 1 || TEAM == 32);
   int first = n;
-  for (int start = threadIdx.x % 32; start < n; start += 32 * BURST) {
-    Real entries[BURST];
+  for (int start = threadIdx.x % TEAM; start < n; start += TEAM * LOADS) {
+    Real entries[LOADS];
 #pragma unroll
-    for (int k = 0; k < BURST; ++k) entries[k] = start + 32 * k < n ? diagonal[(start + 32 * k) * stride] : Real(1);
+    for (int k = 0; k < LOADS; ++k) entries[k] = start + TEAM * k < n ? diagonal[(start + TEAM * k) * stride] : Real(1);
 #pragma unroll
-    for (int k = 0; k < BURST; ++k)
-      if (!is_sound(entries[k]) && first == n) first = start + 32 * k;
+    for (int k = 0; k < LOADS; ++k) {
+      const bool sound = entries[k] > 0 && entries[k] * 0 == 0;  // infinity times zero is NaN
+      if (!sound && first == n) first = start + TEAM * k;
+    }
   }
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) {
+  for (int distance = TEAM / 2; distance > 0; distance /= 2) {
     const int other = __shfl_sync(0xffffffffu, first, threadIdx.x % 32 ^ distance);
     first = other < first ? other : first;
   }

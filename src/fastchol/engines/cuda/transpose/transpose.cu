@@ -70,17 +70,11 @@ DEVICE void gather_entries(const Arguments& args, u64 index) {
 
 // One warp for each matrix, or with GATHER one lane.
 DEVICE void read_info(const Arguments& args, u64 index) {
-  const u64 n = args.n, matrix = GATHER ? 32 * index + threadIdx.x % 32 : index;
+  constexpr int LANES = GATHER ? 1 : 32;
+  const u64 n = args.n, matrix = (32 * index + threadIdx.x % 32) / LANES;
   if (matrix >= args.batch) return;
-  const Real* diagonal = args.input + matrix * n * n;
-  int first = n;
-  if (GATHER) {
-    for (int k = n - 1; k >= 0; --k)
-      if (!is_sound(diagonal[k * (n + 1)])) first = k;
-  } else {
-    first = first_unsound(diagonal, n + 1, n);
-  }
-  if (GATHER || threadIdx.x % 32 == 0) args.info[matrix] = first < n ? first + 1 : 0;
+  const int first = first_unsound<LANES, 8>(args.input + matrix * n * n, n + 1, n);
+  if (threadIdx.x % LANES == 0) args.info[matrix] = first < n ? first + 1 : 0;
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) transpose_triangle(const Arguments args) {
