@@ -34,6 +34,15 @@ def test_derivatives_against_finite_differences(name, dtype):
     assert torch.autograd.gradgradcheck(ours, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if "solve" in name])
+@pytest.mark.parametrize(("of_A", "of_B"), [((), (3,)), ((2, 1), (4, 1, 3)), ((2,), ()), ((1,), (0,))])
+def test_gradients_sum_over_what_was_broadcast(name, of_A, of_B):
+    inputs = system(*of_A, 5, dtype=torch.complex128)[0], system(*of_B, 5, dtype=torch.complex128)[1]
+    (result, ours), (_, theirs) = (torch.func.vjp(function, *inputs) for function in CASES[name])
+    for own, other in zip(ours(result), theirs(result), strict=True):
+        assert_near(own, other)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 class TestOnEachDevice:
     @pytest.mark.parametrize("name", CASES)

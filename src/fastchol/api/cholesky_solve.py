@@ -9,7 +9,7 @@ from torch import cholesky_solve as torch_cholesky_solve  # a program may put ou
 
 from fastchol.api import substitution
 from fastchol.api.arguments import check_type, public, write_out
-from fastchol.api.formulas import plus_adjoint, product, turned
+from fastchol.api.formulas import plus_adjoint, product, side_by_side, turned
 from fastchol.api.operation import Operation, Tensors
 
 
@@ -83,11 +83,11 @@ class FactoredSolve(Operation):
         (of_B,) = self(incoming[0], factor, upper)
         if not needed[1]:
             return of_B, None
-        lower = turned(factor, upper).tril()
+        lower, X, G = turned(factor, upper).tril(), side_by_side(X, factor), side_by_side(of_B, factor)
         if 3 * X.shape[-1] < X.shape[-2]:  # in this order, no product of two n×n matrices is needed
-            of_lower = product(torch.cat([of_B, X], -1), -product(torch.cat([X, of_B], -1).mH, lower))
+            of_lower = product(torch.cat([G, X], -1), -product(torch.cat([X, G], -1).mH, lower))
         else:
-            of_lower = product(plus_adjoint(product(-of_B, X.mH)), lower)
+            of_lower = product(plus_adjoint(product(-G, X.mH)), lower)
         return of_B, turned(of_lower, upper)
 
     def tangents(self, saved: Tensors, incoming: Tensors, upper: bool) -> Tensors:

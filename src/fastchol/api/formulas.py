@@ -34,3 +34,14 @@ def plus_adjoint(matrices: Tensor) -> Tensor:
 def turned(matrices: Tensor, upper: bool) -> Tensor:
     """From an upper factor to the lower one, or back, if `upper`. The formulas are written for lower factors."""
     return matrices.mH if upper else matrices
+
+
+def side_by_side(sides: Tensor, A: Tensor) -> Tensor:
+    """All the columns that each matrix of A served, as one matrix. A product over them then sums what was broadcast."""
+    batch_shape = A.shape[:-2]
+    extra = sides.dim() - A.dim()
+    shared = [d for d in range(sides.dim() - 2) if d < extra or batch_shape[d - extra] == 1]
+    if not shared:
+        return sides
+    columns = sides.movedim(shared, list(range(-1 - len(shared), -1))).flatten(-1 - len(shared))
+    return columns.reshape(*batch_shape, *columns.shape[-2:])

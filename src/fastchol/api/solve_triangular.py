@@ -8,7 +8,7 @@ from torch.linalg import solve_triangular as torch_solve_triangular  # a program
 
 from fastchol.api import substitution
 from fastchol.api.arguments import check_out, check_type, public
-from fastchol.api.formulas import product
+from fastchol.api.formulas import product, side_by_side
 from fastchol.api.operation import Operation, Tensors
 
 _CALLER = "linalg.solve_triangular"
@@ -88,7 +88,8 @@ class TriangularSolve(Operation):
         (of_B,) = self(A.mH, incoming[0], not upper, left, unitriangular)
         if not needed[0]:
             return None, of_B
-        return _entries_read(product(-of_B, X.mH) if left else product(X.mH, -of_B), upper, unitriangular), of_B
+        first, second = (side_by_side(each, A) for each in ((-of_B, X) if left else (X.mH, -of_B.mH)))
+        return _entries_read(product(first, second.mH), upper, unitriangular), of_B
 
     def tangents(self, saved: Tensors, incoming: Tensors, upper: bool, left: bool, unitriangular: bool) -> Tensors:
         (A, X), of_A = saved, _entries_read(incoming[0], upper, unitriangular)

@@ -10,7 +10,7 @@ from fastchol.api import engines, substitution
 from fastchol.api.arguments import check_square_matrices, check_type, public
 from fastchol.api.cholesky import UNCHECKED
 from fastchol.api.cholesky_solve import CHOLESKY_SOLVE
-from fastchol.api.formulas import plus_adjoint, product
+from fastchol.api.formulas import plus_adjoint, product, side_by_side
 from fastchol.api.operation import Operation, Tensors
 from fastchol.api.temporary_factor import in_halves, is_captured, raise_as_cholesky, spoiled
 from fastchol.engines.cuda.solve.flags import SolveFlags
@@ -87,7 +87,9 @@ class DefiniteSolve(Operation):
     ) -> tuple[Tensor | None, Tensor]:
         A, X = saved
         (of_B,) = self(A, incoming[0], False)
-        return plus_adjoint(product(-0.5 * of_B, X.mH)) if needed[0] else None, of_B
+        if not needed[0]:
+            return None, of_B
+        return plus_adjoint(product(side_by_side(-0.5 * of_B, A), side_by_side(X, A).mH)), of_B
 
     def tangents(self, saved: Tensors, incoming: Tensors, checked: bool) -> Tensors:
         A, X = saved
