@@ -2997,6 +2997,16 @@ def installed_versions(*packages: str) -> str | None:
     return repr(found) if packages[0] in found else None
 
 
+def can_write_in(folder: Path) -> bool:
+    """Makes the folder and tries, since permissions do not tell on every file system."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
 def _digest_of(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
@@ -4763,8 +4773,7 @@ def _usable_triton_cache(triton: Any) -> Iterator[None]:
     """Triton cannot compile without a cache of its own. Where that cannot be written, it gets a temporary one."""
     with _TRITON_LOCK:
         folder = Path(triton.knobs.cache.dir)  # it starts with "~" for a user with no home
-        existing = next(each for each in (folder, *folder.parents) if os.access(each, os.F_OK))
-        if not str(folder).startswith("~") and existing.is_dir() and os.access(existing, os.W_OK):
+        if not str(folder).startswith("~") and can_write_in(folder):
             yield
             return
         with tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():

@@ -46,6 +46,7 @@ def test_warm_names_what_went_wrong(cache, monkeypatch, capsys):
 
     monkeypatch.setattr(CudaKernel, "compile_with_log", refuse)
     assert main(["warm", "--shapes", "2"]) == 1 and "no compiler" in capsys.readouterr().err
+    cache.rmdir()
     cache.write_text("a file in the folder's place")
     assert main(["warm"]) == 2 and "cannot write to" in capsys.readouterr().err
 

@@ -29,6 +29,16 @@ def installed_versions(*packages: str) -> str | None:
     return repr(found) if packages[0] in found else None
 
 
+def can_write_in(folder: Path) -> bool:
+    """Makes the folder and tries, since permissions do not tell on every file system."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
 def _digest_of(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 

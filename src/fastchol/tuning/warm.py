@@ -15,7 +15,7 @@ from fastchol.dispatch import OPERATIONS, find_route, is_installed
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.transpose.engine import TransposeFlags
 from fastchol.routes.table import FACTORIZATION
-from fastchol.runtime.compiler import BuildError
+from fastchol.runtime.compiler import BuildError, can_write_in
 from fastchol.runtime.plan import Card, Kernel
 from fastchol.runtime.settings import read_settings
 from fastchol.tuning.trial import card_at_hand
@@ -64,8 +64,7 @@ def run(shapes: Sequence[tuple[int, int]], dtype: str, precision: str) -> bool:
         raise ValueError("kernels are compiled for the GPU at hand, and there is none")
     if (folder := read_settings().cache_directory) is None:
         raise ValueError("there is no home folder to keep kernels in: set FASTCHOL_CACHE_DIR")
-    existing = next(each for each in (folder, *folder.parents) if os.access(each, os.F_OK))
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+    if not can_write_in(folder):
         raise ValueError(f"cannot write to {folder}: set FASTCHOL_CACHE_DIR")
     card = card_at_hand()
     kernels = kernels_for(shapes, dtype, precision, card)

@@ -8,7 +8,6 @@ import functools
 import hashlib
 import importlib.util
 import inspect
-import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from fastchol.runtime.compiler import BuildError, cached_cubin, installed_versions
+from fastchol.runtime.compiler import BuildError, cached_cubin, can_write_in, installed_versions
 from fastchol.runtime.plan import Argument, Launch
 
 # Enough of `triton.language` for annotations. The compiler sees the real module in its place.
@@ -62,8 +61,7 @@ def _usable_triton_cache(triton: Any) -> Iterator[None]:
     """Triton cannot compile without a cache of its own. Where that cannot be written, it gets a temporary one."""
     with _TRITON_LOCK:
         folder = Path(triton.knobs.cache.dir)  # it starts with "~" for a user with no home
-        existing = next(each for each in (folder, *folder.parents) if os.access(each, os.F_OK))
-        if not str(folder).startswith("~") and existing.is_dir() and os.access(existing, os.W_OK):
+        if not str(folder).startswith("~") and can_write_in(folder):
             yield
             return
         with tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():
