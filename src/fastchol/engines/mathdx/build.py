@@ -61,13 +61,13 @@ def _dx_compile(name: str, layout: DxLayout, architecture: str, line_info: bool)
             abi="numba",
             abi_info={"abi_name": f"mathdx_{name}"},
             output="ltoir",
-            lineinfo=line_info,
             launch_bounds=layout.threads,
         )
     parts = [ObjectCode.from_ltoir(own)]
     for library in libraries:
         wrap = ObjectCode.from_fatbin if isinstance(library, cuda.Fatbin) else ObjectCode.from_ltoir
         parts.append(wrap(library.data))
+    # Only the linker is asked for line info: Numba's does not link with the libraries'.
     linking = LinkerOptions(
         arch=architecture, link_time_optimization=True, optimize_unused_variables=True, lineinfo=line_info or None
     )
