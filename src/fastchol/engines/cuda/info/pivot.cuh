@@ -2,9 +2,14 @@
 #pragma once
 #include "ptx/base.cuh"
 
+template <class Real>
+DEVICE bool is_sound(Real pivot) {
+  return pivot > 0 && pivot * 0 == 0;  // infinity times zero is NaN
+}
+
 // The place, from 0, of the first of `n` entries that is not finite and positive, or n. They lie `stride` apart.
 // TEAM neighbouring lanes share the work, and each keeps LOADS loads in flight.
-template <int TEAM, int LOADS, class Real>
+template <int TEAM = 32, int LOADS = 8, class Real>
 DEVICE int first_unsound(const Real* diagonal, u64 stride, int n) {
   static_assert(TEAM == 1 || TEAM == 32);
   int first = n;
@@ -13,10 +18,8 @@ DEVICE int first_unsound(const Real* diagonal, u64 stride, int n) {
 #pragma unroll
     for (int k = 0; k < LOADS; ++k) entries[k] = start + TEAM * k < n ? diagonal[(start + TEAM * k) * stride] : Real(1);
 #pragma unroll
-    for (int k = 0; k < LOADS; ++k) {
-      const bool sound = entries[k] > 0 && entries[k] * 0 == 0;  // infinity times zero is NaN
-      if (!sound && first == n) first = start + TEAM * k;
-    }
+    for (int k = 0; k < LOADS; ++k)
+      if (!is_sound(entries[k]) && first == n) first = start + TEAM * k;
   }
 #pragma unroll
   for (int distance = TEAM / 2; distance > 0; distance /= 2) {
