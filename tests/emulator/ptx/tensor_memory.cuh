@@ -7,8 +7,8 @@
 #include <map>
 #include <utility>
 
-#include "ptx/arithmetic.cuh"
 #include "ptx/barriers.cuh"
+#include "ptx/bfloat16.cuh"
 
 namespace tensor_memory {
 
@@ -99,26 +99,31 @@ inline u32 load(Cell& cell, Thread& own) {
   return cell.bits;
 }
 
+// It takes effect when its thread waits for it.
+inline void store(Cell& cell, u32 bits, Thread& own) {
+  require_after(cell.writer, own), require_no_readers(cell, own);
+  cell.writer = own.open_stores.emplace_back(new Write{machine::fiber, ~0u, 0, [=, &cell] { cell.bits = bits; }});
+}
+
 inline u32 field(u64 descriptor, int first, int bits) { return descriptor >> first & (1ull << bits) - 1; }
 
 // Table 42 of the manual, for kind::f16.
 struct Instruction {
   u32 rows, columns;
-  bool bfloat16;
-  float sign;
+  bool bfloat16, negated;
 
   explicit Instruction(u32 bits)
       : rows(field(bits, 24, 5) << 4),
         columns(field(bits, 17, 6) << 3),
         bfloat16(field(bits, 7, 3)),
-        sign(field(bits, 13, 1) == field(bits, 14, 1) ? 1 : -1) {
+        negated(field(bits, 13, 1) != field(bits, 14, 1)) {
     require(!field(bits, 6, 1) && !field(bits, 23, 1) && !field(bits, 29, 1),
             "a reserved bit of an instruction descriptor");
     require(!field(bits, 0, 4) && !field(bits, 30, 2), "an instruction descriptor is sparse, saturating or shifted");
     require(field(bits, 7, 3) < 2 && field(bits, 7, 3) == field(bits, 10, 3),
             "an instruction descriptor's operand types");
     require((rows == 64 || rows == 128) && 8 <= columns && columns <= 256, "an instruction descriptor's shape");
-    require(field(bits, 4, 2) == 1 && rows == 128 && !field(bits, 15, 2) && !bfloat16,
+    require(field(bits, 4, 2) == 1 && rows == 128 && !field(bits, 15, 2),
             "an instruction descriptor that is not emulated: sums must be float32 in 128 rows, and operands K-major");
   }
 };
@@ -170,11 +175,12 @@ std::shared_ptr<Write> start_product(u32 sums, Read read_left, u64 right_descrip
     for (u32 row = 0; row < kind.rows; ++row) {
       u32 a[8], b[8];
       read_left(row, a);
+      for (u32& pair : a) pair ^= kind.negated ? 0x80008000 : 0;
       for (u32 column = 0; column < kind.columns; ++column) {
         u32& bits = corner[row * COLUMNS + column].bits;
         right.read(column, b);
         const float start = add ? __uint_as_float(bits) : 0;
-        bits = __float_as_uint(tensor_sum(start, a, b, kind.sign));
+        bits = __float_as_uint(kind.bfloat16 ? bfloat16_sum(start, a, b) : tensor_sum(start, a, b));
       }
     }
   };
@@ -225,6 +231,21 @@ inline void tensor_memory_mma(u32 sums, u64 left, u64 right, u32 instruction, bo
   start_product(sums, [=](u32 row, u32(&pairs)[8]) { operand.read(row, pairs); }, right, instruction, add);
 }
 
+inline void tensor_memory_mma_on_stored(u32 sums, u32 left, u64 right, u32 instruction, bool add) {
+  using namespace tensor_memory;
+  Cell* corner = corner_of(left, LANES, 8);
+  const auto read = [=](u32 row, u32(&pairs)[8]) {
+    for (int k = 0; k < 8; ++k) pairs[k] = corner[row * COLUMNS + k].bits;
+  };
+  const auto product = start_product(sums, read, right, instruction, add);
+  const Thread& own = thread();
+  for (u32 i = 0; i < 8 * LANES; ++i) {
+    Cell& cell = corner[i / 8 * COLUMNS + i % 8];
+    require(cell.writer != nullptr, "tensor memory is read before it is written");
+    require_after(cell.writer, own), cell.multiplier = product;
+  }
+}
+
 inline void arrive_after_products(PhaseBarrier& barrier) {
   using namespace tensor_memory;
   Memory& own = memory();
@@ -254,5 +275,20 @@ inline void load_tensor_memory(float* d, u32 address) {
 inline void wait_for_tensor_memory_loads() {
   auto& own = tensor_memory::thread();
   for (auto* cell : std::exchange(own.open_loads, {})) --cell->open_loads, own.waited_loads.push_back(cell);
+  __syncwarp();
+}
+
+// The shape 16x128b, twice.
+inline void store_tensor_memory(u32 address, const uint4& left) {
+  using namespace tensor_memory;
+  Cell* corner = reachable_corner_of(address, 16, 8) + threadIdx.x % 32 / 4 * COLUMNS + threadIdx.x % 4;
+  const u32 words[4] = {left.x, left.y, left.z, left.w};
+  for (int i = 0; i < 4; ++i) store(corner[i % 2 * 8 * COLUMNS + i / 2 * 4], words[i], thread());
+}
+
+inline void wait_for_tensor_memory_stores() {
+  auto& own = tensor_memory::thread();
+  for (auto& store : std::exchange(own.open_stores, {}))
+    std::exchange(store->work, {})(), own.waited_stores.push_back(store);
   __syncwarp();
 }

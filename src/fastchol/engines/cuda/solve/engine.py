@@ -41,8 +41,16 @@ class SolveEngine:
         return [choice.options() for choice in choices]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
-        """The plan for a candidate, or for any other options of a family."""
-        chosen = configure(options, *_solve_families(problem, card))
+        """The plan for a candidate, or for any other options of a family.
+
+        A rule cannot tell the number of lines. So options with no family are for `tiles`, if that is the default.
+        """
+        families = _solve_families(problem, card)
+        if "family" in options or not families:
+            chosen = configure(options, *families)
+        else:
+            tiles = default_tiles(problem, card).changed_by(options)
+            chosen = tiles if isinstance(families[0], TilesConfiguration) else families[0]
         if isinstance(chosen, TilesConfiguration):
             return tiles_plan(problem, card, chosen)
         plans = {"threads": threads_plan, "vectors": vectors_plan, "strips": strips_plan, "definite": definite_plan}

@@ -2,7 +2,7 @@
 // operand comes from: it travels as plain numbers and is cut into parts in registers, which spares shared memory and L2
 // a third of their traffic.
 //
-// Compile-time parameter: WARPGROUPS (wgmma, for float32).
+// Compile-time parameters: WARPGROUPS (wgmma) and TENSOR_MEMORY (tcgen05), both for float32.
 #pragma once
 #include "flow/ring.cuh"
 #include "solve/packed.cuh"
@@ -16,7 +16,14 @@ struct Stage {
   };
 };
 
-#if WARPGROUPS
+#if !TENSOR_MEMORY
+using ProductRing = Ring<Stage, STAGES>;
+using RingCursor = Cursor<ProductRing>;
+#endif
+
+#if TENSOR_MEMORY
+#include "solve/tensor_memory.cuh"
+#elif WARPGROUPS
 // The two warpgroups take turns on the tensor cores, so that one adds up its terms while the other multiplies.
 template <class Cursor>
 DEVICE void accumulate(Entries (&strip)[TILE_STEPS], Cursor& cursor, int steps, int warp) {

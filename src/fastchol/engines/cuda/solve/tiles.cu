@@ -5,8 +5,9 @@
 // The loader warp draws tickets, waits on the bundle's counter and fills the ring. Eight worker warps hold a strip
 // each. The herald warp raises the counter as they finish their steps, and writes the zeros of a triangular inverse.
 //
-// Compile-time parameters: STAGES (the ring's length), WARPGROUPS (product.cuh), DOUBLE.
+// Compile-time parameters: STAGES (the ring's length), WARPGROUPS and TENSOR_MEMORY (product.cuh), DOUBLE.
 #include "flow/mailbox.cuh"
+#include "product/sums.cuh"
 #include "solve/product.cuh"
 
 struct Arguments {
@@ -38,12 +39,10 @@ struct Nothing {};
 using Turn = Turns<Task, Nothing>;
 
 struct Shared {
-  Ring<Stage, STAGES> ring;
+  ProductRing ring;
   Turn::Box mailboxes[2];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-using RingCursor = Cursor<decltype(Shared::ring)>;
 
 // Tickets go group by group, band by band, bundle by bundle. Those of tiles outside the sweep's extent are blank.
 DEVICE Task draw(const Arguments& args) {
@@ -147,21 +146,33 @@ DEVICE void run_worker(const Arguments& args, Turn turn, RingCursor cursor, int 
   }
 }
 
+#if TENSOR_MEMORY
+DEVICE void run_issuer(const Arguments& args, Turn turn, RingCursor cursor) {
+  const Task& task = turn.task;
+  for (; turn.receive(); turn.vacate())
+    issue(cursor, TILE_STEPS * task.column - task.first_step(args.sweep), task.own_steps(args.sweep));
+  cursor.sums.close();
+}
+#endif
+
 enum Helper { LOADER, HERALD, BUSY_HELPERS };
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) solve_tiles(const Arguments args) {
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
-  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, WORKERS + BUSY_HELPERS - 1);
+  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, WORKERS + BUSY_HELPERS - 1 + TENSOR_MEMORY);
   shared.ring.init(warp);
   fence_async_shared();
   __syncthreads();
   const Turn turn{shared.mailboxes};
   const RingCursor cursor{shared.ring};
   take_role<64>(
-      warp, [&](int worker) { run_worker(args, turn, cursor, worker); },
+      warp, [&](int worker) { run_worker(args, turn, cursor, TENSOR_MEMORY ? reachable_strip(worker) : worker); },
       [&](int helper) {
         if (helper == LOADER) run_loader(args, turn, cursor);
         if (helper == HERALD) run_herald(args, turn);
+#if TENSOR_MEMORY
+        if (helper == ISSUER) run_issuer(args, turn, cursor);
+#endif
       });
 }

@@ -21,11 +21,12 @@ SPARE_BYTES = 63 << 20  # of the 64 MiB that a workspace may have beyond twice i
 
 @dataclass(frozen=True, kw_only=True)
 class TilesConfiguration(Configuration):
-    """The order of the tasks, which changes no result."""
+    """The order of the tasks, which changes no result, and the kind of product."""
 
     family = "tiles"
     group: Annotated[int, range(1, 1 << 31)]  # bundles of 128 lines whose tiles take turns
     band: Annotated[int, range(1, 2049)]  # columns of tiles that go through a group together
+    tensor_memory: bool = False  # Blackwell's tcgen05 products. They have never run, so no default takes them.
 
 
 def default_tiles(problem: Problem, card: Card) -> TilesConfiguration:
@@ -62,7 +63,13 @@ def _launches(problem: Problem, card: Card, chosen: TilesConfiguration, first: i
     warpgroups = card.capability == (9, 0) and not problem.portable and not double
     pack = cuda_kernel("pack_triangle", "solve/pack.cu", DOUBLE=double)
     solve = cuda_kernel(
-        "solve_tiles", "solve/tiles.cu", STAGES=stages, WARPGROUPS=warpgroups, SHARED_BYTES=shared, DOUBLE=double
+        "solve_tiles",
+        "solve/tiles.cu",
+        STAGES=stages,
+        WARPGROUPS=warpgroups,
+        TENSOR_MEMORY=chosen.tensor_memory and card.is_like_b200 and not double,
+        SHARED_BYTES=shared,
+        DOUBLE=double,
     )
     order = {"bundles": bundles, "group": min(chosen.group, bundles), "band": min(chosen.band, tiles)}
     sweeps = [sweep.from_matrix(first) for sweep in sweeps_of(problem)]

@@ -2,6 +2,7 @@
 // cores add them up in a buffer there. The workers drain one buffer into registers while the next ones fill.
 #pragma once
 #include "flow/roles.cuh"
+#include "ptx/copies.cuh"
 #include "ptx/tensor_memory.cuh"
 #include "tile/fragment.cuh"
 
@@ -20,7 +21,7 @@ DEVICE constexpr u32 instruction_descriptor(OperandType type) {
 
 // The operand at a place in shared memory, counted in 16 bytes: unswizzled 8x8 core matrices, 128 bytes apart along the
 // depth and `pitch` bytes along the rows. Bit 46 is the version of the format.
-DEVICE u64 shared_descriptor(u32 place, u32 pitch) {
+DEVICE constexpr u64 shared_descriptor(u32 place, u32 pitch) {
   return u64(place + (128 / 16 << 16)) | u64(pitch / 16) << 32 | 1ull << 46;
 }
 
@@ -49,6 +50,11 @@ template <class Buffers>
 struct SumCursor {
   Buffers& buffers;
   u32 count = 0;
+
+  // Of the next buffer, or of one so many further on.
+  DEVICE u32 address(u32 ahead = 0) const {
+    return buffers.address + (count + ahead) % Buffers::LENGTH * Buffers::WIDTH;
+  }
 
   // For the issuer: the address of the next buffer, once the workers have drained it.
   DEVICE u32 claim() {
@@ -98,5 +104,4 @@ struct SumCursor {
  private:
   DEVICE u32 index() const { return count % Buffers::LENGTH; }
   DEVICE u32 lap() const { return count / Buffers::LENGTH % 2; }
-  DEVICE u32 address() const { return buffers.address + index() * Buffers::WIDTH; }
 };

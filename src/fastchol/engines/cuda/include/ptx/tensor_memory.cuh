@@ -29,6 +29,14 @@ DEVICE void tensor_memory_mma(u32 sums, u64 left, u64 right, u32 instruction, bo
                : "memory");
 }
 
+// The same with the left operand in tensor memory: a row in each lane, and two numbers in each of 8 columns.
+DEVICE void tensor_memory_mma_on_stored(u32 sums, u32 left, u64 right, u32 instruction, bool add) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma.cta_group::1.kind::f16 [%0], [%1], %2, %3, p; }"
+               :
+               : "r"(sums), "r"(left), "l"(right), "r"(instruction), "r"(u32(add))
+               : "memory");
+}
+
 // Makes one arrival once all products that this thread has started are done. It includes the fence before a barrier.
 DEVICE void arrive_after_products(PhaseBarrier& barrier) {
   asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
@@ -48,3 +56,13 @@ DEVICE void load_tensor_memory(float* d, u32 address) {
 }
 
 DEVICE void wait_for_tensor_memory_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
+
+// A whole warp starts to store 16 lanes by 8 columns, from the order in which mma.sync takes its left operand.
+DEVICE void store_tensor_memory(u32 address, const uint4& left) {
+  asm volatile("tcgen05.st.sync.aligned.16x128b.x2.b32 [%0], {%1,%2,%3,%4};"
+               :
+               : "r"(address), "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w)
+               : "memory");
+}
+
+DEVICE void wait_for_tensor_memory_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
