@@ -1765,6 +1765,7 @@ struct Slabs {
 // cores add them up in a buffer there. The workers drain one buffer into registers while the next ones fill.
 #pragma once
 #include "flow/roles.cuh"
+#include "ptx/copies.cuh"
 #include "ptx/tensor_memory.cuh"
 #include "tile/fragment.cuh"
 
@@ -1783,7 +1784,7 @@ DEVICE constexpr u32 instruction_descriptor(OperandType type) {
 
 // The operand at a place in shared memory, counted in 16 bytes: unswizzled 8x8 core matrices, 128 bytes apart along the
 // depth and `pitch` bytes along the rows. Bit 46 is the version of the format.
-DEVICE u64 shared_descriptor(u32 place, u32 pitch) {
+DEVICE constexpr u64 shared_descriptor(u32 place, u32 pitch) {
   return u64(place + (128 / 16 << 16)) | u64(pitch / 16) << 32 | 1ull << 46;
 }
 
@@ -1812,6 +1813,11 @@ template <class Buffers>
 struct SumCursor {
   Buffers& buffers;
   u32 count = 0;
+
+  // Of the next buffer, or of one so many further on.
+  DEVICE u32 address(u32 ahead = 0) const {
+    return buffers.address + (count + ahead) % Buffers::LENGTH * Buffers::WIDTH;
+  }
 
   // For the issuer: the address of the next buffer, once the workers have drained it.
   DEVICE u32 claim() {
@@ -1861,7 +1867,6 @@ struct SumCursor {
  private:
   DEVICE u32 index() const { return count % Buffers::LENGTH; }
   DEVICE u32 lap() const { return count / Buffers::LENGTH % 2; }
-  DEVICE u32 address() const { return buffers.address + index() * Buffers::WIDTH; }
 };
 """,
     "product/tensor_memory.cuh": r"""// The tile product by Blackwell's tcgen05, for fp16 parts. The issuer multiplies straight from shared memory into
@@ -2369,6 +2374,14 @@ DEVICE void tensor_memory_mma(u32 sums, u64 left, u64 right, u32 instruction, bo
                : "memory");
 }
 
+// The same with the left operand in tensor memory: a row in each lane, and two numbers in each of 8 columns.
+DEVICE void tensor_memory_mma_on_stored(u32 sums, u32 left, u64 right, u32 instruction, bool add) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma.cta_group::1.kind::f16 [%0], [%1], %2, %3, p; }"
+               :
+               : "r"(sums), "r"(left), "l"(right), "r"(instruction), "r"(u32(add))
+               : "memory");
+}
+
 // Makes one arrival once all products that this thread has started are done. It includes the fence before a barrier.
 DEVICE void arrive_after_products(PhaseBarrier& barrier) {
   asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
@@ -2388,6 +2401,16 @@ DEVICE void load_tensor_memory(float* d, u32 address) {
 }
 
 DEVICE void wait_for_tensor_memory_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
+
+// A whole warp starts to store 16 lanes by 8 columns, from the order in which mma.sync takes its left operand.
+DEVICE void store_tensor_memory(u32 address, const uint4& left) {
+  asm volatile("tcgen05.st.sync.aligned.16x128b.x2.b32 [%0], {%1,%2,%3,%4};"
+               :
+               : "r"(address), "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w)
+               : "memory");
+}
+
+DEVICE void wait_for_tensor_memory_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
 """,
     "ptx/warpgroup.cuh": r"""// The tensor-core products of four warps together, which only sm_90a has.
 #pragma once
@@ -5363,8 +5386,14 @@ class Route:
     plan: Plan
 
 
+def saved_table(architecture: str) -> Path | None:
+    """Where `tune --save` keeps the rules for such a card. None if there is no cache folder."""
+    folder = read_settings().cache_directory
+    return folder and folder / "routes" / f"{architecture}.json"
+
+
 @functools.cache
-def _routing_from(table_path: Path | None, engine: str | None) -> Routing:
+def _routing_from(table_path: Path | None, engine: str | None, saved: Path | None) -> Routing:
     rules = read_table(table_path) if table_path else ()
     for number, rule in enumerate(rules, 1):
         if OTHER_OPERATIONS and rule.operation not in OPERATIONS:  # the bundle cannot tell: it knows only one
@@ -5372,13 +5401,17 @@ def _routing_from(table_path: Path | None, engine: str | None) -> Routing:
             raise TableError(f'{table_path}, rule {number}: operation must be {expected}, got "{rule.operation}"')
     if BUNDLED_TABLE is not None:
         rules += parse_table(BUNDLED_TABLE, "the bundled route table")
+    with contextlib.suppress(OSError):  # a cache folder that cannot be searched holds no table
+        for path in sorted(saved.parent.glob(saved.name)) if saved else ():
+            # Environments share the folder, and not all of them may have the engine.
+            rules += tuple(rule for rule in read_table(path) if is_installed(rule.engine))
     return Routing(rules, engine)
 
 
 def current_routing() -> Routing:
-    """The table named by `FASTCHOL_ROUTES`, which is read once, and the engine named by `FASTCHOL_ENGINE`."""
+    """The table named by `FASTCHOL_ROUTES` and the saved ones, which are read once, and `FASTCHOL_ENGINE`."""
     settings = read_settings()
-    return _routing_from(settings.routes, settings.engine)
+    return _routing_from(settings.routes, settings.engine, saved_table("sm_*"))
 
 
 @functools.cache

@@ -35,7 +35,7 @@ def add_tuner_arguments(parser: argparse.ArgumentParser) -> None:
     add("--time-limit", type=float, default=300, metavar="SECONDS", help="for each candidate (300)")
     add("--no-torch", action="store_true", help="do not time torch")
     add("--json", type=Path, metavar="FILE", help="also write each candidate's result to FILE")
-    parser.set_defaults(run=run_tuner, output=None)
+    parser.set_defaults(run=run_tuner, output=None, save=False)
 
 
 def run_tuner(args: argparse.Namespace) -> int:
@@ -53,7 +53,7 @@ def run_tuner(args: argparse.Namespace) -> int:
     for batch, n in args.shapes or RANKED_SHAPES:
         shapes += [(batch, n)] if batch else [shape for shape in RANKED_SHAPES if shape[1] == n] or [(1, n)]
     precision = args.precision or settings.precision or "full"
-    report = tuner.run(shapes, precision, args.output, args.time_limit, not args.no_torch)
+    report = tuner.run(shapes, precision, args.output, args.time_limit, not args.no_torch, args.save)
     if args.json:
         args.json.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
     return 0 if report["passed"] else EXIT_FAILED_TRIAL
@@ -83,6 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     tune = command("tune", "time every candidate of every engine on this GPU, and write a route table of the winners")
     add_tuner_arguments(tune)
     tune.add_argument("--output", type=Path, default=Path("routes.json"), metavar="FILE", help="(routes.json)")
+    tune.add_argument("--save", action="store_true", help="also keep the rules where later runs on this card read them")
     add_tuner_arguments(command("engines", "time the route that each engine would take, and write no table"))
     warm = command("warm", "compile ahead of time the kernels that calls on this GPU would wait for")
     warm.add_argument("--shapes", type=parse_shapes, metavar="LIST", help="such as 500x48,3000 (sizes of every kind)")

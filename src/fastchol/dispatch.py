@@ -1,5 +1,6 @@
 """From a problem and a card to a plan. It needs no GPU, compiles nothing and imports no compiler."""
 
+import contextlib
 import functools
 import importlib.util
 import warnings
@@ -59,8 +60,14 @@ class Route:
     plan: Plan
 
 
+def saved_table(architecture: str) -> Path | None:
+    """Where `tune --save` keeps the rules for such a card. None if there is no cache folder."""
+    folder = read_settings().cache_directory
+    return folder and folder / "routes" / f"{architecture}.json"
+
+
 @functools.cache
-def _routing_from(table_path: Path | None, engine: str | None) -> Routing:
+def _routing_from(table_path: Path | None, engine: str | None, saved: Path | None) -> Routing:
     rules = read_table(table_path) if table_path else ()
     for number, rule in enumerate(rules, 1):
         if OTHER_OPERATIONS and rule.operation not in OPERATIONS:  # the bundle cannot tell: it knows only one
@@ -68,13 +75,17 @@ def _routing_from(table_path: Path | None, engine: str | None) -> Routing:
             raise TableError(f'{table_path}, rule {number}: operation must be {expected}, got "{rule.operation}"')
     if BUNDLED_TABLE is not None:
         rules += parse_table(BUNDLED_TABLE, "the bundled route table")
+    with contextlib.suppress(OSError):  # a cache folder that cannot be searched holds no table
+        for path in sorted(saved.parent.glob(saved.name)) if saved else ():
+            # Environments share the folder, and not all of them may have the engine.
+            rules += tuple(rule for rule in read_table(path) if is_installed(rule.engine))
     return Routing(rules, engine)
 
 
 def current_routing() -> Routing:
-    """The table named by `FASTCHOL_ROUTES`, which is read once, and the engine named by `FASTCHOL_ENGINE`."""
+    """The table named by `FASTCHOL_ROUTES` and the saved ones, which are read once, and `FASTCHOL_ENGINE`."""
     settings = read_settings()
-    return _routing_from(settings.routes, settings.engine)
+    return _routing_from(settings.routes, settings.engine, saved_table("sm_*"))
 
 
 @functools.cache

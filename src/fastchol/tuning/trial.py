@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastchol.dispatch import ENGINES, is_installed
+from fastchol.dispatch import OPERATIONS, is_installed
 from fastchol.engines.base import Options, Problem
+from fastchol.routes.table import FACTORIZATION
 from fastchol.runtime.compiler import BuildError
-from fastchol.runtime.device import open_device
+from fastchol.runtime.device import Device, open_device
 from fastchol.runtime.executor import Executor
 from fastchol.runtime.plan import Card, Plan
 from fastchol.tuning.timing import dense_inputs, gpu_products, hard_input, normal, time_round
+from fastchol.tuning.vetting import vet, with_delays
 
 JUDGED_UP_TO = 8192  # beyond, the leaderboard's checker takes seconds, and is far looser than the probes
 PROBE_LIMITS = {"fast": 2e-3, "full": 5e-5}
@@ -27,7 +29,16 @@ class Candidate(NamedTuple):
     options: Options
 
     def plan(self, card: Card) -> Plan:
-        return ENGINES[self.engine].plan(self.problem, card, self.options)
+        return OPERATIONS[self.problem.operation][self.engine].plan(self.problem, card, self.options)
+
+    @property
+    def needs_vetting(self) -> bool:
+        """Whether it has the CUDA engine's tcgen05 products."""
+        return bool(self.options.get("tensor_memory"))
+
+    def trusted(self) -> "Candidate":
+        """The same with `mma.sync` products."""
+        return self._replace(options={**self.options, "tensor_memory": 0})
 
 
 def card_at_hand() -> Card:
@@ -43,8 +54,8 @@ def build(candidate: Candidate, card: Card) -> None:
         return
 
 
-def check(data: torch.Tensor, output: torch.Tensor, precision: str) -> None:
-    """The leaderboard's checker, and the relative residual along random vectors, which any wrong entry moves."""
+def check(data: torch.Tensor, output: torch.Tensor, precision: str) -> float:
+    """The leaderboard's checker. Returns the relative residual along random vectors, which any wrong entry moves."""
     batch, n, _ = data.shape
     if output.triu(1).any() or not (output.diagonal(dim1=1, dim2=2) > 0).all():
         raise ArithmeticError("a factor is not lower triangular with a positive diagonal")
@@ -59,6 +70,21 @@ def check(data: torch.Tensor, output: torch.Tensor, precision: str) -> None:
     residual = float((missed.norm(dim=(1, 2)) / wanted.norm(dim=(1, 2))).max())
     if not residual <= PROBE_LIMITS[precision]:
         raise ArithmeticError(f"a relative residual of {residual:.1e} is too large for {precision} precision")
+    return residual
+
+
+def _vet(candidate: Candidate, device: Device, inputs: Sequence[Sequence[torch.Tensor]]) -> None:
+    plan, precision = candidate.plan(device.card), candidate.problem.precision
+    own, delayed, trusted = (
+        Executor(device, each) for each in (plan, with_delays(plan), candidate.trusted().plan(device.card))
+    )
+    vet(own, delayed, trusted, inputs, precision)
+    if candidate.problem.operation == FACTORIZATION:
+        # A far smaller residual means that the fast pass went wrong, and that the redo has covered for it.
+        data = inputs[0][0]
+        ours, theirs = (check(data, kernel(data), precision) for kernel in (own, trusted))
+        if not theirs / 4 <= ours <= 4 * theirs:
+            raise ArithmeticError(f"the residual is {ours:.1e}, and {theirs:.1e} with the mma.sync products")
 
 
 @functools.lru_cache(maxsize=1)
@@ -68,13 +94,26 @@ def _inputs(batch: int, n: int) -> tuple[list[torch.Tensor], torch.Tensor]:
     return dense_inputs(batch, n), hard_input(batch, n)
 
 
-def _time(kernel: Callable[[torch.Tensor], Any], inputs: Sequence[torch.Tensor]) -> tuple[float, torch.Tensor]:
+def _time(kernel: Callable[[Any], Any], inputs: Sequence[Any]) -> tuple[float, torch.Tensor]:
     """Microseconds a call, and the last output. The first half of the rounds is left out: they build the graphs."""
     times: list[float] = []
     outputs: list[torch.Tensor] = []
     while len(times) < 4 or (len(times) < 14 and sum(times) * len(inputs) < 250_000):
         times.append(time_round(kernel, inputs, outputs))
     return statistics.median(times[len(times) // 2 :]), outputs[-1]
+
+
+def _measure_solve(candidate: Candidate, device: Device, kernel: Executor) -> float:
+    """Only the product is on trial here, so the result is held against the default kernel's alone."""
+    matrices = _inputs(candidate.problem.batch, candidate.problem.n)[0][0]
+    lower = torch.linalg.cholesky(matrices).contiguous()
+    inputs = [
+        [lower * (1 + seed), *(normal(seed, each.batch, *each.shape) for each in kernel.plan.inputs[1:])]
+        for seed in range(2)
+    ]
+    if candidate.needs_vetting:
+        _vet(candidate, device, inputs)
+    return _time(lambda each: kernel(*each), inputs)[0]
 
 
 def measure(candidate: Candidate) -> float | None:
@@ -86,6 +125,8 @@ def measure(candidate: Candidate) -> float | None:
         if is_installed(candidate.engine):
             raise
         return None
+    if problem.operation != FACTORIZATION:
+        return _measure_solve(candidate, device, kernel)
     inputs, hard = _inputs(problem.batch, problem.n)
     for data in (inputs[0], hard):
         output, copy = torch.full_like(data, torch.nan), data.clone()
@@ -94,6 +135,8 @@ def measure(candidate: Candidate) -> float | None:
             raise ArithmeticError("the input was changed")
         check(data, output, problem.precision)
     del output, copy
+    if candidate.needs_vetting:
+        _vet(candidate, device, [[inputs[0]], [inputs[0].flip(1, 2)]])
     microseconds, output = _time(kernel, inputs)
     check(inputs[-1], output, problem.precision)
     device.release()

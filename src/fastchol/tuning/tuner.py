@@ -4,19 +4,21 @@ import contextlib
 import math
 import os
 import queue
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from fastchol.core import describe_problem
-from fastchol.dispatch import ENGINES, Routing, current_routing, find_route, table_architecture
+from fastchol.dispatch import ENGINES, OPERATIONS, Routing, current_routing, find_route, saved_table, table_architecture
 from fastchol.engines.base import Problem
-from fastchol.routes.table import Rule, Span, format_table
+from fastchol.engines.cuda.solve.engine import SOLVE_OPERATIONS
+from fastchol.routes.table import FACTORIZATION, Rule, Span, format_table, read_table
 from fastchol.runtime.plan import Card, Kernel
-from fastchol.tuning.outputs import replace_text
+from fastchol.tuning.outputs import check_outputs, replace_text
 from fastchol.tuning.trial import Candidate, build, card_at_hand, measure, measure_torch
 from fastchol.tuning.worker import Worker, WorkerError
 
@@ -24,6 +26,8 @@ MARGIN = 0.98  # a candidate must take at most this share of an earlier one's ti
 REACH_IN_N = math.sqrt(2)
 REACH_IN_BATCH = 4
 BUILDERS = 8
+SOLVES_UP_TO = 8192
+DISTRUSTED = "left out, since another tcgen05 candidate failed"
 
 
 class Outcome(NamedTuple):
@@ -51,6 +55,18 @@ def list_candidates(problem: Problem, card: Card, routing: Routing, every: bool)
     return listed
 
 
+def solve_candidates(problems: Sequence[Problem], card: Card) -> dict[Problem, list[Candidate]]:
+    """On Blackwell, in full precision: each solve with n right-hand sides, as it is and with tcgen05 products."""
+    solves = [
+        replace(problem, operation=operation, right_hand_sides=problem.n if "solve" in operation else 0)
+        for operation in SOLVE_OPERATIONS
+        for problem in problems
+        if card.is_like_b200 and problem.precision == "full" and 128 < problem.n <= SOLVES_UP_TO
+        if operation != "spd_solve"  # beyond n = 128 it is a factorization and a cholesky_solve
+    ]
+    return {each: [Candidate(each, "cuda", {}), Candidate(each, "cuda", {"tensor_memory": 1})] for each in solves}
+
+
 def build_all(candidates: Sequence[Candidate], card: Card, workers: Sequence[Worker]) -> None:
     """Compiles side by side, before anything is timed."""
     seen: set[Kernel] = set()
@@ -76,8 +92,9 @@ def try_candidate(worker: Worker, candidate: Candidate) -> Outcome:
         outcome = Outcome(candidate, worker.call(measure, candidate))
     except WorkerError as error:
         outcome = Outcome(candidate, error=str(error))
-    shape = f"{candidate.problem.batch}x{candidate.problem.n}"
-    options = " ".join(f"{key}={value}" for key, value in candidate.options.items())
+    problem = candidate.problem
+    shape, words = f"{problem.batch}x{problem.n}", [problem.operation] * (problem.operation != FACTORIZATION)
+    options = " ".join([*words, *(f"{key}={value}" for key, value in candidate.options.items())])
     print(
         f"{shape:>10}  {candidate.engine:<7}{outcome.cell:>14}  {options}  {outcome.error or ''}".rstrip(), flush=True
     )
@@ -104,6 +121,37 @@ def contest(candidates: Sequence[Candidate], attempt: Callable[[Candidate], Outc
     return outcomes
 
 
+def try_all(
+    listed: dict[Problem, list[Candidate]], attempt: Callable[[Candidate], Outcome]
+) -> Iterator[tuple[Problem, list[Outcome]]]:
+    """Each problem's contest. After one tcgen05 candidate has failed no other is tried: each might hang in turn."""
+    failed = False
+
+    def wary(candidate: Candidate) -> Outcome:
+        nonlocal failed
+        if failed and candidate.needs_vetting:
+            return Outcome(candidate, error=DISTRUSTED)
+        outcome = attempt(candidate)
+        failed |= candidate.needs_vetting and outcome.error is not None
+        return outcome
+
+    return ((problem, contest(candidates, wary)) for problem, candidates in listed.items())
+
+
+def without_distrusted(results: dict[Problem, list[Outcome]]) -> dict[Problem, list[Outcome]]:
+    """A race may show on one shape only, so one failure of the tcgen05 kernels counts against all of them."""
+    if not any(each.error and each.candidate.needs_vetting for outcomes in results.values() for each in outcomes):
+        return results
+
+    def distrusted(outcome: Outcome) -> Outcome:
+        return Outcome(outcome.candidate, error=outcome.error or DISTRUSTED)
+
+    return {
+        problem: [distrusted(each) if each.candidate.needs_vetting else each for each in outcomes]
+        for problem, outcomes in results.items()
+    }
+
+
 def neighbourhood(size: int, tuned: Sequence[int], reach: float) -> Span:
     """The sizes within a factor `reach` of `size` that are, by ratio, no nearer to another tuned size."""
     lows = [math.isqrt(size * other) + 1 for other in tuned if other < size]
@@ -113,29 +161,59 @@ def neighbourhood(size: int, tuned: Sequence[int], reach: float) -> Span:
 
 def make_rules(winners: Sequence[Outcome], card: Card) -> list[Rule]:
     """One rule a winner. An engine's default is stored as no options, so that it adapts to the neighbours."""
-    points = [outcome.candidate.problem for outcome in winners]
     rules = []
     for outcome in winners:
         problem, engine, options = outcome.candidate
+        points = [each.candidate.problem for each in winners if each.candidate.problem.operation == problem.operation]
+        default = OPERATIONS[problem.operation][engine].candidates(problem, card)[0]
         batches = [point.batch for point in points if point.n == problem.n]
         rule = Rule(
             engine,
-            {} if options == ENGINES[engine].candidates(problem, card)[0] else dict(options),
+            {} if options == default else dict(options),
             table_architecture(problem, card),
             problem.dtype,
             problem.precision,
             neighbourhood(problem.batch, batches, REACH_IN_BATCH),
             neighbourhood(problem.n, [point.n for point in points], REACH_IN_N),
             f"{outcome.cell} us at {problem.batch}x{problem.n}",
+            problem.operation,
         )
         rules.append(rule)
     return rules
+
+
+def save_rules(rules: Sequence[Rule], path: Path, note: str) -> None:
+    """Puts them ahead of those that were saved before, of which the ones that they cover whole are dropped."""
+
+    def is_covered(old: Rule) -> bool:
+        corners = list(zip(old.batch, old.n, strict=True))
+        facts = (old.architecture or "", old.dtype or "", old.precision or "")
+        return any(
+            new.operation == old.operation and all(batch and n and new.covers(*facts, batch, n) for batch, n in corners)
+            for new in rules
+        )
+
+    kept = [old for old in read_table(path) if not is_covered(old)] if path.exists() else []
+    replace_text(path, format_table([*rules, *kept], note))
+
+
+def _place_to_save(problem: Problem, card: Card) -> Path:
+    if problem.portable:
+        raise ValueError("--save is for a card's own routes: unset FASTCHOL_PORTABLE")
+    if (path := saved_table(table_architecture(problem, card))) is None:
+        raise ValueError("there is no home folder to save a table in: set FASTCHOL_CACHE_DIR")
+    with contextlib.suppress(OSError):  # the check says why
+        path.parent.mkdir(parents=True, exist_ok=True)
+    check_outputs([path], [])
+    return path
 
 
 def markdown_table(results: dict[Problem, list[Outcome]], torch_us: dict[Problem, float]) -> str:
     """Each engine's best time for each shape, with the winner's in bold."""
     rows = [["shape", *ENGINES, "torch"], ["---", *["--:"] * (len(ENGINES) + 1)]]
     for problem, outcomes in results.items():
+        if problem.operation != FACTORIZATION:
+            continue
         row = [f"{problem.batch}×{problem.n}"]
         for name in ENGINES:
             own = [outcome for outcome in outcomes if outcome.candidate.engine == name]
@@ -149,9 +227,17 @@ def markdown_table(results: dict[Problem, list[Outcome]], torch_us: dict[Problem
 
 
 def run(
-    shapes: Sequence[tuple[int, int]], precision: str, output: Path | None, seconds: float, with_torch: bool
+    shapes: Sequence[tuple[int, int]],
+    precision: str,
+    output: Path | None,
+    seconds: float,
+    with_torch: bool,
+    save: bool = False,
 ) -> dict[str, Any]:
-    """With an `output`, tries every candidate and writes a table there. Without, times each engine's route."""
+    """With an `output`, tries every candidate and writes a table there. Without, times each engine's route.
+
+    With `save`, the rules also go to the table that later runs on such a card read by themselves.
+    """
     if not torch.cuda.is_available():
         raise ValueError("the tuner measures the GPU at hand, and there is none")
     card, routing = card_at_hand(), current_routing()
@@ -160,6 +246,9 @@ def run(
     listed = {problem: list_candidates(problem, card, routing, every=output is not None) for problem in problems}
     if not any(listed.values()):
         raise ValueError("no engine, or not the one that was forced, serves any of these shapes")
+    if output and routing.engine in (None, "cuda"):
+        listed |= solve_candidates(problems, card)
+    saved = _place_to_save(problems[0], card) if save else None
     worker, *builders = workers = [Worker(seconds) for _ in range(min(BUILDERS, os.cpu_count() or 1))]
     results: dict[Problem, list[Outcome]] = {}
     torch_us: dict[Problem, float] = {}
@@ -167,24 +256,28 @@ def run(
         build_all([candidate for candidates in listed.values() for candidate in candidates], card, workers)
         for builder in builders:
             builder.close()
-        for problem, candidates in listed.items():
-            results[problem] = contest(candidates, lambda candidate: try_candidate(worker, candidate))
-            if with_torch and candidates:
+        for problem, outcomes in try_all(listed, lambda candidate: try_candidate(worker, candidate)):
+            results[problem] = outcomes
+            if with_torch and outcomes and problem.operation == FACTORIZATION:
                 with contextlib.suppress(WorkerError):  # its cell stays empty
                     torch_us[problem] = worker.call(measure_torch, problem)
     finally:
         for each in workers:
             each.close()
 
+    results = without_distrusted(results)
     print(f"\nMicroseconds a call, in {precision} precision:\n\n{markdown_table(results, torch_us)}")
     winners = [best for outcomes in results.values() if (best := winner(outcomes))]
     if output and winners:
-        note = f"Tuned on {torch.cuda.get_device_name()}."
-        replace_text(output, format_table(make_rules(winners, card), note))
+        rules, note = make_rules(winners, card), f"Tuned on {torch.cuda.get_device_name()}."
+        replace_text(output, format_table(rules, note))
         print(f"\nWrote {len(winners)} rules to {output}")
+        if saved:
+            save_rules(rules, saved, note)
+            print(f"Saved them in {saved}, which later runs read. Delete it to go back to the shipped routes.")
     trials = [
         {"batch": problem.batch, "n": problem.n, "engine": candidate.engine, "options": dict(candidate.options)}
-        | {"us": us, "error": error, "torch_us": torch_us.get(problem)}
+        | {"us": us, "error": error, "torch_us": torch_us.get(problem), "operation": problem.operation}
         for problem, outcomes in results.items()
         for candidate, us, error in outcomes
     ]

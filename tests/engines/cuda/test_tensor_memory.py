@@ -55,7 +55,7 @@ def with_faults(plan):
     sources = dict(launch.kernel.sources)
     for number, (file, text, planted, _) in enumerate(FAULTS.values()):
         assert sources[file].count(text) == 1, f"{file} no longer has this text once: {text}"
-        switch = f'(atoi(getenv("PLANTED_FAULT")) == {number})'
+        switch = f'(!std::is_constant_evaluated() && atoi(getenv("PLANTED_FAULT")) == {number})'
         sources[file] = sources[file].replace(text, planted.replace("PLANTED", switch))
     kernel = replace(launch.kernel, sources=sources, defines=(*launch.kernel.defines, ("WITH_FAULTS", 1)))
     return replace(plan, launches=(replace(launch, kernel=kernel),))
