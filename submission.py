@@ -297,9 +297,14 @@ class Problem:
         return Layout(self.batch, (self.n, self.n), self.dtype)
 
     @property
+    def entry_bytes(self) -> int:
+        """Of float32 or float64."""
+        return 8 if self.dtype == "float64" else 4
+
+    @property
     def rows_aligned(self) -> bool:
-        """Whether every row of float32 starts on 16 bytes."""
-        return self.aligned and self.n % 4 == 0
+        """Whether every row starts on 16 bytes."""
+        return self.aligned and self.n * self.entry_bytes % 16 == 0
 
 
 class Engine(Protocol):
@@ -384,15 +389,74 @@ def with_includes(name: str, sources: Mapping[str, str]) -> dict[str, str]:
 # ======================================================================================================================
 
 CUDA_SOURCES: dict[str, str] = {
+    "cholesky/auditor.cuh": r"""// The auditor warp enters each task's residual in the guard's ledger. See guard.cuh.
+#pragma once
+#include "cholesky/guard.cuh"
+
+constexpr int SAMPLED_ENTRIES = 1024;
+constexpr float LEAST_NORM = 0x1p-115f;  // below this, underflow in float32 takes a real share of the tolerance
+
+// The row of A to measure: the last, since the lower triangle has all of it side by side, unless one of the task's
+// columns has a far larger diagonal entry.
+DEVICE int row_to_sample(const Turn& turn) {
+  const int last = int(turn.args.n) - 1;
+  const float last_scale = Numerics::scale_for(__ldg(turn.args.input + turn.offset(last, last)));
+  u32 least = ~0u;  // a power of two leaves its low bits free for the column
+  each<4>([&](int i) {
+    const int at = 32 * i + lane_index();
+    least = min(least, __float_as_uint(turn.briefing().column_scales[at]) | at);
+  });
+  least = __reduce_min_sync(ALL_LANES, least);
+  return 3 * __uint_as_float(least) < last_scale ? TILE * turn.task.column + least % TILE : last;
+}
+
+// Any sum of magnitudes in one row of A is a lower bound on its 1-norm.
+DEVICE float sampled_norm(const Turn& turn) {
+  const int n = turn.args.n, row = row_to_sample(turn);
+  const int first = max(0, min(row - SAMPLED_ENTRIES / 2, n - SAMPLED_ENTRIES)), end = min(n, first + SAMPLED_ENTRIES);
+  float sum = 0;
+#pragma unroll 8
+  for (int column = first + lane_index(); column < end; column += 32)
+    sum += fabs(__ldg(turn.args.input + turn.offset(max(row, column), min(row, column))));
+  return fminf(sum_over_lanes<1, 16>(sum), 0x1p127f);
+}
+
+DEVICE void run_auditor(Turn turn) {
+  const Task& task = turn.task;
+  for (; turn.receive(); turn.vacate()) {
+    const Briefing& briefing = turn.briefing();
+    turn.wait(turn.mailbox().briefed);
+    // In the tallies' units, the task's largest diagonal entry is at least 2^28, unless it is denormal.
+    const float sampled = sampled_norm(turn), scale = briefing.least_scale;
+    const float norm = fmaxf(sampled * scale * scale, 0x1p28f), tolerance = 20 * 0x1p-23f * u32(turn.args.n) * norm;
+    const float per_unit = WHOLE_TOLERANCE / tolerance;
+    const bool underflows = norm < LEAST_NORM * scale * scale;
+
+    turn.wait(turn.briefing().tallied);
+    float row = 0, column = 0;
+    each<WORKERS>([&](int warp) { row = fmaxf(row, briefing.tallies[warp].x), column += briefing.tallies[warp].y; });
+    // Lane 0 charges the task's column of tiles, and the next lanes its rows.
+    const int lane = lane_index();
+    const float tally = task.diagonal() ? row + column : lane == 0 ? column : row;
+    u32 charge = underflows ? WHOLE_TOLERANCE : u32(ceilf(fminf(tally * per_unit, WHOLE_TOLERANCE)));
+    if (task.diagonal()) charge -= min(charge, DIAGONAL_ALLOWANCE);
+    if (charge > 0 && lane <= (task.diagonal() ? 0 : task.height)) {
+      u32* word = ledger_of(turn) + (lane == 0 ? task.column : task.row + lane - 1);
+      if (atomicAdd(word, charge) + charge > LEDGER_LIMIT) turn.ask_for_redo();
+    }
+  }
+}
+""",
     "cholesky/block.cu": r"""// n <= 16 * STRIPS <= 128. One block factors one matrix as a single diagonal tile, a warp for every 16 rows.
 //
-// Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), GATHER (see below), ALIGNED (rows
-// start on 16 bytes), SHARED_BYTES.
+// Compile-time parameters: DOUBLE, STRIPS, RESIDENT (blocks to fit on a multiprocessor), GATHER (see below), ALIGNED
+// (rows start on 16 bytes), SHARED_BYTES.
+#include "numerics/doubles.cuh"
 #include "numerics/halves.cuh"
 #include "tile/diagonal.cuh"
 #include "tile/strip.cuh"
 
-using Numerics = FullNumerics<true>;
+using Numerics = Either<DOUBLE, DoubleNumerics, FullNumerics<true>>;
 using Real = Numerics::Real;
 using MatrixStrip = Strip<Real, ALIGNED>;
 
@@ -440,8 +504,9 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   __syncthreads();
   strip.scale(fragments, shared.scales + top, shared.scales);
   factor_tile(
-      fragments, shared.diagonal, warp, STRIPS, [](int, const Numerics::Rounded&) {}, [] {},
-      [&](int p, const Fragment<Real>& fragment) { strip.store(p, fragment); });
+      fragments, {}, shared.diagonal, warp, STRIPS, [](int, const Numerics::Rounded&) {}, [] {},
+      [&](int p, const Fragment<Real>&, const Numerics::Rounded& x) { strip.store<true>(p, Numerics::value(x)); });
+  strip.store<false>(warp, shared.diagonal.eliminations[warp].lower());
   if constexpr (GATHER) {
     __syncwarp();
     copy_run(output, target, min(16, n - top) * n);
@@ -452,7 +517,9 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
 // a tile is read once, collects its updates in registers as their operands appear, and is written once.
 //
 // This file has the algorithm as the eight worker warps see it. The loader warp draws their tasks and brings their
-// operands, and the herald warp tells other blocks of their progress. variant.cuh lists the compile-time parameters.
+// operands, the herald warp tells other blocks of their progress, and in fast precision the auditor warp judges the
+// residual. variant.cuh lists the compile-time parameters.
+#include "cholesky/auditor.cuh"
 #include "cholesky/finish.cuh"
 #include "cholesky/herald.cuh"
 #include "cholesky/issuer.cuh"
@@ -491,7 +558,7 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
     else
       mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
   }
-  turn.report(Turn::Box::LOADED);
+  turn.report(LOADS_ISSUED);
   if (diagonal || chained) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
   if (diagonal) shared.diagonal.eliminations[warp].prepare();
 
@@ -507,18 +574,21 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
   // Subtract L[row][k] times L[column][k] transposed, for every k left of the column.
   const int end = ring_steps_end(args, task);
   Product::subtract(fragments, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
+  Accounts accounts;
+  if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
   if (diagonal && reads_express(args, task))
-    subtract_by_express(fragments[0], turn.operands(task.row).slabs(end), shared.express.inbox, warp);
+    subtract_by_express(fragments[0], accounts.omitted, turn.operands(task.row).slabs(end), shared.express.inbox, warp);
   stamp(turn, ACCUMULATED, warp == 0);
 
   // Factor what is left, or solve it against L[column][column].
   if (diagonal)
-    factor_diagonal(turn, fragments[0], strips[0], warp);
+    factor_diagonal(turn, fragments[0], strips[0], accounts, warp);
   else if (chained)
-    solve_below(turn, fragments, strips, warp,
+    solve_below(turn, fragments, strips, accounts, warp,
                 ExpressSteps(turn.operands(task.column).diagonal_step(0), shared.express.inbox, warp));
   else
-    solve_below(turn, fragments, strips, warp, RingSteps{cursor});
+    solve_below(turn, fragments, strips, accounts, warp, RingSteps{cursor});
+  accounts.tally.hand_in(turn, warp);
 }
 
 DEVICE void run_worker(Turn turn, int warp) {
@@ -536,23 +606,30 @@ DEVICE void run_worker(Turn turn, int warp) {
   }
 }
 
-enum Helper { LOADER, HERALD, BUSY_HELPERS };
+// Registers for each worker's thread: more where its strips alone take 128 and its operands need some too.
+constexpr int GIFT = TALLEST * sizeof(Real) == 8 && Product::OPERANDS_IN_REGISTERS ? 48 : 40;
+
+enum Helper { LOADER, HERALD, AUDITOR };
+constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow(const Arguments args) {
   const u32 members = Variant::redo ? args.control->redo_count : args.batch;
   if (members == 0) return;
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
-  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, WORKERS + BUSY_HELPERS - 1 + Variant::issued);
+  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, RECEIVERS);
+  if (threadIdx.x == BLOCK_THREADS - 1)
+    for (auto& mailbox : shared.mailboxes) mailbox.briefing.tallied.init(WORKERS);
   shared.ring.init(warp);
   fence_async_shared();
   __syncthreads();
   const Turn turn(args, shared);
-  take_role<Variant::tall && Product::OPERANDS_IN_REGISTERS ? 48 : 40>(
+  take_role<GIFT>(
       warp, [&](int worker) { run_worker(turn, Variant::issued ? reachable_strip(worker) : worker); },
       [&](int helper) {
         if (helper == LOADER) run_loader(turn, members);
         if (helper == HERALD) run_herald(turn, members);
+        if (helper == AUDITOR && Numerics::NEEDS_GUARD) run_auditor(turn);
         if (Variant::issued && helper == ISSUER) run_issuer(turn);
       });
 }
@@ -565,7 +642,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow
 #pragma once
 #include "cholesky/operands.cuh"
 
-constexpr u32 UNWRITTEN = 0x7ffe7ffe;  // two fp16 NaNs, but not those that conversion and negation make
+constexpr u32 UNWRITTEN = 0x7ffe7ffe;  // a NaN, but not one that conversion to fp16 and negation make
 
 // Steps use the two halves in turn.
 using Inbox = Slot[2][MOST_SLOTS];
@@ -582,13 +659,23 @@ DEVICE void mark_unwritten(void* operand, int stride = 32 * sizeof(uint4)) {
 // Marks what this warp will publish of a diagonal tile.
 DEVICE void mark_diagonal_results(const OperandRow& row, int warp) {
 #pragma unroll 1
-  for (int p = 0; p <= warp; ++p) mark_unwritten<Rounded::PARTS>(row.diagonal_step(p) + slot_of_strip(p, warp));
+  for (int p = 0; p < warp; ++p) mark_unwritten<Rounded::PARTS>(row.diagonal_step(p) + slot_of_strip(p, warp));
   mark_unwritten<Precise::PARTS>(row.diagonal_step(warp) + INVERSE);
+  mark_unwritten<Precise::PARTS>(row.diagonal_step(warp) + PIVOT_FRAGMENT);
 }
 
 // The same for the tile below it.
 DEVICE void mark_solved_results(Step* slabs, int warp) {
   each<TILE_STEPS>([&](int p) { mark_unwritten<Rounded::PARTS>(slabs[p].words[0][warp], sizeof(Slab<1>)); });
+}
+
+// What a writer may publish. Any word can be half of a double, so one that equals the mark is changed in its last bit.
+template <int PARTS>
+DEVICE Operand<PARTS> unmistakable(Operand<PARTS> operand) {
+  const auto mend = [](u32& word) { word ^= word == UNWRITTEN; };
+  if constexpr (Variant::express && sizeof(Real) == 8)
+    for (uint4& part : operand.parts) mend(part.x), mend(part.y), mend(part.z), mend(part.w);
+  return operand;
 }
 
 template <int PARTS>
@@ -610,7 +697,8 @@ DEVICE void poll(Missing missing, Fetch fetch) {
 }
 
 // Subtracts the tile left of a diagonal tile, times its transpose, step by step as it is solved.
-DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], const Step* slab, Inbox& inbox, int warp) {
+DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], Omitted& omitted, const Step* slab, Inbox& inbox,
+                                int warp) {
   Rounded held = slab->peek(warp);
 #pragma unroll 1
   for (int p = 0; p < TILE_STEPS; ++p) {
@@ -618,6 +706,7 @@ DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], const Step* sl
     const Rounded left = Numerics::flipped(held), right = Numerics::negated(left);
     Slot* slots = inbox[p % 2];
     store(slots[warp], right);
+    omitted.add(left);
     if (p + 1 < TILE_STEPS) {
       held = (++slab)->peek(warp);
     } else if (warp == 0) {  // the chain goes on here, and needs no other strip
@@ -634,25 +723,28 @@ DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], const Step* sl
   }
 }
 
-// Reads the steps of a diagonal tile as it is factored, in place of the ring. Warp 0 fetches the inverse and the pivot
-// fragment, and warp q the fragment q strips below them.
+// Reads the steps of a diagonal tile as it is factored, in place of the ring. Each warp fetches the slot of its own
+// number, a step ahead. Only the first step has a ninth slot, which falls to warp 0.
 struct ExpressSteps {
   const Slot* step;
   Inbox& inbox;
   int warp;
-  Precise held = {}, pivot_fragment = {};
+  Precise held;
 
-  DEVICE ExpressSteps(const Slot* first, Inbox& inbox, int warp) : step(first), inbox(inbox), warp(warp) { fetch(0); }
+  DEVICE ExpressSteps(const Slot* first, Inbox& inbox, int warp) : step(first), inbox(inbox), warp(warp) {
+    fetch(warp);
+  }
 
   DEVICE const Slot* take(int p) {
     Slot* slots = inbox[p % 2];
-    if (p + warp < TILE_STEPS) {
-      poll([&] { return unwritten(held) || unwritten(pivot_fragment); }, [&] { fetch(p); });
-      store(slots[warp == 0 ? INVERSE : slot_of_strip(0, warp)], held);
-      if (!Numerics::NEEDS_GUARD && warp == 0) store(slots[PIVOT_FRAGMENT], pivot_fragment);
+#pragma unroll 1
+    for (int slot = warp; slot < slots_in_step(p); slot += WORKERS) {
+      if (slot != warp) fetch(slot);
+      poll([&] { return unwritten(held); }, [&] { fetch(slot); });
+      store(slots[slot], held);
     }
     step += slots_in_step(p);
-    if (p + 1 < TILE_STEPS) fetch(p + 1);
+    if (p + 1 < TILE_STEPS && warp < slots_in_step(p + 1)) fetch(warp);
     barrier_sync(EXPRESS_READY, 32 * WORKERS);
     return slots;
   }
@@ -660,15 +752,11 @@ struct ExpressSteps {
   DEVICE void release() {}
 
  private:
-  DEVICE void fetch(int p) {
-    if (warp == 0) {
-      held = peek<Precise>(step[INVERSE]);
-      if (!Numerics::NEEDS_GUARD) pivot_fragment = peek<Precise>(step[PIVOT_FRAGMENT]);
-    } else if (p + warp < TILE_STEPS) {
-      held = {};
-      const Rounded below = peek<Rounded>(step[slot_of_strip(0, warp)]);
-      each<Rounded::PARTS>([&](int i) { held.parts[i] = below.parts[i]; });
-    }
+  DEVICE void fetch(int slot) {
+    each<Precise::PARTS>([&](int i) {
+      const bool written = i < Rounded::PARTS || slot <= PIVOT_FRAGMENT;
+      held.parts[i] = written ? load_relaxed(step[slot].parts[i] + lane_index()) : uint4{};
+    });
   }
 };
 """,
@@ -678,35 +766,48 @@ struct ExpressSteps {
 #include "cholesky/guard.cuh"
 #include "cholesky/timeline.cuh"
 
-DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip, int warp) {
+// What a worker carries through the steps of a task, besides its strips.
+struct Accounts {
+  Omitted omitted;
+  Tally<Numerics> tally;
+};
+
+DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip,
+                            Accounts& accounts, int warp) {
   const int lane = lane_index(), rows = int(turn.args.n) - TILE * turn.task.row, warps = min(WORKERS, (rows + 15) / 16);
   if (lane < TILE_STEPS && (lane > warp || warp >= warps))
     turn.mailbox().reports[lane].arrive();  // steps without this warp
   if (warp >= warps) return;
 
-  const bool wanted = has_readers(turn.args, turn.task), stashed = Variant::express && wanted;
+  const bool wanted = has_readers(turn.args, turn.task), stashed = STASHES && wanted;
   const Elimination<Numerics>& pivots = turn.shared.diagonal.eliminations[warp];
   Slot* step = turn.operands(turn.task.row).diagonal_step(0);
   // Warp 0 may get here while the others still read the inbox, so its part of the stash lies at the far end.
   auto* stash = turn.shared.express.stash + triangle(WORKERS) - triangle(warp + 1);
   const auto solved = [&](int p, const Rounded& right) {
-    if (wanted) publish(step[slot_of_strip(p, warp)], right);
+    if (wanted) publish(step[slot_of_strip(p, warp)], unmistakable(right));
     turn.report(p);
     step += slots_in_step(p);
   };
   const auto factored = [&] {
     stamp(turn, STEP + warp);
-    if (wanted) publish(step[INVERSE], pivots.inverse());
-    if (wanted && !Numerics::NEEDS_GUARD) publish(step[PIVOT_FRAGMENT], pivots.negated_lower());
+    if (wanted) publish(step[INVERSE], unmistakable(pivots.inverse()));
+    if (wanted) publish(step[PIVOT_FRAGMENT], unmistakable(pivots.negated_lower()));
     turn.report(warp);
   };
-  const auto keep = [&](int p, const Entries& fragment) {
+  const auto write = [&](int p, const Entries& fragment) {
     if (stashed)
       each<Entries::PIECES>([&](int i) { stash[p][i][lane] = fragment.piece(i); });
     else
-      strip.store(p, fragment);
+      strip.store<false>(p, fragment);
   };
-  factor_tile(fragments, turn.shared.diagonal, warp, warps, solved, factored, keep);
+  const auto keep = [&](int p, const Entries& b, const Rounded& x) {
+    write(p, Numerics::value(x));
+    const auto lower = [&] { return turn.shared.diagonal.eliminations[p].negated_lower(); };
+    accounts.tally.add<1>(turn, p, {accounts.tally.residual(b, x, lower)}, {strip});
+  };
+  factor_tile(fragments, accounts.omitted, turn.shared.diagonal, warp, warps, solved, factored, keep);
+  write(warp, pivots.lower());
 
   if (stashed) {
     turn.wait(turn.mailbox().published);
@@ -714,18 +815,20 @@ DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], 
     for (int p = 0; p <= warp; ++p) {
       Entries fragment;
       each<Entries::PIECES>([&](int i) { fragment.set_piece(i, stash[p][i][lane]); });
-      strip.store(p, fragment);
+      strip.store<false>(p, fragment);
     }
   }
   if constexpr (Numerics::NEEDS_GUARD) check_pivots(turn, warp, rows);
 }
 
-// Writes a solved fragment in plain rows too, for the product that updates later panels.
+// Writes a solved fragment in plain rows too, for the product that updates later panels. That sums four steps at
+// a time in the tensor cores, small terms best first, and early columns tend to be the largest: so each four are
+// reversed.
 DEVICE void export_to_planes(const Turn& turn, int tile_row, int warp, int p, const Rounded& left) {
   const u64 padded = TILE * turn.args.tiles(), pitch = 2 * padded, plane = padded * pitch;
   char* row = turn.args.planes + turn.task.member * Rounded::PARTS * plane +
               (TILE * tile_row + 16 * warp + Entries::row(0)) * pitch +
-              2 * (TILE * turn.task.column + 16 * p + Entries::column(0));
+              2 * (TILE * turn.task.column + 16 * (p ^ 3) + Entries::column(0));
   each<Rounded::PARTS>([&](int i) {
     const uint4& part = left.parts[i];
     *reinterpret_cast<uint2*>(row + i * plane) = make_uint2(part.x, part.z);
@@ -744,8 +847,10 @@ struct RingSteps {
 // `steps` is RingSteps or ExpressSteps.
 template <int HEIGHT, class Steps>
 DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEPS], const TileStrip (&strips)[HEIGHT],
-                        int warp, Steps steps) {
+                        Accounts& accounts, int warp, Steps steps) {
   const Task& task = turn.task;
+  // A diagonal tile that gets this one by express adds up for itself what the update omits.
+  const bool saves_omitted = !on_chain(task) || task.row >= turn.args.end;
   Step* slabs[HEIGHT];
   each<HEIGHT>([&](int h) { slabs[h] = turn.operands(task.row + h).slabs(TILE_STEPS * task.column); });
 #pragma unroll 1
@@ -757,43 +862,131 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
     const Precise inverse = load<Precise>(step[INVERSE]);
     const auto lower = [&] { return load<Precise>(step[PIVOT_FRAGMENT]); };
     each<HEIGHT>([&](int h) { left[h] = Numerics::rounded(Numerics::solve(fragments[h][0], b[h], inverse, lower)); });
-    each<HEIGHT>([&](int h) { slabs[h]++->publish(warp, Numerics::flipped(left[h])); });
+    each<HEIGHT>([&](int h) { slabs[h]++->publish(warp, unmistakable(Numerics::flipped(left[h]))); });
+    accounts.omitted.add(left[0]);
+    if (p == TILE_STEPS - 1 && saves_omitted) accounts.omitted.save(turn.omitted_of(warp));
     turn.report(p);
     stamp(turn, STEP + p, warp == 0);
+    Entries residuals[HEIGHT];
+    each<HEIGHT>([&](int h) { residuals[h] = accounts.tally.residual(fragments[h][0], left[h], lower); });
     each<HEIGHT>([&](int h) {
       if (Variant::panels && task.row + h >= turn.args.end) export_to_planes(turn, task.row + h, warp, p, left[h]);
     });
     each<HEIGHT>(
         [&](int h) { advance<Numerics>(fragments[h], TILE_STEPS - 1 - p, left[h], step + slot_of_strip(0, 1)); });
     steps.release();
-    each<HEIGHT>([&](int h) { strips[h].store(p, Numerics::value(left[h])); });
+    each<HEIGHT>([&](int h) { strips[h].template store<true>(p, Numerics::value(left[h])); });
+    accounts.tally.add(turn, p, residuals, strips);
   }
 }
 """,
-    "cholesky/guard.cuh": r"""// Fast precision's guard, which lists a matrix for the redo in full precision.
+    "cholesky/guard.cuh": r"""// Fast precision's guard. It lists a matrix for the redo in full precision unless its residual is proved to be within
+// the leaderboard's tolerance, 20 n 2^-23 times the 1-norm of A, and all its pivots are strong.
+//
+// Updates use the factor exactly as it is returned. So apart from float32 rounding, a fragment's residual is what its
+// own solve leaves, B - X L', and the workers compute that. A column of the symmetric residual runs along a row of the
+// lower triangle and then down a column. Each task therefore bounds the sums of magnitudes along its rows and down its
+// columns. Its auditor warp divides them by a lower bound on the tolerance, and adds these shares to a ledger, which
+// has a word for each row of tiles. The sums are integers, so the verdict does not depend on their order.
 #pragma once
 #include "cholesky/turn.cuh"
 
-// The first test: every pivot must be at least this share of its diagonal entry.
-constexpr float GUARD_RATIO = 0x1p-6f;
+constexpr float WEAKEST_PIVOT = 0x1p-6f;  // as a share of its diagonal entry
 
-// Anything that is not finite in a row reaches that row's pivot, and fails this comparison.
+// In the ledger's units. An eighth of the tolerance is left for float32 rounding. A diagonal tile is charged only for
+// what exceeds its allowance, so that the last task of a matrix seldom has to wait for the ledger.
+constexpr u32 WHOLE_TOLERANCE = 1 << 18, DIAGONAL_ALLOWANCE = WHOLE_TOLERANCE / 16 * 3;
+constexpr u32 LEDGER_LIMIT = WHOLE_TOLERANCE / 8 * 7 - DIAGONAL_ALLOWANCE;
+
+DEVICE u32* ledger_of(const Turn& turn) {
+  return reinterpret_cast<u32*>(turn.args.notes) + u64(turn.task.member) * turn.args.tiles();
+}
+
+// For numbers that are not negative. NaN counts as the largest.
+DEVICE float warp_max(float value) { return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(value))); }
+DEVICE float warp_min(float value) { return __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(value))); }
+
+// The sum over the lanes whose numbers differ only in the bits from FIRST to LAST.
+template <int FIRST, int LAST>
+DEVICE float sum_over_lanes(float value) {
+#pragma unroll
+  for (int bit = FIRST; bit <= LAST; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
+  return value;
+}
+
+// ---- The loader
+
+// Every other task of a matrix comes after its first, so that one can clear the ledger.
+DEVICE void open_ledger(const Turn& turn) {
+  if (turn.task.exists() && turn.task.row == 0)
+    for (int row = lane_index(); row < turn.args.tiles(); row += 32) store_relaxed(ledger_of(turn) + row, 0u);
+}
+
+// `down` and `across` are this lane's share of the diagonal, in the task's rows and columns. Tallies are in the units
+// of the largest of these once it is scaled, which keeps them from overflowing.
+template <class Real>
+DEVICE void brief_guard(Briefing& briefing, const Real (&down)[4 * TALLEST], const Real (&across)[4]) {
+  float least = Numerics::scale_for(across[0]);
+  each<4>([&](int i) { least = fminf(least, Numerics::scale_for(across[i])); });
+  each<4 * TALLEST>([&](int i) { least = fminf(least, Numerics::scale_for(down[i])); });
+  least = warp_min(least);
+  if (lane_index() == 0) briefing.least_scale = least;
+  each<4>([&](int i) {
+    const float scale = Numerics::scale_for(across[i]);
+    briefing.column_weights[32 * i + lane_index()] = reciprocal_of_power(scale) * least * least;
+    briefing.weakest_pivots[32 * i + lane_index()] = across[i] * scale * scale * WEAKEST_PIVOT;
+  });
+}
+
+// ---- The workers
+
+// One worker's bounds on the residual of a task. Without a guard it does nothing.
+template <class Numerics>
+struct Tally {
+  float rows = 0;    // the sum of all this lane's entries
+  float column = 0;  // the most that it has in any one column
+
+  template <class Lower>
+  static DEVICE Entries residual(const Entries& b, const Rounded& x, Lower lower) {
+    if constexpr (Numerics::NEEDS_GUARD)
+      return Numerics::residual(b, x, lower());
+    else
+      return b;
+  }
+
+  // Adds the residuals of step p in each of the task's tiles.
+  template <int HEIGHT>
+  DEVICE void add(const Turn& turn, int p, const Entries (&residuals)[HEIGHT], const TileStrip (&strips)[HEIGHT]) {
+    if constexpr (Numerics::NEEDS_GUARD) {
+      const float4 weights = piece_at(turn.briefing().column_weights + 16 * p + Entries::column(0));
+      each<4>([&](int c) {
+        float sum = fabs(residuals[0].at(0, c)) * strips[0].unscale[0];
+        each<2 * HEIGHT>([&](int i) {
+          if (i > 0) sum = fma(fabs(residuals[i / 2].at(i % 2, c)), strips[i / 2].unscale[i % 2], sum);
+        });
+        sum *= entry_of(weights, c);
+        rows += sum, column = fmaxf(column, sum);
+      });
+    }
+  }
+
+  // Four lanes share a row, and eight a column.
+  DEVICE void hand_in(const Turn& turn, int warp) const {
+    if constexpr (Numerics::NEEDS_GUARD) {
+      const float2 bounds = {warp_max(sum_over_lanes<1, 2>(rows)), warp_max(sum_over_lanes<4, 16>(column))};
+      if (lane_index() == 0) turn.briefing().tallies[warp] = bounds;
+      warp_arrive(turn.briefing().tallied);
+    }
+  }
+};
+
+// A weak pivot means an ill-conditioned matrix, which rounding to fp16 could make indefinite. Anything that is not
+// finite in a row reaches that row's pivot, and fails the comparison too.
 DEVICE void check_pivots(const Turn& turn, int warp, int rows) {
   const int row = 16 * warp + lane_index() % 16;
   const float root = turn.shared.diagonal.eliminations[warp].diagonal(lane_index() % 16);
   const bool weak = row < rows && !(root * root >= turn.briefing().weakest_pivots[row]);
   if (__any_sync(ALL_LANES, weak) && lane_index() == 0) turn.ask_for_redo();
-}
-
-// The second test: whether the diagonal in a tile's rows exceeds that in its columns (n / 128)^2 times. Small early
-// rows add little to the matrix's norm, yet can fill the factor with entries whose rounding errors outweigh it.
-DEVICE bool rises_steeply(const float (&down)[4 * TALLEST], const float (&across)[4], float n) {
-  const float least = fminf(fminf(across[0], across[1]), fminf(across[2], across[3]));
-  float most = down[0];
-#pragma unroll
-  for (int i = 1; i < 4 * TALLEST; ++i) most = fmaxf(most, down[i]);
-  const float floor = __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(least)));
-  return __any_sync(ALL_LANES, most > floor * fmaxf(n * n / (TILE * TILE), 16));
 }
 """,
     "cholesky/herald.cuh": r"""// The herald warp turns the workers' reports into progress that other blocks can see. Then it writes the zeros that
@@ -824,7 +1017,7 @@ DEVICE void run_herald(Turn turn, u32 members) {
   const Task& task = turn.task;
   for (; turn.receive(); turn.vacate()) {
     if (writes_express(args, task)) {
-      turn.wait(turn.mailbox().reports[Turn::Box::LOADED]);
+      turn.wait(turn.mailbox().reports[LOADS_ISSUED]);
       if (lane_index() == 0) raise_release(turn.state(task.row).armed + task.diagonal(), 1);
     }
     if (lane_index() <= task.tall() && has_readers(args, task))
@@ -878,11 +1071,8 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
     if constexpr (Variant::tall) down[4 * (TALLEST - 1) + i] = diagonal(task.last_row(), i);
   });
   each<4 * TALLEST>([&](int i) { briefing.row_scales[32 * i + lane_index()] = Numerics::scale_for(down[i]); });
-  each<4>([&](int i) {
-    const Real scale = Numerics::scale_for(across[i]);
-    briefing.column_scales[32 * i + lane_index()] = scale;
-    if (Numerics::NEEDS_GUARD) briefing.weakest_pivots[32 * i + lane_index()] = across[i] * scale * scale * GUARD_RATIO;
-  });
+  each<4>([&](int i) { briefing.column_scales[32 * i + lane_index()] = Numerics::scale_for(across[i]); });
+  if constexpr (Numerics::NEEDS_GUARD) brief_guard(briefing, down, across);
   bool failed = false;
   if (reads_express(args, task)) {
     watch.follow(turn.state(task.column).armed + !task.diagonal());
@@ -890,7 +1080,6 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
   }
   if (lane_index() == 0) briefing.failed = failed;
   turn.mailbox().briefed.arrive();
-  if (Numerics::NEEDS_GUARD && rises_steeply(down, across, args.n) && lane_index() == 0) turn.ask_for_redo();
 }
 
 // The steps left of the task's tiles, from its rows and from the row of its column.
@@ -942,6 +1131,7 @@ DEVICE void run_loader(Turn turn, u32 members) {
       watch.follow(&turn.state(args.first).steps);
       watch.await(TILE_STEPS * args.first + 1);
     }
+    if constexpr (Numerics::NEEDS_GUARD) open_ledger(turn);
     turn.post();
     if (!task.exists()) return;
     brief(turn, watch);
@@ -1016,20 +1206,24 @@ DEVICE void request_redo(Control* control, u32* redo_list, int matrix) {
     "cholesky/registers.cu": r"""// n <= SIZE <= 32. SIZE lanes own a matrix and hold a row each in registers; warps never wait for each other.
 // Shared memory only transposes: coalesced pieces to rows on the way in, and back on the way out.
 //
-// Compile-time parameters: SIZE, WARPS (per block), RESIDENT (blocks to fit on a multiprocessor),
+// Compile-time parameters: DOUBLE, SIZE, WARPS (per block), RESIDENT (blocks to fit on a multiprocessor),
 // ALIGNED (rows start on 16 bytes), SHARED_BYTES.
 #include "ptx/copies.cuh"
 #include "tile/pivots.cuh"
 
-using Real = float;
+using Real = Either<DOUBLE, double, float>;
 
 constexpr int MATRICES = 32 / SIZE;
 constexpr int PITCH = SIZE + PIECE<Real>;         // rows of neighbouring lanes fall in different banks
 constexpr int WIDTH = ALIGNED ? PIECE<Real> : 1;  // entries that a lane moves at once
+constexpr Real DOUBTFUL_SHARE =
+    DOUBLE ? 0x1p-46 : 0x1p-17;  // of its diagonal entry, under which a pivot may be all rounding error
 static_assert(SIZE % 4 == 0 && 32 % SIZE == 0);
 
+using Staged = Real[MATRICES][SIZE * PITCH + SIZE];  // one warp's
+
 struct Staging {
-  Real matrix[WARPS][MATRICES][SIZE * PITCH + SIZE];
+  Staged matrix[WARPS];
 };
 static_assert(sizeof(Staging) <= SHARED_BYTES);
 
@@ -1051,33 +1245,62 @@ DEVICE void for_each_move(int matrices, int n, Visit visit) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_registers(const Arguments args) {
-  const int warp = warp_index(), own_row = threadIdx.x % SIZE, n = args.n;
-  const u64 first = (u64(blockIdx.x) * WARPS + warp) * MATRICES;
-  if (first >= args.batch) return;
-  const int matrices = args.batch - first < MATRICES ? args.batch - first : MATRICES;
-  const Real* input = args.input + first * n * n;
-  Real* output = args.output + first * n * n;
-  auto& staged = shared_memory<Staging>().matrix[warp];
-  Real* own = staged[lane_index() / SIZE];
-
+DEVICE void stage_matrices(Staged& staged, const Real* input, int matrices, int n) {
   for_each_move(matrices, n, [&](int matrix, int row, int column, int offset) {
     if (column <= row) copy_async<sizeof(Real) * WIDTH>(&staged[matrix][row * PITCH + column], input + offset);
   });
   wait_for_copies();
   __syncwarp();
+}
 
-  const Real first_pivot = own[0], diagonal = own[own_row * (PITCH + 1)];
+// Factors a lane's `own` matrix where it lies. Returns whether some pivot of the warp has all but cancelled.
+template <bool EXACT>
+DEVICE bool factor(Real* own, int n) {
+  const int row = threadIdx.x % SIZE;
+  const Real first_pivot = own[0], diagonal = own[row * (PITCH + 1)];
   Real a[SIZE];
 #pragma unroll
-  for (int k = 0; k < SIZE; k += PIECE<Real>) load_piece(a + k, own + own_row * PITCH + k);
+  for (int k = 0; k < SIZE; k += PIECE<Real>) load_piece(a + k, own + row * PITCH + k);
   __syncwarp();
-  eliminate<SIZE, PITCH, true>(a, diagonal, first_pivot, own);
+  eliminate<SIZE, PITCH, EXACT, true>(a, diagonal, first_pivot, own);
 
 #pragma unroll
   for (int k = 0; k < SIZE; k += PIECE<Real>)
-    piece_at(own + own_row * PITCH + k) = piece_of<Real>([&](int c) { return k + c <= own_row ? a[k + c] : Real(0); });
+    piece_at(own + row * PITCH + k) = piece_of<Real>([&](int c) { return k + c <= row ? a[k + c] : Real(0); });
   __syncwarp();
+  const Real root = own[row * (PITCH + 1)];
+  return !EXACT && __any_sync(ALL_LANES, row < n && root * root < diagonal * DOUBTFUL_SHARE);
+}
+
+// With exact divisions. It works in shared memory, so that it takes no registers from the usual path.
+RARELY_CALLED void factor_again(Staged& staged, const Real* input, int n) {
+  __syncwarp();
+  stage_matrices(staged, input, 1, n);
+  const int row = lane_index();
+  Real *matrix = staged[0], *own = matrix + row * PITCH;
+#pragma unroll 1
+  for (int j = 0; j < n; ++j) {
+    Real entry = own[j];
+#pragma unroll 4
+    for (int k = 0; k < j; ++k) entry = fma(-own[k], matrix[j * PITCH + k], entry);
+    const Divider<Real, true, true> divided(__shfl_sync(ALL_LANES, entry, j));
+    own[j] = row < j ? 0 : divided(entry);
+    __syncwarp();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_registers(const Arguments args) {
+  const int warp = warp_index(), n = args.n;
+  const u64 first = (u64(blockIdx.x) * WARPS + warp) * MATRICES;
+  if (first >= args.batch) return;
+  const int matrices = args.batch - first < MATRICES ? args.batch - first : MATRICES;
+  const Real* input = args.input + first * n * n;
+  Real* output = args.output + first * n * n;
+  Staged& staged = shared_memory<Staging>().matrix[warp];
+
+  // Only a warp with a single matrix tries the quick division first, so that no result depends on its neighbour.
+  stage_matrices(staged, input, matrices, n);
+  if (factor<(MATRICES > 1)>(staged[lane_index() / SIZE], n)) factor_again(staged, input, n);
   for_each_move(matrices, n, [&](int matrix, int row, int column, int offset) {
     const Real* from = &staged[matrix][row * PITCH + column];
     if constexpr (ALIGNED)
@@ -1165,6 +1388,7 @@ struct Arguments {
   Real* output;
   char* operands;  // see operands.cuh
   u32* redo_list;
+  char* notes;  // for each row of tiles: fast precision's ledger (guard.cuh), or full precision's LowSquares
   Control* control;
   char* planes;        // panels only: the factor's rows as scaled fp16, in one square plane for each part
   const Real* shifts;  // shifted builds only: one for each matrix
@@ -1209,6 +1433,87 @@ DEVICE int ring_steps_end(const Arguments& args, const Task& task) {
   return TILE_STEPS * (task.column - (task.diagonal() && reads_express(args, task)));
 }
 """,
+    "cholesky/threads.cu": r"""// n = SIZE <= 8. Each thread factors whole matrices in its registers. A warp's matrices are one run of memory, which it
+// copies to shared memory and back in coalesced pieces; warps never wait for each other.
+//
+// Compile-time parameters: DOUBLE, SIZE, TURNS (matrices for each thread), WARPS (per block), ALIGNED (the batch starts
+// on 16 bytes), SHARED_BYTES.
+#include "ptx/copies.cuh"
+#include "tile/pivots.cuh"
+
+using Real = Either<DOUBLE, double, float>;
+
+constexpr int ENTRIES = SIZE * SIZE, MATRICES = 32 * TURNS;
+// A thread reads its matrix in units, and matrices lie an odd number of them apart, which is free of bank conflicts.
+constexpr int UNIT = ENTRIES % PIECE<Real> == 0 ? PIECE<Real> : 1;
+constexpr int PITCH = (ENTRIES / UNIT | 1) * UNIT;
+constexpr int WIDTH = ALIGNED ? PIECE<Real> : 1;  // entries that a lane copies at once
+
+template <int COUNT>
+struct alignas(COUNT * sizeof(Real)) Run {
+  Real entries[COUNT];
+};
+
+struct Staging {
+  alignas(16) Real matrices[WARPS][MATRICES * PITCH];
+};
+static_assert(sizeof(Staging) <= SHARED_BYTES);
+
+struct Arguments {
+  const Real* input;
+  Real* output;
+  u64 batch;
+};
+
+template <int COUNT>
+DEVICE void copy_entries(Real* to, const Real* from) {
+  *reinterpret_cast<Run<COUNT>*>(to) = *reinterpret_cast<const Run<COUNT>*>(from);
+}
+
+// Calls `wide` or, at a ragged end, `narrow`, with the places in global and in shared memory of this lane's share.
+template <class Wide, class Narrow>
+DEVICE void for_each_move(int entries, Wide wide, Narrow narrow) {
+  const auto staged = [](u32 at) { return at + at / ENTRIES * (PITCH - ENTRIES); };
+#pragma unroll 4
+  for (int at = WIDTH * lane_index(); at + WIDTH <= entries; at += 32 * WIDTH) wide(at, staged(at));
+  const int last = entries - 1 - lane_index();
+  if (lane_index() < entries % WIDTH) narrow(last, staged(last));
+}
+
+DEVICE void factor(Real* matrix) {
+  alignas(16) Real a[ENTRIES];
+  each<ENTRIES / UNIT>([&](int i) { copy_entries<UNIT>(a + UNIT * i, matrix + UNIT * i); });
+  each<SIZE>([&](int j) {
+    const Divider<Real, true, true> divided(a[j * SIZE + j]);
+    each<SIZE>([&](int i) { a[i * SIZE + j] = i < j ? 0 : i == j ? divided.root : divided(a[i * SIZE + j]); });
+    each<ENTRIES>([&](int at) {
+      const int i = at / SIZE, k = at % SIZE;
+      if (j < k && k <= i) a[at] = fma(-a[i * SIZE + j], a[k * SIZE + j], a[at]);
+    });
+  });
+  each<ENTRIES / UNIT>([&](int i) { copy_entries<UNIT>(matrix + UNIT * i, a + UNIT * i); });
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) cholesky_threads(const Arguments args) {
+  const u64 first = (u64(blockIdx.x) * WARPS + warp_index()) * MATRICES;
+  if (first >= args.batch) return;
+  const int matrices = args.batch - first < MATRICES ? args.batch - first : MATRICES;
+  const Real* input = args.input + first * ENTRIES;
+  Real* output = args.output + first * ENTRIES;
+  Real* staged = shared_memory<Staging>().matrices[warp_index()];
+
+  for_each_move(
+      matrices * ENTRIES, [&](int at, int place) { copy_async<WIDTH * sizeof(Real)>(staged + place, input + at); },
+      [&](int at, int place) { copy_async<sizeof(Real)>(staged + place, input + at); });
+  wait_for_copies();
+  __syncwarp();
+  for (int matrix = lane_index(); matrix < matrices; matrix += 32) factor(staged + matrix * PITCH);
+  __syncwarp();
+  for_each_move(
+      matrices * ENTRIES, [&](int at, int place) { copy_entries<WIDTH>(output + at, staged + place); },
+      [&](int at, int place) { output[at] = staged[place]; });
+}
+""",
     "cholesky/timeline.cuh": r"""// In a debug build, each task records when it reached these points. tools/timeline.py draws them.
 #pragma once
 #include "cholesky/turn.cuh"
@@ -1234,7 +1539,13 @@ using TileStrip = Strip<Real, Variant::aligned>;
 // What the loader finds out for the workers while their loads are under way.
 struct Briefing {
   bool failed;  // the wait for an express writer ran out
-  alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE], weakest_pivots[TILE];
+  alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE];
+
+  // For the guard, and from the workers back to it.
+  float least_scale;
+  float2 tallies[WORKERS];
+  PhaseBarrier tallied;
+  alignas(16) float column_weights[TILE], weakest_pivots[TILE];
 };
 
 // Steps of the rows of tiles that a task multiplies, or one step of a diagonal tile.
@@ -1252,10 +1563,12 @@ using Rings = Either<Variant::issued, IssuedRings<StageRing, Ring<SolveStage, 6>
 
 DEVICE constexpr int triangle(int rows) { return rows * (rows + 1) / 2; }
 
+// Stores would slow a diagonal tile's chain, so its output waits in a stash. Doubles leave no room for one.
+constexpr bool STASHES = Variant::express && sizeof(Real) == 4;
+
 union ExpressScratch {
   Inbox inbox;
-  Piece<Real> stash[triangle(WORKERS)][Entries::PIECES]
-                   [32];  // a diagonal tile's output, since stores would slow its chain
+  Piece<Real> stash[STASHES ? triangle(WORKERS) : 1][Entries::PIECES][32];
 };
 
 struct Shared {
@@ -1278,6 +1591,9 @@ struct Turn : Turns<Task, Briefing> {
   DEVICE OperandRow operands(int row) const { return OperandRow(args.operands, task.member, args.tiles(), row); }
   DEVICE RowState& state(int row) const { return args.state(task.member, row); }
   DEVICE u64 offset(int row, int column) const { return (task.matrix * args.n + row) * args.n + column; }
+  DEVICE float* omitted_of(int warp) const {
+    return reinterpret_cast<float*>(args.notes) + (u64(task.member) * args.tiles() + task.row) * TILE + 16 * warp;
+  }
   DEVICE Real shift() const { return args.shifts[task.matrix]; }
   DEVICE void report(int step) const { warp_arrive(mailbox().reports[step]); }
   DEVICE void ask_for_redo() const { request_redo(args.control, args.redo_list, task.matrix); }
@@ -1285,12 +1601,13 @@ struct Turn : Turns<Task, Briefing> {
 """,
     "cholesky/variant.cuh": r"""// The variant of dataflow.cu that is being compiled. Its plan sets these macros, and no other file reads them.
 #pragma once
+#include "numerics/doubles.cuh"
 #include "numerics/halves.cuh"
 #include "product/tensor_memory.cuh"
 #include "product/warp.cuh"
 #include "product/warpgroup.cuh"
 
-using Numerics = Either<FAST, FastNumerics, FullNumerics<FOUR_PRODUCTS>>;
+using Numerics = Either<DOUBLE, DoubleNumerics, Either<FAST, FastNumerics, FullNumerics<FOUR_PRODUCTS>>>;
 using Product = Either<TENSOR_MEMORY, TensorMemoryProduct<Numerics>,
                        Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>>;
 
@@ -1311,6 +1628,7 @@ using Real = Numerics::Real;
 using Entries = Fragment<Real>;
 using Rounded = Numerics::Rounded;
 using Precise = Numerics::Precise;
+using Omitted = Numerics::Omitted;
 
 constexpr int TALLEST = Variant::tall ? 2 : 1;
 static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has the registers for two tiles");
@@ -1337,24 +1655,25 @@ DEVICE void dawdle() {
 #include "flow/roles.cuh"
 #include "tile/fragment.cuh"
 
+// The workers report each step by its number, and before those, that their loads are under way.
+enum Report { LOADS_ISSUED = TILE_STEPS, REPORT_COUNT };
+
 template <class Task, class Briefing>
 struct Mailbox {
-  static constexpr int LOADED = TILE_STEPS;  // in `reports`
-
   Task task;
-  PhaseBarrier posted, briefed;          // by the loader: first the task, then the briefing
-  PhaseBarrier reports[TILE_STEPS + 1];  // by the workers: one for each step, and one when their loads are under way
-  PhaseBarrier published;                // by the herald
-  PhaseBarrier vacated;                  // by every lane of the warps that receive tasks
+  PhaseBarrier posted, briefed;        // by the loader: first the task, then the briefing
+  PhaseBarrier reports[REPORT_COUNT];  // by the workers, each for every task
+  PhaseBarrier published;              // by the herald
+  PhaseBarrier vacated;                // by every lane of the warps that receive tasks
   Briefing briefing;
 
   // Every warp of the block sets up a share, since one warp can only do so a barrier at a time. A barrier of the block
   // must follow.
   DEVICE void init(int warp, int receivers) {
     if (lane_index() != 0) return;
-    if (warp <= LOADED) reports[warp].init(WORKERS);
-    if (warp == LOADED + 1) posted.init(1), briefed.init(32);
-    if (warp == LOADED + 2) published.init(1), vacated.init(32 * receivers);
+    if (warp < REPORT_COUNT) reports[warp].init(WORKERS);
+    if (warp == REPORT_COUNT) posted.init(1), briefed.init(32);
+    if (warp == REPORT_COUNT + 1) published.init(1), vacated.init(32 * receivers);
   }
 };
 
@@ -1375,7 +1694,7 @@ struct Turns {
   // may begin only after some thread has seen the last one end.
   DEVICE void await_vacancy() const {
     mailbox().vacated.wait(parity() ^ 1);
-    mailbox().reports[min(lane_index(), int(Box::LOADED))].wait(parity() ^ 1);
+    mailbox().reports[min(lane_index(), REPORT_COUNT - 1)].wait(parity() ^ 1);
     __syncwarp();
   }
 
@@ -1571,30 +1890,105 @@ DEVICE void take_role(int warp, Worker worker, Helper helper) {
   }
 }
 """,
-    "numerics/halves.cuh": r"""// The two precisions for float32, both on fp16 tensor cores. Each is a `Numerics`, the policy that tells the rest of
-// the library how fragments are scaled, rounded, multiplied and solved:
-//
-//   Real, Rounded, Precise   the entries; an operand of the updates; an operand of the solves
-//   scale_for(A[i][i])       the power of two for row and column i
-//   rounded(x), value(left)  from a solved fragment to a left operand, and back
-//   flipped, negated         from a left operand to a right one or back, the second with its sign changed
-//   updated(sum, l, r)       sum + l times r transposed; `updated_promptly` is the same for the pivot chain
-//   precise(x)               a pivot fragment or its inverse, times INVERSE_SCALE, as a left operand
-//   right_hand_side(B)       what `solve` needs of B, which can be made before the inverse is known
-//   solve(B, ...)            the X with X L' = B, from the inverse of L as a right operand and `lower()`, which is -L
+    "numerics/doubles.cuh": r"""// The numerics of float64, on its own tensor cores. They round as FMA does, so nothing is split or left out: an operand
+// is the bits of its fragment, a piece to each part, whether it stands left or right.
 #pragma once
+#include "numerics/policy.cuh"
+#include "ptx/mma_float64.cuh"
+
+struct DoubleNumerics {
+  using Real = double;
+  using Doubles = Fragment<double>;
+  using Rounded = Operand<4>;
+  using Precise = Rounded;
+  using Omitted = NothingOmitted;
+
+  static constexpr bool NEEDS_GUARD = false;
+  static constexpr double INVERSE_SCALE = 1, DOUBTFUL_PIVOT = 0x1p-45;
+
+  // Brings the diagonal entry into [1, 4), so that one threshold can judge any pivot or inverse.
+  static DEVICE double scale_for(double diagonal) {
+    const int exponent = __double2hiint(diagonal) >> 20 & 0x7ff;
+    return __hiloint2double((1535 - (exponent + 1) / 2) << 20, 0);
+  }
+
+  static DEVICE Rounded rounded(const Doubles& x) {
+    Rounded operand;
+    each<4>([&](int i) {
+      const double2 two = x.piece(i);
+      operand.parts[i] =
+          make_uint4(__double2loint(two.x), __double2hiint(two.x), __double2loint(two.y), __double2hiint(two.y));
+    });
+    return operand;
+  }
+
+  static DEVICE Doubles value(const Rounded& operand) {
+    Doubles x;
+    each<4>([&](int i) {
+      const uint4& part = operand.parts[i];
+      x.set_piece(i, {__hiloint2double(part.y, part.x), __hiloint2double(part.w, part.z)});
+    });
+    return x;
+  }
+
+  static DEVICE Rounded flipped(const Rounded& operand) { return operand; }
+
+  static DEVICE Rounded negated(Rounded operand) {
+    each<4>([&](int i) { operand.parts[i].y ^= 1u << 31, operand.parts[i].w ^= 1u << 31; });
+    return operand;
+  }
+
+  static DEVICE Doubles updated(Doubles sum, const Rounded& left, const Rounded& right) {
+    const Doubles a = value(left), b = value(right);
+    each<4>([&](int i) {
+      const int c = i / 2 * 2, half = i % 2;
+      mma_float64(sum.v + 4 * half, {a.at(0, c), a.at(1, c), a.at(0, c + 1), a.at(1, c + 1)}, b.at(half, c),
+                  b.at(half, c + 1));
+    });
+    return sum;
+  }
+
+  static DEVICE Doubles updated_promptly(const Doubles& sum, const Rounded& left, const Rounded& right) {
+    return updated(sum, left, right);
+  }
+
+  static DEVICE Precise precise(const Doubles& fragment) { return rounded(fragment); }
+  static DEVICE Precise right_hand_side(const Doubles& b) { return rounded(b); }
+
+  // The inverse of an ill-conditioned L amplifies rounding errors, so there the residual is solved once more.
+  template <class Lower>
+  static DEVICE Doubles solve(const Doubles& b, const Precise& right_hand_side, const Precise& inverse, Lower lower) {
+    const Doubles x = updated({}, right_hand_side, inverse);
+    if (__builtin_expect(!amplifies(inverse), 1)) return x;
+    return updated(x, rounded(updated(b, rounded(x), lower())), inverse);
+  }
+
+ private:
+  // Whether any entry reaches 2, which sets the top bit of its exponent.
+  static DEVICE bool amplifies(const Precise& inverse) {
+    u32 high_words = 0;
+    each<4>([&](int i) { high_words |= inverse.parts[i].y | inverse.parts[i].w; });
+    return __any_sync(ALL_LANES, high_words & 1u << 30);
+  }
+};
+""",
+    "numerics/halves.cuh": r"""// The two precisions for float32, both on fp16 tensor cores.
+#pragma once
+#include "numerics/policy.cuh"
 #include "numerics/split.cuh"
 
 struct HalfNumerics {
   using Real = float;
   using Precise = Split;
 
-  static constexpr float INVERSE_SCALE = 128;  // puts the inverse of a perfectly conditioned pivot fragment in (1, 2]
+  static constexpr float INVERSE_SCALE =
+      0x1p15f;  // puts the inverse of a perfectly conditioned pivot fragment in (1, 2]
 
-  // Brings the diagonal entry into [2^12, 2^14). Every entry of the matrix and of its factor then fits fp16.
+  // Brings the diagonal entry into [2^28, 2^30). The factor's entries, and the matrix's over INVERSE_SCALE, then fit
+  // fp16, and lie as far above its smallest numbers as they can.
   static DEVICE float scale_for(float diagonal) {
     const u32 exponent = __float_as_uint(diagonal) >> 23 & 0xff;
-    return __uint_as_float((197 - (exponent + 1) / 2) << 23);
+    return __uint_as_float((205 - (exponent + 1) / 2) << 23);
   }
 
   template <int PARTS>
@@ -1612,13 +2006,14 @@ struct HalfNumerics {
   }
 
   static DEVICE Split precise(const Floats& fragment) { return split(fragment); }
-  static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE)); }
 };
 
 // Updates are single products of 11 bits, summed inside the tensor cores. A guard must check the result.
 struct FastNumerics : HalfNumerics {
   using Rounded = Operand<1>;
+  using Omitted = NothingOmitted;
   static constexpr bool NEEDS_GUARD = true;
+  static constexpr float DOUBTFUL_PIVOT = 0;  // the guard refuses far larger ones
 
   static DEVICE Rounded rounded(const Floats& x) { return {split(x).parts[HIGH]}; }
   static DEVICE Floats value(const Rounded& left) { return widened(left.parts[HIGH]); }
@@ -1632,19 +2027,36 @@ struct FastNumerics : HalfNumerics {
     return updated(sum, left, right);
   }
 
+  static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE)); }
+
   template <class Lower>
   static DEVICE Floats solve(const Floats&, const Split& right_hand_side, const Split& inverse, Lower) {
     return prompt_product<false>(right_hand_side, inverse);
   }
+
+  // B - X L', for the X that is kept.
+  static DEVICE Floats residual(Floats b, const Rounded& x, const Split& negated_lower) {
+    multiply_add(b, x.parts[HIGH], negated_lower.parts[HIGH]);
+    multiply_add(b, x.parts[HIGH], negated_lower.parts[LOW]);
+    return b;
+  }
 };
 
 // Updates are three or four products of 22 bits together, summed in float32 after every step.
+//
+// Tensor cores truncate each sum towards zero, by half an ulp on average. Every solved entry and every update would
+// come out that much too small, and so every pivot too large. The operands are made larger by the same share, which
+// turns the truncation into rounding, and leaves exact results exact.
 template <bool FOUR>
 struct FullNumerics : HalfNumerics {
   using Rounded = Split;
+  using Omitted = Either<FOUR, NothingOmitted, LowSquares>;
   static constexpr bool NEEDS_GUARD = false, FOURTH = FOUR;
+  static constexpr float DOUBTFUL_PIVOT = 0x1p12f;
+  static constexpr float SOLVE_EXCESS = 0.40f * 0x1p-23f;
+  static constexpr float UPDATE_EXCESS = 0.15f * 0x1p-23f;  // both operands of an update have it
 
-  static DEVICE Split rounded(const Floats& x) { return split(x); }
+  static DEVICE Split rounded(const Floats& x) { return split(x, UPDATE_EXCESS); }
   static DEVICE Floats value(const Split& left) { return widened(left.parts[HIGH]) + widened(left.parts[LOW]); }
 
   static DEVICE Floats updated(const Floats& sum, const Split& left, const Split& right) {
@@ -1652,8 +2064,10 @@ struct FullNumerics : HalfNumerics {
   }
 
   static DEVICE Floats updated_promptly(const Floats& sum, const Split& left, const Split& right) {
-    return prompt_product<FOURTH>(left, right, sum);
+    return sum + prompt_product<FOURTH>(left, right);
   }
+
+  static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE), SOLVE_EXCESS); }
 
   // The inverse of an ill-conditioned L amplifies rounding errors, so there the residual is solved once more.
   template <class Lower>
@@ -1666,7 +2080,7 @@ struct FullNumerics : HalfNumerics {
     multiply_add(residual, left.parts[HIGH], factor.parts[LOW]);
     multiply_add(residual, left.parts[LOW], factor.parts[HIGH]);
     multiply_add(residual, left.parts[LOW], factor.parts[LOW]);
-    return value(left) + product<FOURTH>(HalfNumerics::right_hand_side(residual), inverse);
+    return value(left) + product<FOURTH>(split(residual * (1 / INVERSE_SCALE)), inverse);
   }
 
  private:
@@ -1676,6 +2090,33 @@ struct FullNumerics : HalfNumerics {
     return __any_sync(ALL_LANES,
                       (carry(inverse.x) | carry(inverse.y) | carry(inverse.z) | carry(inverse.w)) & 0x80008000);
   }
+};
+""",
+    "numerics/policy.cuh": r"""// A `Numerics` is the policy that tells the library how fragments are scaled, rounded, multiplied and solved. It has:
+//
+//   Real, Rounded, Precise   the entries; an operand of the updates; an operand of the solves
+//   scale_for(A[i][i])       the power of two for row and column i
+//   rounded(x), value(left)  from a solved fragment to a left operand, and back
+//   flipped, negated         from a left operand to a right one or back, the second with its sign changed
+//   updated(sum, l, r)       sum + l times r transposed; `updated_promptly` is the same for the pivot chain
+//   Omitted                  collects what the updates leave out of the diagonal, to be subtracted from each pivot
+//   precise(x)               a pivot fragment, or its inverse times INVERSE_SCALE, as a left operand
+//   right_hand_side(B)       what `solve` needs of B, which can be made before the inverse is known
+//   solve(B, ...)            the X with X L' = B, from the inverse of L as a right operand and `lower()`, which is -L
+//   DOUBTFUL_PIVOT           a scaled pivot under this may be all rounding error (see pivots.cuh); zero to never ask
+//   NEEDS_GUARD              whether the result must be checked, by `residual`
+#pragma once
+#include "tile/operand.cuh"
+
+struct NothingOmitted {
+  static constexpr bool NEEDED = false;
+
+  template <class Rounded>
+  DEVICE void add(const Rounded&) {}
+  template <class Entries>
+  DEVICE void subtract_from(Entries&) const {}
+  DEVICE void resume(const float*) {}
+  DEVICE void save(float*) const {}
 };
 """,
     "numerics/split.cuh": r"""// A fragment of floats as the sum of two fp16 parts, 22 bits in all, and the products of such parts.
@@ -1689,20 +2130,18 @@ using Floats = Fragment<float>;
 using Split = Operand<2>;
 enum Part { HIGH, LOW };
 
-DEVICE void split_pair(float first, float second, u32& high, u32& low) {
-  high = pack_halves(first, second);
-  const float2 rounded = unpack_halves(high);
-  low = pack_halves(first - rounded.x, second - rounded.y);
-}
-
-// As a left operand.
-DEVICE Split split(const Floats& fragment) {
-  uint4 high, low;
-  split_pair(fragment.v[0], fragment.v[1], high.x, low.x);
-  split_pair(fragment.v[2], fragment.v[3], high.y, low.y);
-  split_pair(fragment.v[4], fragment.v[5], high.z, low.z);
-  split_pair(fragment.v[6], fragment.v[7], high.w, low.w);
-  return {high, low};
+// As a left operand, of the fragment times 1 + `excess`. Float32 could not hold so small a change, but the low part
+// can.
+DEVICE Split split(const Floats& fragment, float excess = 0) {
+  u32 high[4], low[4];
+  each<4>([&](int i) {
+    const float first = fragment.v[2 * i], second = fragment.v[2 * i + 1];
+    high[i] = pack_halves(first, second);
+    const float2 rounded = unpack_halves(high[i]);
+    const auto rest = [&](float whole, float part) { return excess ? fma(whole, excess, whole - part) : whole - part; };
+    low[i] = pack_halves(rest(first, rounded.x), rest(second, rounded.y));
+  });
+  return {uint4{high[0], high[1], high[2], high[3]}, uint4{low[0], low[1], low[2], low[3]}};
 }
 
 // What one part of a left operand stands for.
@@ -1730,16 +2169,52 @@ DEVICE Floats product(const Split& left, const Split& right) {
   return sum;
 }
 
-// start + `product`, for the pivot chain: fewer products wait for each other.
+// The same for the pivot chain: two sums side by side, so that fewer products wait for each other.
 template <bool FOURTH>
-DEVICE Floats prompt_product(const Split& left, const Split& right, Floats start = {}) {
-  Floats small = {};
+DEVICE Floats prompt_product(const Split& left, const Split& right) {
+  Floats large = {}, small = {};
+  multiply_add(large, left.parts[LOW], right.parts[HIGH]);
   if (FOURTH) multiply_add(small, left.parts[LOW], right.parts[LOW]);
-  multiply_add(small, left.parts[LOW], right.parts[HIGH]);
-  multiply_add(start, left.parts[HIGH], right.parts[HIGH]);
+  multiply_add(large, left.parts[HIGH], right.parts[HIGH]);
   multiply_add(small, left.parts[HIGH], right.parts[LOW]);
-  return start + small;
+  return large + small;
 }
+
+// For each of a strip's rows, the sum of the squares of its low parts. Without the fourth product these are missing
+// from the updates, and unlike its other terms they never cancel: every pivot would come out too large.
+struct LowSquares {
+  static constexpr bool NEEDED = true;
+
+  Floats sums = {};  // only the diagonal counts, and eight lanes have two entries of it each
+  float earlier[2] = {};
+
+  DEVICE void add(const Split& left) {
+    const uint4& low = left.parts[LOW];
+    multiply_add(sums, low, uint4{low.x, low.z, low.y, low.w});
+  }
+
+  // From one task of a row of tiles to the next, through 16 floats of global memory.
+  DEVICE void resume(const float* rows) {
+    each<2>([&](int half) { earlier[half] = __uint_as_float(load_relaxed(words(rows) + Floats::row(half))); });
+  }
+
+  DEVICE void save(float* rows) const {
+    each<2>([&](int half) {
+      const float sum = on_diagonal(half, 2 * half) ? sums.at(half, 2 * half) : sums.at(half, 2 * half + 1);
+      store_if(lane_index() % 4 == lane_index() / 8, rows + Floats::row(half), earlier[half] + sum);
+    });
+  }
+
+  DEVICE void subtract_from(Floats& pivots) const {
+    each<4>([&](int c) {
+      if (on_diagonal(c / 2, c)) pivots.at(c / 2, c) -= earlier[c / 2] + sums.at(c / 2, c);
+    });
+  }
+
+ private:
+  static DEVICE bool on_diagonal(int half, int c) { return Floats::row(half) == Floats::column(c); }
+  static DEVICE const u32* words(const float* floats) { return reinterpret_cast<const u32*>(floats); }
+};
 """,
     "product/slabs.cuh": r"""// What a stage of the ring holds for a tile product.
 //
@@ -2105,6 +2580,13 @@ DEVICE float inverse_root(float x) {
   return y;
 }
 
+// Right to about 20 bits. A denormal argument counts as zero.
+DEVICE double rough_inverse_root(double x) {
+  double y;
+  asm("rsqrt.approx.ftz.f64 %0, %1;" : "=d"(y) : "d"(x));
+  return y;
+}
+
 DEVICE u32 pack_halves(float first, float second) {
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
@@ -2184,6 +2666,7 @@ struct PhaseBarrier {
 using u32 = unsigned;
 using u64 = unsigned long long;
 #define DEVICE __device__ __forceinline__
+#define RARELY_CALLED __device__ __noinline__
 
 template <class Layout>
 DEVICE Layout& shared_memory() {
@@ -2302,6 +2785,15 @@ DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
                "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
 }
 
+DEVICE void store_once_if(bool wanted, double* to, const double2& two) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v2.f64 [%1], {%2,%3}; }" ::"r"(u32(wanted)),
+               "l"(to), "d"(two.x), "d"(two.y));
+}
+
+DEVICE void store_if(bool wanted, double* to, double value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.f64 [%1], %2; }" ::"r"(u32(wanted)), "l"(to), "d"(value));
+}
+
 DEVICE void store_if(bool wanted, float* to, float value) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.f32 [%1], %2; }" ::"r"(u32(wanted)), "l"(to), "f"(value));
 }
@@ -2341,6 +2833,25 @@ DEVICE void store_relaxed(u32* to, u32 value) {
 DEVICE void store_relaxed(uint4* to, const uint4& v) {
   asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                : "memory");
+}
+""",
+    "ptx/mma_float64.cuh": r"""// Products on the float64 tensor cores.
+#pragma once
+#include "ptx/base.cuh"
+
+// d[0..3] += a (16x8) times b (8x8). Of each operand, a lane holds the depths lane % 4 and lane % 4 + 4.
+DEVICE void mma_float64(double* d, const double (&a)[4], double b0, double b1) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b0), "d"(b1));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+d"(d[i % 2 * 2]), "+d"(d[i % 2 * 2 + 1])
+        : "d"(a[i]), "d"(i < 2 ? b0 : b1));
+#endif
 }
 """,
     "ptx/tensor_memory.cuh": r"""// Blackwell's tcgen05 products, and the tensor memory that holds their sums: 128 lanes by 512 columns of 32 bits for a
@@ -2481,14 +2992,11 @@ struct Elimination {
   }
 
   DEVICE void factor(const Fragment<Real>& fragment) {
-    fragment.write(cell, ROW_PITCH);
-    __syncwarp();
-    const Real first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
-    Real a[16];
-#pragma unroll
-    for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
-    __syncwarp();
-    eliminate<32, COLUMN_PITCH, false>(a, diagonal, first_pivot, cell);
+    const u32 least = pass<false>(fragment);
+    if constexpr (Numerics::DOUBTFUL_PIVOT > 0) {
+      if (__builtin_expect(__any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT)), 0))
+        factor_exactly(fragment);
+    }
   }
 
   DEVICE Real diagonal(int i) const { return cell[i * (COLUMN_PITCH + 1)]; }
@@ -2508,6 +3016,25 @@ struct Elimination {
     return Numerics::flipped(Numerics::precise(Fragment<Real>::read(cell + 16, COLUMN_PITCH)));
   }
   DEVICE Precise negated_lower() const { return Numerics::negated(Numerics::precise(lower())); }
+
+ private:
+  // Out of line, so that it takes no registers from the usual path.
+  RARELY_CALLED void factor_exactly(Fragment<Real> fragment) {
+    prepare();
+    pass<true>(fragment);
+  }
+
+  template <bool EXACT>
+  DEVICE u32 pass(const Fragment<Real>& fragment) {
+    fragment.write(cell, ROW_PITCH);
+    __syncwarp();
+    const Real first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
+    Real a[16];
+#pragma unroll
+    for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
+    __syncwarp();
+    return eliminate<32, COLUMN_PITCH, EXACT, false>(a, diagonal, first_pivot, cell);
+  }
 };
 
 // Drops a strip's first fragment and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so
@@ -2529,43 +3056,47 @@ struct DiagonalScratch {
   Stored<Numerics> panel[STRIP_COUNT];  // step p keeps the fragment of warp p + 1 + i at i
 };
 
-// The first `warps` warps call this, each after `prepare()` on its own Elimination. For each fragment that a warp
-// finishes, `solved(p, the right operand -X)` or, on the diagonal, `factored()` runs as soon as can be;
-// `keep(p, fragment)` follows when the chain can spare the time.
+// The first `warps` warps call this, each after `prepare()` on its own Elimination, and with what earlier updates have
+// `omitted`. For each fragment that a warp finishes, `solved(p, the right operand -X)` or, on the diagonal,
+// `factored()` runs as soon as can be. When the chain can spare the time, `keep(p, B, the left operand X)` follows for
+// a fragment below the diagonal. The warp's pivot fragment stays in its Elimination.
 template <class Numerics, int STRIP_COUNT, class Entries, class Solved, class Factored, class Keep>
-DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp,
-                        int warps, Solved solved, Factored factored, Keep keep) {
+DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Omitted omitted,
+                        DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Solved solved,
+                        Factored factored, Keep keep) {
   typename Numerics::Rounded left = {};
+  Entries unsolved = {};
   if constexpr (STRIP_COUNT > 1) {
 #pragma unroll 1
     for (int p = 0; p < warp; ++p) {
       const Elimination<Numerics>& pivots = scratch.eliminations[p];
-      const auto b = Numerics::right_hand_side(fragments[0]);
+      unsolved = fragments[0];
+      const auto b = Numerics::right_hand_side(unsolved);
       // The count depends on `b` by a term that is always zero, as the assembler would otherwise put off making `b`
       // until after the wait, where it would lengthen the chain.
       const uint4& last = b.parts[b.PARTS - 1];
       barrier_sync(PIVOTS_READY, 32 * (warps - p) + ((last.x | last.y | last.z | last.w) & warp >> 5));
-      left =
-          Numerics::rounded(Numerics::solve(fragments[0], b, pivots.inverse(), [&] { return pivots.negated_lower(); }));
+      left = Numerics::rounded(Numerics::solve(unsolved, b, pivots.inverse(), [&] { return pivots.negated_lower(); }));
       const auto right = Numerics::negated(left);
       store(scratch.panel[warp - p - 1], right);
+      omitted.add(left);
       if (warp == p + 1) {
         fragments[0] = Numerics::updated_promptly(fragments[1], left, right);
         barrier_arrive(PANEL_READY, 32 * (warps - p - 1));
         solved(p, right);
       } else {
         solved(p, right);
-        keep(p, Numerics::value(left));
+        keep(p, unsolved, left);
         barrier_sync(PANEL_READY, 32 * (warps - p - 1));
         advance<Numerics>(fragments, warp - p, left, scratch.panel);
       }
     }
   }
+  omitted.subtract_from(fragments[0]);
   scratch.eliminations[warp].factor(fragments[0]);
   barrier_arrive(PIVOTS_READY, 32 * (warps - warp));
   factored();
-  if (warp > 0) keep(warp - 1, Numerics::value(left));
-  keep(warp, scratch.eliminations[warp].lower());
+  if (warp > 0) keep(warp - 1, unsolved, left);
 }
 """,
     "tile/fragment.cuh": r"""// A fragment is 16x16 entries in the registers of one warp, as tensor cores lay out their sums: each lane has four
@@ -2763,23 +3294,58 @@ DEVICE void load_piece(Real* to, const Real* from) {
 #include "ptx/arithmetic.cuh"
 #include "tile/piece.cuh"
 
+// One step of third order, without the library's branch.
+template <bool DENORMALS>
+DEVICE double inverse_root(double x) {
+  const bool tiny = DENORMALS && x < 0x1p-1000;
+  if (tiny) x *= 0x1p128;
+  const double rough = rough_inverse_root(x), error = fma(-x * rough, rough, 1.0);
+  const double inverse = fma(rough * error, fma(error, 0.375, 0.5), rough);
+  return tiny ? inverse * 0x1p64 : inverse;
+}
+
+// Divides by the root of a pivot. The quick way is one multiplication by the approximate inverse root, and is a few
+// ulps out. The EXACT way takes five more operations and rounds as sqrt and division do. It matters where a pivot
+// cancels to nothing: the quick way can leave a positive remainder there, and so pass a singular matrix.
+template <class Real, bool EXACT, bool DENORMALS>
+struct Divider {
+  Real inverse, root;
+
+  DEVICE explicit Divider(Real pivot) : inverse(inverse_root<DENORMALS>(pivot)), root(pivot * inverse) {
+    root = fma(fma(-root, root, pivot), inverse * Real(0.5), root);
+  }
+
+  DEVICE Real operator()(Real entry) const {
+    const Real quotient = entry * inverse;
+    return EXACT ? fma(fma(-quotient, root, entry), inverse, quotient) : quotient;
+  }
+};
+
+// A number that orders positive pivots by size, and puts zero, negative numbers and NaN last.
+DEVICE u32 rank_of(float pivot) { return __float_as_uint(pivot) - 1; }
+DEVICE u32 rank_of(double pivot) { return u32(__double2hiint(pivot)) - 1; }
+
 // `diagonal` repeats the row's diagonal entry. Column j of the result also lands at `columns[j * STRIDE + row]`.
+// Returns the rank of the least pivot.
 //
 // Each lane computes the next pivot for itself, from two entries fetched a column ahead. That leaves only multiply,
 // FMA and inverse root on the recurrence; the column's trip through shared memory runs beside it.
-template <int LANES, int STRIDE, bool DENORMALS, class Real, int N>
-DEVICE void eliminate(Real (&a)[N], Real diagonal, Real first_pivot, Real* columns) {
-  Real root = inverse_root<DENORMALS>(first_pivot);
+template <int LANES, int STRIDE, bool EXACT, bool DENORMALS, class Real, int N>
+DEVICE u32 eliminate(Real (&a)[N], Real diagonal, Real first_pivot, Real* columns) {
+  using Divide = Divider<Real, EXACT, DENORMALS>;
+  Divide divided(first_pivot);
+  u32 least = ~0u;  // the first pivot owes nothing to this elimination
 #pragma unroll
   for (int j = 0; j < N; ++j) {
-    const Real below = j + 1 < N ? __shfl_sync(ALL_LANES, a[j], j + 1, LANES) * root : 0;
-    const Real pivot = j + 1 < N ? __shfl_sync(ALL_LANES, diagonal, j + 1, LANES) : 0;
-    a[j] *= root;
+    const Real below = j + 1 < N ? divided(__shfl_sync(ALL_LANES, a[j], j + 1, LANES)) : 0;
+    const Real next_diagonal = j + 1 < N ? __shfl_sync(ALL_LANES, diagonal, j + 1, LANES) : 0;
+    a[j] = divided(a[j]);
     columns[j * STRIDE + threadIdx.x % LANES] = a[j];
     __syncwarp();
-    if (j + 1 == N) return;
+    if (j + 1 == N) break;
     diagonal = fma(-a[j], a[j], diagonal);
-    root = inverse_root<DENORMALS>(fma(-below, below, pivot));
+    const Real pivot = fma(-below, below, next_diagonal);
+    divided = Divide(pivot), least = min(least, rank_of(pivot));
     Real column[N];
 #pragma unroll
     for (int k = (j + 2) / PIECE<Real> * PIECE<Real>; k < N; k += PIECE<Real>)
@@ -2787,6 +3353,7 @@ DEVICE void eliminate(Real (&a)[N], Real diagonal, Real first_pivot, Real* colum
 #pragma unroll
     for (int k = j + 1; k < N; ++k) a[k] = fma(-a[j], k == j + 1 ? below : column[k], a[k]);
   }
+  return least;
 }
 """,
     "tile/strip.cuh": r"""// A strip is one warp's 16 rows of a tile. This moves it between global memory and fragments.
@@ -2800,6 +3367,10 @@ DEVICE void eliminate(Real (&a)[N], Real diagonal, Real first_pivot, Real* colum
 
 DEVICE float reciprocal_of_power(float power_of_two) {
   return __uint_as_float(0x7f000000 - __float_as_uint(power_of_two));
+}
+
+DEVICE double reciprocal_of_power(double power_of_two) {
+  return __hiloint2double(0x7fe00000 - __double2hiint(power_of_two), 0);
 }
 
 // Where rows start on 16 bytes, a lane moves its own pieces, BY_PIECE. Elsewhere it can only move single entries, and
@@ -2867,13 +3438,14 @@ struct Strip {
 
   DEVICE void store_zeros(int first, int end) const {
 #pragma unroll 1
-    for (int q = first; q < end; ++q) write(q, Entries{});
+    for (int q = first; q < end; ++q) write<true>(q, Entries{});
   }
 
-  // Writes fragment q of the factor.
+  // Writes fragment q of the factor. One that lies LEFT of the diagonal cannot reach past the last column.
+  template <bool LEFT>
   DEVICE void store(int q, Entries fragment) const {
     each<8>([&](int i) { fragment.at(i / 4, i % 4) *= unscale[i / 4]; });
-    write(q, BY_PIECE ? fragment : unsorted(fragment));
+    write<!LEFT>(q, BY_PIECE ? fragment : unsorted(fragment));
   }
 
  private:
@@ -2886,10 +3458,11 @@ struct Strip {
   static DEVICE int own_column() { return BY_PIECE ? Entries::column(0) : lane_index() % 16; }
   DEVICE int own_offset() const { return own_row() * n + own_column(); }
 
+  template <bool CUT>
   DEVICE void write(int q, const Entries& fragment) const {
 #pragma unroll
     for (int i = 0; i < MOVES; ++i) {
-      const bool inside = down(i) < rows && 16 * q + across(i) < columns;
+      const bool inside = down(i) < rows && (!CUT || 16 * q + across(i) < columns);
       Real* to = output + 16 * q + across(i) + down(i) * n;
       if constexpr (BY_PIECE)
         store_once_if(inside, to, fragment.piece(i));
@@ -3198,6 +3771,10 @@ def cuda_kernel(entry: str, file: str, **defines: int) -> CudaKernel:
 # The plan of block.cu, for n <= 128. Sizes here mirror the kernel's structs, which assert that they fit.
 # ======================================================================================================================
 
+# By the number of strips, the most blocks on a multiprocessor that leave no spills.
+_RESIDENT = {"float32": (16, 10, 6, 5, 3, 2, 2, 2), "float64": (12, 6, 4, 2, 1, 1, 1, 1)}
+
+
 @dataclass(frozen=True)
 class BlockConfiguration(Configuration):
     """The size of the matrices decides everything."""
@@ -3207,21 +3784,23 @@ class BlockConfiguration(Configuration):
 
 def strip_bytes(problem: Problem) -> int:
     """Shared memory for each strip: an Elimination, a slot of the panel and a Sorter."""
-    return 3072 + 1024 + (16 if problem.rows_aligned else 1024)
+    fragment = 256 * problem.entry_bytes
+    return 2 * fragment + 1024 + fragment + (16 if problem.rows_aligned else fragment)
 
 
 def block_plan(problem: Problem, card: Card) -> Plan:
     """One block a matrix, one warp for every 16 rows."""
     strips = -(-problem.n // 16)
-    shared = strips * (strip_bytes(problem) + 64)
-    gathered = strips * (1024 * strips + 16)
+    shared = strips * (strip_bytes(problem) + 16 * problem.entry_bytes)
+    gathered = strips * (256 * problem.entry_bytes * strips + 16)
     gather = not problem.rows_aligned and strips > 3 and shared + gathered <= card.shared_bytes
     shared += gather * gathered
     kernel = cuda_kernel(
         "cholesky_block",
         "cholesky/block.cu",
+        DOUBLE=problem.dtype == "float64",
         STRIPS=strips,
-        RESIDENT={1: 16, 2: 10, 3: 6, 4: 5, 5: 3, 6: 2, 7: 2, 8: 2}[strips],  # the most that leave no spills
+        RESIDENT=_RESIDENT[problem.dtype][strips - 1],
         GATHER=gather,
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
@@ -3238,18 +3817,17 @@ def block_plan(problem: Problem, card: Card) -> Plan:
 
 # Fast precision's residual can reach 2^-11 and somewhat more, and the leaderboard's tolerance grows with n.
 FAST_FROM = 512
-EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
 TALL_ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")  # elsewhere a worker cannot take the helpers' registers
 TILE = 128
 STAMP_WORDS = 14
-_SLAB_BYTES = 4096
+_PART_BYTES = 4096  # of a slab
 _RING_BYTES = 120 << 10  # a longer ring would shrink L1, which holds the input loads that are in flight
 _SLAB_RING_BYTES = 96 << 10  # with tensor memory, the ring is one of slabs and another of six steps of a diagonal tile
 _SOLVE_RING_BYTES = 6 * 9 * 1024 + 512
 _FOUR_PRODUCTS_BELOW = 384
-_STASH_BYTES = 36 * 1024
-_DIAGONAL_STEPS_BYTES = 44 * 1024
-_MAILBOX_AND_BARRIER_BYTES = 512 + 4096
+_EXPRESS_BYTES = 36 * 1024
+_DIAGONAL_SLOTS = 44
+_LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -3285,14 +3863,32 @@ class Dataflow(DataflowConfiguration):
         return "tcgen05/" * self.tensor_memory + ("fast" if self.fast else "full")
 
     def operand_bytes(self, fast: bool) -> int:
-        """The factor as operands, in the workspace after the redo list. See operands.cuh."""
-        below = self.tiles * (self.tiles - 1) // 2 * 8 * _SLAB_BYTES * (1 if fast else 2)
-        return self.problem.batch * (below + (self.tiles - 1) * _DIAGONAL_STEPS_BYTES)
+        """The factor as operands. See operands.cuh."""
+        size = self.problem.entry_bytes
+        below = self.tiles * (self.tiles - 1) // 2 * TILE * TILE * (2 if fast else size)
+        return self.problem.batch * (below + (self.tiles - 1) * _DIAGONAL_SLOTS * 256 * size)
+
+    def shared_memory(self, tall: bool = False) -> tuple[int, int]:
+        """The length of the ring, and the bytes that a block needs with it."""
+        problem = self.problem
+        mailboxes = 3072 + 768 * problem.entry_bytes
+        fixed_bytes = 8 * strip_bytes(problem) + mailboxes + _EXPRESS_BYTES * self.express
+        stage_bytes = _PART_BYTES * problem.entry_bytes // 2 * (2 + tall)
+        fixed_bytes += _SOLVE_RING_BYTES * self.tensor_memory
+        ring_bytes = _SLAB_RING_BYTES if self.tensor_memory else _RING_BYTES
+        stages = min(ring_bytes, self.card.shared_bytes - fixed_bytes) // stage_bytes
+        return stages, stages * stage_bytes + fixed_bytes
+
+    @property
+    def notes_at(self) -> int:
+        """Where the notes on each row of tiles start in the workspace, after the redo list."""
+        return -(-self.problem.batch // 256) * 1024
 
     @property
     def operands_at(self) -> int:
-        """Where the operands start in the workspace."""
-        return -(-self.problem.batch // 256) * 1024
+        """Where the operands start in the workspace, after the notes."""
+        note_bytes = 4 if self.problem.n < _FOUR_PRODUCTS_BELOW else 4 * TILE
+        return self.notes_at + -(-self.problem.batch * self.tiles * note_bytes // 1024) * 1024
 
     @property
     def workspace_bytes(self) -> int:
@@ -3327,26 +3923,22 @@ class Dataflow(DataflowConfiguration):
         problem, card = self.problem, self.card
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
-        fixed_bytes = 8 * strip_bytes(problem) + _MAILBOX_AND_BARRIER_BYTES + _STASH_BYTES * self.express
-        tall = self.tall and fast
-        stage_bytes = 2 * _SLAB_BYTES * (2 + tall)
-        fixed_bytes += _SOLVE_RING_BYTES * self.tensor_memory
-        ring_bytes = _SLAB_RING_BYTES if self.tensor_memory else _RING_BYTES
-        stages = min(ring_bytes, card.shared_bytes - fixed_bytes) // stage_bytes
-        shared = stages * stage_bytes + fixed_bytes
+        tall, double = self.tall and fast, problem.dtype == "float64"
+        stages, shared = self.shared_memory(tall)
         kernel = cuda_kernel(
             "cholesky_dataflow",
             "cholesky/dataflow.cu",
+            DOUBLE=double,
             FAST=fast,
             REDO=redo,
             SHIFTED=shifts is not None,
             EXPRESS=self.express,
             TALL=tall,
             PANELS=panel is not None,
-            WARPGROUPS=card.capability == (9, 0) and not problem.portable,
+            WARPGROUPS=card.capability == (9, 0) and not problem.portable and not double,
             TENSOR_MEMORY=self.tensor_memory,
             STAGES=stages,
-            FOUR_PRODUCTS=problem.n < _FOUR_PRODUCTS_BELOW and not fast,
+            FOUR_PRODUCTS=problem.n < _FOUR_PRODUCTS_BELOW and not fast and not double,
             STAMPS=self.stamps and not redo,
             SHARED_BYTES=shared,
             ALIGNED=problem.rows_aligned,
@@ -3358,6 +3950,7 @@ class Dataflow(DataflowConfiguration):
             "output": OUTPUT,
             "operands": Address(Buffer.WORKSPACE, self.operands_at),
             "redo_list": Address(Buffer.WORKSPACE),
+            "notes": Address(Buffer.WORKSPACE, self.notes_at),
             "control": Address(Buffer.CONTROL),
             "planes": Address(Buffer.WORKSPACE, planes_at),
             "shifts": shifts or Address(Buffer.WORKSPACE),
@@ -3389,6 +3982,15 @@ class Dataflow(DataflowConfiguration):
         )
 
 
+def _allows_fast(problem: Problem) -> bool:
+    return problem.precision == "fast" and problem.dtype == "float32" and problem.n >= FAST_FROM
+
+
+def dataflow_fits(problem: Problem, card: Card) -> bool:
+    """Not so for float64 on the cards with least shared memory, which are also those with no quick float64 units."""
+    return Dataflow(problem, card).shared_memory()[0] >= _LEAST_STAGES
+
+
 def _default_band(tiles: int, group: int, tall: bool) -> int:
     """Wider as the operands of a group outgrow L2. A single column at a time keeps the pivot chain shortest."""
     if not tall:
@@ -3402,7 +4004,7 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     column = batch * tiles  # tiles that can be at work in one step of the pivot chain
     # Enough matrices at once to keep every block busy, and few enough for their operands to stay in L2.
     group = -(-batch // max(1, round(column / (2 * card.multiprocessors))))
-    fast = problem.precision == "fast" and problem.n >= FAST_FROM
+    fast = _allows_fast(problem)
     # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.
     busy = tiles >= 8 and column * tiles >= (14 if batch >= 4 else 20) * card.multiprocessors
     tall = fast and busy and card.architecture in TALL_ARCHITECTURES
@@ -3414,8 +4016,8 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
 
 def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) -> Dataflow:
     """A rule covers many problems, so what it chooses holds only where the problem and the card allow it."""
-    fast = chosen.fast and problem.precision == "fast" and problem.n >= FAST_FROM
-    express = chosen.express and card.shared_bytes >= EXPRESS_SHARED_BYTES
+    fast = chosen.fast and _allows_fast(problem)
+    express = chosen.express and Dataflow(problem, card, express=True).shared_memory()[0] >= _LEAST_STAGES_FOR_EXPRESS
     tall = chosen.tall and fast and card.architecture in TALL_ARCHITECTURES
     dataflow = Dataflow(problem, card, fast=fast, group=chosen.group, band=chosen.band, tall=tall, express=express)
     return replace(dataflow, tensor_memory=chosen.tensor_memory and card.is_like_b200 and problem.dtype == "float32")
@@ -3440,25 +4042,60 @@ class RegistersConfiguration(Configuration):
 
 
 def registers_plan(problem: Problem, card: Card) -> Plan:
-    """One launch, in which a warp factors one, two or four matrices."""
-    batch, n, warps = problem.batch, problem.n, 4
-    size = 8 if n <= 8 else 16 if n <= 16 else 32
+    """One launch, in which a warp factors one or two matrices."""
+    batch, n, warps, double = problem.batch, problem.n, 4, problem.dtype == "float64"
+    size = 16 if n <= 16 else 32
     matrices = warps * 32 // size
-    shared = 4 * matrices * size * (size + 5)
+    shared = matrices * size * ((size + 1) * problem.entry_bytes + 16)
     kernel = cuda_kernel(
         "cholesky_registers",
         "cholesky/registers.cu",
+        DOUBLE=double,
         SIZE=size,
         WARPS=warps,
-        RESIDENT=4 if size == 16 else 0,  # 0 leaves the registers to the assembler, whose choice spills at 16
+        RESIDENT=4 if size == 16 and not double else 0,  # 0 leaves it to the assembler, whose choice spills at 16
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
     )
-    if size == 32 and card.capability == (9, 0):
+    if size == 32 and not double and card.capability == (9, 0):
         shared = card.shared_bytes // 6 - 1024  # six blocks at a time stagger loads and stores best: 5% over seven
     arguments = {"input": INPUT, "output": OUTPUT, "batch": batch, "n": n}
     launch = Launch(kernel, -(-batch // matrices), 32 * warps, shared, arguments)
     return Plan("registers", (launch,), (problem.matrices,), (problem.matrices,))
+
+
+# ======================================================================================================================
+# fastchol.engines.cuda.cholesky.threads
+#
+# The plan of threads.cu, for n <= 8: one thread a matrix.
+# ======================================================================================================================
+
+@dataclass(frozen=True)
+class ThreadsConfiguration(Configuration):
+    """The size of the matrices decides everything."""
+
+    family = "threads"
+
+
+def threads_plan(problem: Problem) -> Plan:
+    """One launch, in which each lane has at least 64 bytes in flight."""
+    matrix_bytes = problem.n**2 * problem.entry_bytes
+    turns, warps = -(-64 // matrix_bytes), 4 if matrix_bytes <= 128 else 2
+    matrices = 32 * warps * turns
+    shared = matrices * (matrix_bytes + 16 * (matrix_bytes % 32 == 0))
+    kernel = cuda_kernel(
+        "cholesky_threads",
+        "cholesky/threads.cu",
+        DOUBLE=problem.dtype == "float64",
+        SIZE=problem.n,
+        TURNS=turns,
+        WARPS=warps,
+        SHARED_BYTES=shared,
+        ALIGNED=problem.aligned,
+    )
+    arguments = {"input": INPUT, "output": OUTPUT, "batch": problem.batch}
+    launch = Launch(kernel, -(-problem.batch // matrices), 32 * warps, shared, arguments)
+    return Plan("threads", (launch,), (problem.matrices,), (problem.matrices,))
 
 
 # ======================================================================================================================
@@ -3469,18 +4106,20 @@ def registers_plan(problem: Problem, card: Card) -> Plan:
 
 def _cuda_families(problem: Problem, card: Card) -> list[Configuration]:
     """The default configuration of each family that can serve the problem, the quickest first."""
-    small = [(32, RegistersConfiguration()), (TILE, BlockConfiguration())]
-    return [*(family for largest, family in small if problem.n <= largest), default_dataflow(problem, card)]
+    small = [(8, ThreadsConfiguration()), (32, RegistersConfiguration()), (TILE, BlockConfiguration())]
+    large = [default_dataflow(problem, card)] if dataflow_fits(problem, card) else []
+    return [*(family for largest, family in small if problem.n <= largest), *large]
 
 
 class CudaEngine:
-    """float32, any batch and n, on Ampere and later."""
+    """float32 and float64, any batch and n, on Ampere and later."""
 
     def candidates(self, problem: Problem, card: Card) -> list[Options]:
         """The choices worth timing, the default first."""
-        if problem.dtype != "float32" or card.capability < (8, 0):
+        families = _cuda_families(problem, card)
+        if problem.dtype not in ("float32", "float64") or card.capability < (8, 0) or not families:
             return []
-        default = _cuda_families(problem, card)[0]
+        default = families[0]
         if not isinstance(default, DataflowConfiguration):
             return [default.options()]
         choices = [default, replace(default, express=not default.express), replace(default, band=default.band + 1)]
@@ -3501,6 +4140,8 @@ class CudaEngine:
         chosen = configure(options, *_cuda_families(problem, card))
         if isinstance(chosen, DataflowConfiguration):
             return dataflow_for(problem, card, chosen).plan()
+        if isinstance(chosen, ThreadsConfiguration):
+            return threads_plan(problem)
         return block_plan(problem, card) if isinstance(chosen, BlockConfiguration) else registers_plan(problem, card)
 
 
@@ -3666,6 +4307,11 @@ class CuteTracer:
 # sums that a lane gets in 16 columns are then four adjacent entries of the matrix, which it reads and writes at once.
 # ======================================================================================================================
 
+def woven(values: Sequence[Any]) -> list[Any]:
+    """From a lane's order of sums to that of its rows' pieces, and back."""
+    return [values[group + index] for group in range(0, len(values), 8) for index in (0, 1, 4, 5, 2, 3, 6, 7)]
+
+
 class CuteTile(NamedTuple):
     """A block's half of a tile, as run-time values."""
 
@@ -3697,8 +4343,10 @@ class CuteUpdate(ABC):
         """The first of this worker's 16 rows, among the block's 128."""
 
     @abstractmethod
-    def strip_sums(self, tile: CuteTile) -> Sequence[Any]:
-        """A lane's sums. In woven order, entry i is in row `lane // 4 + i // 2 % 2 * 8` of the strip, and in column
+    def strip_sums(self, tile: CuteTile, start: Sequence[Any]) -> Sequence[Any]:
+        """A lane's sums in fast precision, and in full precision `start` less them.
+
+        In woven order, entry i is in row `lane // 4 + i // 2 % 2 * 8` of the strip, and in column
         `i // 4 * 8 + lane % 4 * 2 + i % 2`.
         """
 
@@ -3728,7 +4376,14 @@ class CuteUpdate(ABC):
             arch.setmaxregister_increase(232)
             for tile in self.tiles():
                 diagonals = self.load_diagonals(tile)
-                self.write_strip(tile, diagonals, self.strip_sums(tile))
+                if tiling.parts == 1:
+                    sums = self.strip_sums(tile, ())
+                    entries = self.read_strip(tile, diagonals)
+                    self.write_strip(tile, (entry - term for entry, term in zip(entries, woven(sums), strict=True)))
+                else:
+                    # Small terms would be lost in a sum from zero, but not in what is left of the input.
+                    start = woven(list(self.read_strip(tile, diagonals)))
+                    self.write_strip(tile, iter(woven(self.strip_sums(tile, start))))
 
         def serve() -> None:
             arch.setmaxregister_decrease(40)
@@ -3875,7 +4530,7 @@ class CuteUpdate(ABC):
 
     def scale_for(self, bits: Any) -> Any:
         """The power of two that scales the row and column of this diagonal entry."""
-        exponent = 197 - (((bits >> 23 & 255) + 1) >> 1)
+        exponent = 205 - (((bits >> 23 & 255) + 1) >> 1)
         return self.dsl.ptx("mov.b32 $0, $1;", "r", exponent << 23, results="f")[0]
 
     def load_four(self, row: Any, room: Any, column: int) -> list[Any]:
@@ -3901,22 +4556,98 @@ class CuteUpdate(ABC):
         for c, value in enumerate(values, start=column):
             self.dsl.ptx(f"{guard}{c}; @p st.global.f32 [$0 + {4 * c}], $2; }}", "lrf", row, room, value)
 
-    def write_strip(self, tile: CuteTile, diagonals: Sequence[Any], sums: Sequence[Any]) -> None:
-        """Takes the sums from the scaled input, into the output."""
-        scales = [self.scale_for(bits) for bits in diagonals]
-        mine = self.lane % 4 * 4  # this lane's first column in each group of 16
-        offsets = [self.byte_offset(tile.matrix, row, tile.left + mine) for row in self.lane_rows(tile)]
-        rooms = [self.row_end(row) - tile.left - mine for row in self.lane_rows(tile)]
-        sources, targets = ([start + offset for offset in offsets] for start in (self.source, self.target))
+    def lane_places(self, tile: CuteTile, matrices: Any) -> list[tuple[Any, Any]]:
+        """For each of this lane's two rows, the address of its first entry, and the columns left from there."""
+        column = tile.left + self.lane % 4 * 4
+        return [
+            (matrices + self.byte_offset(tile.matrix, row, column), self.row_end(row) - column)
+            for row in self.lane_rows(tile)
+        ]
+
+    def read_strip(self, tile: CuteTile, diagonals: Sequence[Any]) -> Iterator[Any]:
+        """This lane's entries of the scaled input: in each 16 columns, four of its first row and four of its second."""
+        scales, places = [self.scale_for(bits) for bits in diagonals], self.lane_places(tile, self.source)
+        mine = self.lane % 4 * 4
         for start in range(0, self.tiling.columns, 128):  # as many loads in flight as the registers hold
             groups = range(start, start + 128, 16)
-            loaded = [[self.load_four(sources[half], rooms[half], group) for half in range(2)] for group in groups]
+            loaded = [[self.load_four(*place, group) for place in places] for group in groups]
             for group, entries in zip(groups, loaded, strict=True):
                 across = [self.arch.shuffle_sync(scales[2 + group // 32], group % 32 + mine + c) for c in range(4)]
-                for half in range(2):
-                    terms = [sums[group // 2 + 2 * half + index] for index in (0, 1, 4, 5)]
-                    values = [entries[half][c] * scales[half] * across[c] - terms[c] for c in range(4)]
-                    self.store_four(targets[half], rooms[half], group, values)
+                yield from (entries[half][c] * scales[half] * across[c] for half in range(2) for c in range(4))
+
+    def write_strip(self, tile: CuteTile, entries: Iterator[Any]) -> None:
+        """Takes entries in that order, each only when it is about to be stored."""
+        places = self.lane_places(tile, self.target)
+        for group in range(0, self.tiling.columns, 16):
+            for place in places:
+                self.store_four(*place, group, [next(entries) for _ in range(4)])
+
+
+# ======================================================================================================================
+# fastchol.engines.panels
+#
+# The large-matrix route: the dataflow kernel factors a panel at a time, and one deep product updates the next.
+# ======================================================================================================================
+
+# Tensor cores truncate each sum towards zero. The operands make up for one such sum (see halves.cuh), and this factor
+# for the three others in a depth of 64.
+TRUNCATION = 1 + 2.0**-23
+
+
+@dataclass(frozen=True, kw_only=True)
+class PanelsConfiguration(DataflowConfiguration):
+    """The dataflow kernel's choices, and how the matrix is cut into panels."""
+
+    family = "panels"
+    width: Annotated[int, range(TILE, (1 << 18) + 1, TILE)] = 2048
+    fitted: bool = False  # uneven panels of at most that width, chosen to fill the card
+
+
+@dataclass(frozen=True)
+class Update:
+    """For each matrix, and `first <= c < end`, `c <= r < n`:
+
+        output[r, c] = input[r, c] * s[r] * s[c] - sum(P[r, k] * P[c, k] for k < first)
+
+    `s[i]` is the float whose biased exponent is `205 - (e + 1) // 2`, with `e` that of `input[i, i]` (see halves.cuh).
+    P is the scaled factor in fp16, at `operands`, shaped `(batch, parts, padded, padded)`, with each 64 columns in any
+    order. Only its rows from `first` on hold data. With two parts it is their sum: the product of the two low parts is
+    then left out, and the sum over each 64 columns is multiplied by `TRUNCATION`. The update may write anything above
+    the diagonal in its columns, from row `first` on.
+    """
+
+    batch: int
+    n: int
+    first: int  # a multiple of 128
+    end: int  # a multiple of 128, or n
+    padded: int  # n rounded up to a multiple of 128
+    parts: int
+    operands: Address
+    aligned: bool  # rows of the input start on 16 bytes
+
+
+def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], update: Callable[[Update], Launch]) -> Plan:
+    """Panels of `width` columns, or of each width in turn: multiples of 128. The last panel ends with the matrix."""
+    problem, tiles = dataflow.problem, dataflow.tiles
+    starts = range(0, problem.n, width) if isinstance(width, int) else accumulate(width[:-1], initial=0)
+    padded, parts = TILE * tiles, 1 if dataflow.fast else 2
+    # A redo starts afresh, so its larger operands may overwrite these.
+    operands = Address(Buffer.WORKSPACE, dataflow.operands_at + dataflow.operand_bytes(dataflow.fast))
+    aligned = problem.rows_aligned
+    launches: list[Launch] = []
+    for first, end in pairwise((*(start // TILE for start in starts), tiles)):
+        if first:
+            columns = (TILE * first, min(TILE * end, problem.n))
+            launches.append(update(Update(problem.batch, problem.n, *columns, padded, parts, operands, aligned)))
+        launches.append(dataflow.launch((first, end), operands.offset))
+    return Plan(
+        f"{name}/{dataflow.label}",
+        (*launches, *dataflow.redo_launches()),
+        (problem.matrices,),
+        (problem.matrices,),
+        max(dataflow.workspace_bytes, operands.offset + problem.batch * parts * padded * padded * 2),
+        dataflow.control_words,
+    )
 
 
 # ======================================================================================================================
@@ -4016,16 +4747,17 @@ class CuteBlackwellUpdate(CuteUpdate):
             self.arch.mbarrier_arrive(self.drained + (run & 1))
         return sums
 
-    def strip_sums(self, tile: CuteTile) -> Sequence[Any]:
-        """In full precision, the runs are added with proper rounding."""
+    def strip_sums(self, tile: CuteTile, start: Sequence[Any]) -> Sequence[Any]:
+        """In full precision, the runs are subtracted with proper rounding."""
         if self.tiling.parts == 1:
             return self.drain(tile.turn)
         size = self.tiling.columns // 2
         sums = self.cute.make_rmem_tensor(size, self.dsl.cutlass.Float32)
-        sums.fill(0.0)
+        for index, entry in enumerate(start):
+            sums[index] = entry
         for run in self.dsl.loop(tile.turn * self.runs, (tile.turn + 1) * self.runs):
             for index, term in enumerate(self.drain(run)):
-                sums[index] += term
+                sums[index] -= term * TRUNCATION
         return [sums[index] for index in range(size)]
 
 
@@ -4079,8 +4811,8 @@ class CuteHopperUpdate(CuteUpdate):
         with self.dsl.when(self.lane < 2):
             self.arch.mbarrier_arrive(self.emptied + self.ring_place(count)[1], self.lane)
 
-    def strip_sums(self, tile: CuteTile) -> Sequence[Any]:
-        """In full precision, a stage's products are summed apart and added to the total with proper rounding."""
+    def strip_sums(self, tile: CuteTile, start: Sequence[Any]) -> Sequence[Any]:
+        """In full precision, a stage's products are summed apart and subtracted with proper rounding."""
         dsl, cute, wait = self.dsl, self.cute, self.cute.nvgpu.warpgroup.wait_group
         shape = ((2, 2, self.tiling.columns // 8), 1, 1)
         sums = cute.make_rmem_tensor(shape, dsl.cutlass.Float32)
@@ -4095,74 +4827,14 @@ class CuteHopperUpdate(CuteUpdate):
             self.release_stage(before + self.steps - 1)
         else:
             terms = cute.make_rmem_tensor(shape, dsl.cutlass.Float32)
-            sums.fill(0.0)
+            for index, entry in enumerate(start):
+                sums[index] = entry
             for count in dsl.loop(before, before + self.steps):
                 self.multiply_stage(count, terms, fresh=True)
                 wait(0)
                 self.release_stage(count)
-                sums.store(sums.load() + terms.load())
+                sums.store(sums.load() - terms.load() * TRUNCATION)
         return [sums[index] for index in range(cute.size(sums))]
-
-
-# ======================================================================================================================
-# fastchol.engines.panels
-#
-# The large-matrix route: the dataflow kernel factors a panel at a time, and one deep product updates the next.
-# ======================================================================================================================
-
-@dataclass(frozen=True, kw_only=True)
-class PanelsConfiguration(DataflowConfiguration):
-    """The dataflow kernel's choices, and how the matrix is cut into panels."""
-
-    family = "panels"
-    width: Annotated[int, range(TILE, (1 << 18) + 1, TILE)] = 2048
-    fitted: bool = False  # uneven panels of at most that width, chosen to fill the card
-
-
-@dataclass(frozen=True)
-class Update:
-    """For each matrix, and `first <= c < end`, `c <= r < n`:
-
-        output[r, c] = input[r, c] * s[r] * s[c] - sum(P[r, k] * P[c, k] for k < first)
-
-    `s[i]` is the float whose biased exponent is `197 - (e + 1) // 2`, with `e` that of `input[i, i]` (see halves.cuh).
-    P is the scaled factor in fp16, at `operands`, shaped `(batch, parts, padded, padded)`. With two parts it is their
-    sum, and the product of the two low parts may be left out. Only its rows from `first` on hold data. The update may
-    write anything above the diagonal in its columns, from row `first` on.
-    """
-
-    batch: int
-    n: int
-    first: int  # a multiple of 128
-    end: int  # a multiple of 128, or n
-    padded: int  # n rounded up to a multiple of 128
-    parts: int
-    operands: Address
-    aligned: bool  # rows of the input start on 16 bytes
-
-
-def panels_plan(name: str, dataflow: Dataflow, width: int | Sequence[int], update: Callable[[Update], Launch]) -> Plan:
-    """Panels of `width` columns, or of each width in turn: multiples of 128. The last panel ends with the matrix."""
-    problem, tiles = dataflow.problem, dataflow.tiles
-    starts = range(0, problem.n, width) if isinstance(width, int) else accumulate(width[:-1], initial=0)
-    padded, parts = TILE * tiles, 1 if dataflow.fast else 2
-    # A redo starts afresh, so its larger operands may overwrite these.
-    operands = Address(Buffer.WORKSPACE, dataflow.operands_at + dataflow.operand_bytes(dataflow.fast))
-    aligned = problem.rows_aligned
-    launches: list[Launch] = []
-    for first, end in pairwise((*(start // TILE for start in starts), tiles)):
-        if first:
-            columns = (TILE * first, min(TILE * end, problem.n))
-            launches.append(update(Update(problem.batch, problem.n, *columns, padded, parts, operands, aligned)))
-        launches.append(dataflow.launch((first, end), operands.offset))
-    return Plan(
-        f"{name}/{dataflow.label}",
-        (*launches, *dataflow.redo_launches()),
-        (problem.matrices,),
-        (problem.matrices,),
-        max(dataflow.workspace_bytes, operands.offset + problem.batch * parts * padded * padded * 2),
-        dataflow.control_words,
-    )
 
 
 # ======================================================================================================================
@@ -4834,7 +5506,7 @@ class TritonKernel:
 
     function: Callable[..., None]
     types: tuple[str, ...]  # of the run-time arguments, all 64 bits wide; "i64:4" promises a multiple of 4
-    constants: tuple[tuple[str, int], ...]
+    constants: tuple[tuple[str, float], ...]
     warps: int
     stages: int
     shared_bytes: int
@@ -4899,10 +5571,10 @@ _MOST_RESIDENT = 3
 
 @device_function
 def diagonal_scales(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    """The powers of two that bring these diagonal entries into [2^12, 2^14), applied to row and column alike."""
+    """The powers of two that bring these diagonal entries into [2^28, 2^30), applied to row and column alike."""
     diagonal = tl.load(matrix + indices * (n + 1), indices < n, 1.0)
     exponent = (diagonal.to(tl.int32, bitcast=True) >> 23) & 255
-    return ((197 - ((exponent + 1) >> 1)) << 23).to(tl.float32, bitcast=True)
+    return ((205 - ((exponent + 1) >> 1)) << 23).to(tl.float32, bitcast=True)
 
 
 @device_function
@@ -4940,6 +5612,7 @@ def trapezoid_update(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    ENLARGED: tl.constexpr,
 ) -> None:
     """`tiles` is their number in one matrix. COLUMNS is a multiple of ROWS."""
     batch, plane, first, tiles = batch.to(tl.int32), padded.to(tl.int32), first.to(tl.int32), tiles.to(tl.int32)
@@ -4971,7 +5644,7 @@ def trapezoid_update(
                 other = rights.load([base + tl.where(term == 1, plane, 0) + left, depth])
                 product = tl.dot(one, other.T, product)
                 if term == 2:
-                    total -= product
+                    total = tl.fma(product, -ENLARGED, total)
                     product = tl.full([ROWS, COLUMNS], 0, tl.float32)
             pieces = (total,)
         for index in tl.static_range(len(pieces)):
@@ -5042,7 +5715,13 @@ def update_launch(update: Update, card: Card) -> Launch:
     kernel = TritonKernel(
         trapezoid_update,
         (floats, floats, "*fp16:16", "i64", length, "i64:32", "i64:64", length, "i64"),
-        (("PARTS", parts), ("ROWS", tiling.rows), ("COLUMNS", tiling.columns), ("DEPTH", tiling.depth)),
+        (
+            ("PARTS", parts),
+            ("ROWS", tiling.rows),
+            ("COLUMNS", tiling.columns),
+            ("DEPTH", tiling.depth),
+            ("ENLARGED", TRUNCATION),
+        ),
         tiling.warps,
         tiling.stages,
         tiling.shared_bytes,
@@ -5087,6 +5766,13 @@ def from_columns(columns: tl.tuple) -> tl.tensor:
 
 
 @device_function
+def divided(entries: tl.tensor, root: tl.tensor, inverse: tl.tensor) -> tl.tensor:
+    """Rounded as a division is, from an approximate inverse: an exactly singular matrix must leave a pivot of zero."""
+    quotient = entries * inverse
+    return tl.fma(tl.fma(-quotient, root, entries), inverse, quotient)
+
+
+@device_function
 def eliminate_columns(square: tl.tuple, below: tl.tuple, origins: tl.tensor, DENORMALS: tl.constexpr) -> tl.tuple:
     """Factors the columns `square`, a multiple of eight, and solves the columns `below` against them.
 
@@ -5100,10 +5786,12 @@ def eliminate_columns(square: tl.tuple, below: tl.tuple, origins: tl.tensor, DEN
         done, done_below = square[:8], below[:8]
         for j in range(start, start + 8):
             pivot = tl.gather(square[0], origins + j, 0)
-            root = tl.rsqrt(pivot)
+            inverse = tl.rsqrt(pivot)
             if DENORMALS:  # which that instruction takes for zero
-                root = tl.where(pivot < 2.0**-100, tl.rsqrt(pivot * 2.0**64) * 2.0**32, root)
-            column, column_below = square[0] * root, below[0] * root
+                inverse = tl.where(pivot < 2.0**-100, tl.rsqrt(pivot * 2.0**64) * 2.0**32, inverse)
+            root = pivot * inverse
+            root = tl.fma(tl.fma(-root, root, pivot), 0.5 * inverse, root)
+            column, column_below = divided(square[0], root, inverse), divided(below[0], root, inverse)
             rest, rest_below = square[:0], below[:0]
             for k in tl.static_range(1, len(square)):
                 multiplier = tl.gather(column, (origins + (j + k)) & 31, 0)
@@ -5170,6 +5858,7 @@ def factor_step(
     target: tl.tensor,
     operands: tl.tensor,
     corners: tl.tensor,
+    omitted: tl.tensor,
     n: tl.tensor,
     padded: tl.tensor,
     first: tl.tensor,
@@ -5179,7 +5868,8 @@ def factor_step(
     """Factors 32 columns from `left`, in the panel that starts at `first`, with `strips` blocks for each matrix.
 
     `updated` is the input in the first panel, and after that the output, where the update has left the panel scaled.
-    `corners` has two 32×32 slots for each matrix, which the steps use in turn.
+    `corners` has two 32×32 slots for each matrix, which the steps use in turn. `omitted` has, for each row, the sum of
+    the squares of its low parts, which the products leave out. The numerics are those of halves.cuh.
     """
     member, strip = (tl.program_id(0) // strips.to(tl.int32)).to(tl.int64), tl.program_id(0) % strips.to(tl.int32)
     source, updated, target = source + member * n * n, updated + member * n * n, target + member * n * n
@@ -5195,18 +5885,27 @@ def factor_step(
     below = below * tl.where(first == 0, row_scales, 1.0)[:, None] * across[None, :]
 
     # The last step has no rows below, and repeats its own so as to stay inside the operands.
-    lefts = operands + member * 2 * plane + tl.where(last, columns, rows)[:, None] * padded + lanes
-    rights = operands + member * 2 * plane + columns[:, None] * padded + lanes
-    for k in range(first, left, 32):
+    lefts = operands + member * 2 * plane + tl.where(last, columns, rows)[:, None] * padded
+    rights = operands + member * 2 * plane + columns[:, None] * padded
+    for start in range(first, left, 16):
+        k = start + tl.arange(0, 16)
         high, low = tl.load(rights + k), tl.load(rights + k + plane)
         square -= split_product(high, low, high, low)
         below -= split_product(tl.load(lefts + k), tl.load(lefts + k + plane), high, low)
+    omitted += member * padded
+    square -= tl.where(lanes == lanes[:, None], tl.load(omitted + columns, left > 0, 0.0)[:, None], 0.0)
 
     factor, solved = eliminate_columns(to_columns(square), to_columns(below), tl.full([32], 0, tl.int32), False)
     below = from_columns(solved)
     rounded = below.to(tl.float16)
-    tl.store(lefts + left, rounded, present)
-    tl.store(lefts + left + plane, (below - rounded.to(tl.float32)).to(tl.float16), present)
+    rest = tl.fma(below, 0.15 * 2.0**-23, below - rounded.to(tl.float32))
+    tl.store(lefts + columns, rounded, present)
+    tl.store(lefts + columns + plane, rest.to(tl.float16), present)
+    squares = tl.load(omitted + rows, (rows < n) & (left > 0), 0.0)
+    for index in tl.static_range(32):
+        low_part = solved[index] - solved[index].to(tl.float16).to(tl.float32)
+        squares += low_part * low_part
+    tl.store(omitted + rows, squares, rows < n)
     tl.store(target + rows[:, None] * n + columns, below * (1 / row_scales)[:, None], present)
     tl.store(target + columns[:, None] * n + rows, 0.0, (rows < n)[None, :])
     if strip == 0:
@@ -5234,10 +5933,12 @@ def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
     batch, n = problem.batch, problem.n
     aligned, padded = problem.aligned and n % 4 == 0, -(-n // 32) * 32
     floats, length = matrix_types(aligned)
-    types = (floats, floats, floats, "*fp16:16", "*fp32:16", length, "i64:32", "i64:32", "i64:32", "i64")
+    types = (floats, floats, floats, "*fp16:16", "*fp32:16", "*fp32:16", length, "i64:32", "i64:32", "i64:32", "i64")
     step = TritonKernel(factor_step, types, (), 1, 3, 16384)
     corners = Address(Buffer.WORKSPACE)
-    operands = Address(Buffer.WORKSPACE, batch * 2 * 32 * 32 * 4)
+    omitted = Address(Buffer.WORKSPACE, batch * 2 * 32 * 32 * 4)
+    operands = Address(Buffer.WORKSPACE, omitted.offset + batch * padded * 4)
+    scratch = {"operands": operands, "corners": corners, "omitted": omitted}
     launches = []
     for first in range(0, n, width):
         end = min(first + width, n)
@@ -5247,7 +5948,7 @@ def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
         for left in range(first, end, 32):
             strips = max(1, (padded - left) // 32 - 1)
             sizes = {"n": n, "padded": padded, "first": first, "left": left, "strips": strips}
-            launches.append(step.launch(batch * strips, **tensors, operands=operands, corners=corners, **sizes))
+            launches.append(step.launch(batch * strips, **tensors, **scratch, **sizes))
     workspace_bytes = operands.offset + 4 * batch * padded * padded + update_scratch_bytes(card)
     return Plan("triton/blocked", tuple(launches), (problem.matrices,), (problem.matrices,), workspace_bytes)
 

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 import torch
 
+from checks.adversarial import DESIGNS, Design
 from reference import (
     decay,
     default_device,
@@ -66,6 +67,8 @@ class AuditInputs:
         for kind in ("orthogonal", "projector", "two-valued"):
             for leading in (1, 0.1, 1e-4):
                 makers[f"coupled {kind}, leading block {leading}"] = partial(self.coupled, kind, leading)
+        if 512 <= self.n <= 4096:
+            makers |= {name: partial(self.designed, design) for name, design in DESIGNS.items()}
         for name in ("dense cond 2", "lowrank cond 4"):
             for power in (40, -40):
                 makers[f"{name} times 4^{power}"] = partial(scaled, makers[name], 4.0**power)
@@ -130,6 +133,9 @@ class AuditInputs:
             band -= normal(generator, *band.shape).exp_()
         links = symmetrised(links)
         return shift_diagonal(links, 1e-3 - links.sum(-1))
+
+    def designed(self, design: Design) -> torch.Tensor:
+        return design.matrix(self.n).repeat(self.batch, 1, 1)
 
     def equicorrelated(self, common: float, own: float) -> torch.Tensor:
         """common·ones + own·I, whose rounding errors line up instead of cancelling."""

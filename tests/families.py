@@ -14,14 +14,27 @@ from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
 from matrices import dense, rbf, residual
 
+# The CUDA engine also counts as two more engines: with the mma.sync product that a B200 uses, and in float64.
+CUDA_VARIANTS = {"portable": {"portable": True}, "float64": {"dtype": "float64"}}
+
 # (n, options) by engine: small, and mostly ragged. Fast precision starts at n = 512.
 SANITIZED = {
     "cuda": [
-        *((n, {"family": "registers"}) for n in (7, 32)),
+        (7, {"family": "threads"}),
+        *((n, {"family": "registers"}) for n in (11, 32)),
         *((n, {"family": "block"}) for n in (64, 127)),
         (257, {"family": "dataflow", "express": 1}),
         (516, {"family": "dataflow", "express": 1, "tall": 1}),
         (515, {"family": "dataflow", "express": 0, "tall": 0}),
+    ],
+    "portable": [
+        (516, {"family": "dataflow", "express": 1, "tall": 1}),
+        (515, {"family": "dataflow", "express": 0, "tall": 0}),
+    ],
+    "float64": [
+        *((n, {"family": name}) for n, name in ((7, "threads"), (31, "registers"), (100, "block"))),
+        (260, {"family": "dataflow", "express": 1}),
+        (259, {"family": "dataflow", "express": 0}),
     ],
     "triton": [
         (7, {"family": "registers"}),
@@ -36,7 +49,8 @@ SANITIZED = {
 
 def built_plan(engine, batch, n, options, delays=False, precision="fast"):
     """Skips the test where the engine cannot run."""
-    card, problem = open_device(0).card, Problem(batch, n, precision=precision)
+    card, problem = open_device(0).card, Problem(batch, n, precision=precision, **CUDA_VARIANTS.get(engine, {}))
+    engine = "cuda" if engine in CUDA_VARIANTS else engine
     if not ENGINES[engine].candidates(problem, card) or (options["family"] == "panels" and card.capability < (9, 0)):
         pytest.skip(f"{engine} {options['family']} does not serve this card")
     plan = ENGINES[engine].plan(problem, card, options)
@@ -52,6 +66,10 @@ def built_plan(engine, batch, n, options, delays=False, precision="fast"):
     return plan
 
 
+def factor_on_gpu(plan, data):
+    return Executor(open_device(0), plan)(data.cuda())
+
+
 def with_delays(step):
     if not isinstance(step.kernel, CudaKernel):
         return step
@@ -62,5 +80,5 @@ if __name__ == "__main__":
     for n, options in SANITIZED[sys.argv[1]]:
         data = torch.cat([dense(1, n), rbf(1, n)])
         executor = Executor(open_device(0), built_plan(sys.argv[1], 2, n, options))
-        assert residual(data, executor(data.cuda()).cpu()) < 5e-4
+        assert residual(data, executor(data.to("cuda", getattr(torch, executor.plan.inputs[0].dtype))).cpu()) < 5e-4
     print("all factored")

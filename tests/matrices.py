@@ -28,6 +28,11 @@ def dense(batch, n, seed=0, device="cpu"):
     return a
 
 
+def mild(batch, n, seed=0):
+    """The guard keeps this even at n = 256, where the tolerance is too tight for `dense`."""
+    return dense(batch, n, seed) + 10 * torch.eye(n)
+
+
 def good(batch, n, seed=0):
     """Well-conditioned, and cheap to make at any size."""
     x = torch.randn(batch, n, min(n, 512), device="cuda", generator=torch.Generator("cuda").manual_seed(seed))

@@ -101,7 +101,7 @@ def test_shipped_options_are_ones_that_their_engine_takes(card):
 def test_the_defaults():
     assert tuple(sorted(ENGINES)) == tuple(sorted(ENGINE_NAMES))
     assert find_route(Problem(9, 50), A100).engine == "cuda"
-    assert find_route(Problem(9, 50, "float64"), H100).engine == "mathdx"
+    assert find_route(Problem(9, 50, "float64"), H100).engine == "cuda"
     assert find_route(Problem(9, 50), T4).engine == "triton"
 
 

@@ -30,6 +30,11 @@ inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z,
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
+inline int __double2hiint(double x) { return __builtin_bit_cast(long long, x) >> 32; }
+inline int __double2loint(double x) { return __builtin_bit_cast(long long, x); }
+inline double __hiloint2double(unsigned high, unsigned low) {
+  return __builtin_bit_cast(double, uint64_t(high) << 32 | low);
+}
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 
 template <class T>
@@ -62,6 +67,13 @@ inline unsigned __reduce_min_sync(unsigned, unsigned value) {
   for (int lane = 0; lane < 32; ++lane) value = std::min(value, values(lane));
   return value;
 }
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int bits) {
+  return machine::exchange(value)(threadIdx.x % 32 ^ bits);
+}
+
+inline unsigned __reduce_max_sync(unsigned lanes, unsigned value) { return ~__reduce_min_sync(lanes, ~value); }
 
 inline bool __any_sync(unsigned, bool value) {
   const auto votes = machine::exchange(value);

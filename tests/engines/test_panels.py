@@ -23,10 +23,12 @@ def numpy_update(update):
         a, out = (array_at(address, np.float32, update.batch, update.n, update.n) for address in (source, target))
         planes = array_at(operands, np.float16, update.batch, update.parts, update.padded, update.padded)
         rows, columns = slice(update.first, update.n), slice(update.first, update.end)
-        p = planes[:, :, rows, : update.first].astype(np.float64).sum(1)
+        parts = planes[:, :, rows, : update.first].astype(np.float64)
+        p, low = parts.sum(1), parts[:, 1:].sum(1)
         exponent = np.diagonal(a, axis1=1, axis2=2).view(np.int32) >> 23 & 255
-        s = 2.0 ** (70 - (exponent + 1) // 2)
-        product = p @ p[:, : update.end - update.first].transpose(0, 2, 1)
+        s = 2.0 ** (78 - (exponent + 1) // 2)
+        width = update.end - update.first
+        product = p @ p[:, :width].transpose(0, 2, 1) - low @ low[:, :width].transpose(0, 2, 1)
         out[:, rows, columns] = a[:, rows, columns] * s[:, rows, None] * s[:, None, columns] - product
 
     return HostCall(run, {"source": INPUT, "target": OUTPUT, "operands": update.operands})

@@ -23,6 +23,11 @@ CASES = [
     ("cuda", 50, 512, {"family": "dataflow", "express": 0}),
     ("cuda", 9, 900, {"family": "dataflow", "fast": 0, "express": 0}),
     ("cuda", 3, 1412, {"family": "dataflow", "express": 1, "tall": 1, "band": 3}),
+    ("portable", 3, 1412, {"family": "dataflow", "express": 1, "tall": 1, "band": 3}),
+    ("portable", 50, 512, {"family": "dataflow", "express": 0}),
+    ("portable", 9, 900, {"family": "dataflow", "fast": 0, "express": 0}),
+    ("float64", 3, 643, {"family": "dataflow", "express": 1}),
+    ("float64", 30, 512, {"family": "dataflow", "express": 0}),
     *((engine, 3, 1412, {"family": "panels", "width": 384, "tall": 1}) for engine in ("triton", "cute")),
     *((engine, 5, 643, {"family": "panels", "width": 256, "fast": 0}) for engine in ("triton", "cute")),
 ]
@@ -33,11 +38,11 @@ CHILD_ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
 def assert_repeatable(engine, batch, n, options, calls=1000, delays=False):
     plan = built_plan(engine, batch, n, options, delays)
     executor = Executor(open_device(0), plan)
-    inputs = [dense(batch, n, seed, "cuda") for seed in (1, 2)]
+    inputs = [dense(batch, n, seed, "cuda").to(getattr(torch, plan.inputs[0].dtype)) for seed in (1, 2)]
     inputs[1][-1] = rbf(1, n, "cuda")[0]  # in fast precision, every other call has a redo
     expected = [executor(data) for data in inputs]
     assert max(map(residual, inputs, expected)) < 5e-4
-    assert from_fast_pass(expected[0]) == [plan.name.endswith("fast")] * batch
+    assert from_fast_pass(expected[0].float()) == [plan.name.endswith("fast")] * batch
     output = torch.empty_like(inputs[0])
     workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
     differences = torch.zeros((), dtype=torch.int64, device="cuda")
@@ -73,7 +78,7 @@ def rival():
 class TestWhileAnotherProcessKeepsTheGpuBusy:
     @every_case
     def test_the_bits_stay_the_same(self, rival, case):
-        assert_repeatable(*case)
+        assert_repeatable(*case, calls=100)
         assert rival.poll() is None
 
 

@@ -30,9 +30,14 @@ class Problem:
         return Layout(self.batch, (self.n, self.n), self.dtype)
 
     @property
+    def entry_bytes(self) -> int:
+        """Of float32 or float64."""
+        return 8 if self.dtype == "float64" else 4
+
+    @property
     def rows_aligned(self) -> bool:
-        """Whether every row of float32 starts on 16 bytes."""
-        return self.aligned and self.n % 4 == 0
+        """Whether every row starts on 16 bytes."""
+        return self.aligned and self.n * self.entry_bytes % 16 == 0
 
 
 class Engine(Protocol):

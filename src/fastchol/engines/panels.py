@@ -8,6 +8,10 @@ from typing import Annotated
 from fastchol.engines.cuda.cholesky.dataflow import TILE, Dataflow, DataflowConfiguration
 from fastchol.runtime.plan import Address, Buffer, Launch, Plan
 
+# Tensor cores truncate each sum towards zero. The operands make up for one such sum (see halves.cuh), and this factor
+# for the three others in a depth of 64.
+TRUNCATION = 1 + 2.0**-23
+
 
 @dataclass(frozen=True, kw_only=True)
 class PanelsConfiguration(DataflowConfiguration):
@@ -24,10 +28,11 @@ class Update:
 
         output[r, c] = input[r, c] * s[r] * s[c] - sum(P[r, k] * P[c, k] for k < first)
 
-    `s[i]` is the float whose biased exponent is `197 - (e + 1) // 2`, with `e` that of `input[i, i]` (see halves.cuh).
-    P is the scaled factor in fp16, at `operands`, shaped `(batch, parts, padded, padded)`. With two parts it is their
-    sum, and the product of the two low parts may be left out. Only its rows from `first` on hold data. The update may
-    write anything above the diagonal in its columns, from row `first` on.
+    `s[i]` is the float whose biased exponent is `205 - (e + 1) // 2`, with `e` that of `input[i, i]` (see halves.cuh).
+    P is the scaled factor in fp16, at `operands`, shaped `(batch, parts, padded, padded)`, with each 64 columns in any
+    order. Only its rows from `first` on hold data. With two parts it is their sum: the product of the two low parts is
+    then left out, and the sum over each 64 columns is multiplied by `TRUNCATION`. The update may write anything above
+    the diagonal in its columns, from row `first` on.
     """
 
     batch: int

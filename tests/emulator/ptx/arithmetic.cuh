@@ -6,6 +6,11 @@ float inverse_root(float x) {
   return 1 / std::sqrt(double(!DENORMALS && std::fabs(x) < 0x1p-126f ? 0 : x));
 }
 
+inline double rough_inverse_root(double x) {
+  const auto upper_word = [](double value) { return __hiloint2double(__double2hiint(value), 0); };
+  return upper_word(1 / std::sqrt(std::fabs(x) < 0x1p-1022 ? 0 : upper_word(x)));
+}
+
 struct Halves {
   _Float16 first, second;
 };
@@ -18,19 +23,43 @@ inline float2 unpack_halves(u32 pair) {
   return {float(halves.first), float(halves.second)};
 }
 
-// start + the dot product of eight pairs of fp16, as Hopper's tensor cores form it: the terms are cut off 25 bits below
-// the largest one's leading bit, and the sum is rounded toward zero.
+using EightFloats = float __attribute__((vector_size(32)));
+using EightInts = int __attribute__((vector_size(32)));
+
+inline EightFloats widen_eight(const u32* pairs) {
+#ifdef __F16C__
+  short __attribute__((vector_size(16))) halves;
+  memcpy(&halves, pairs, 16);
+  return __builtin_ia32_vcvtph2ps256(halves);
+#else
+  _Float16 __attribute__((vector_size(16))) halves;
+  memcpy(&halves, pairs, 16);
+  return __builtin_convertvector(halves, EightFloats);
+#endif
+}
+
+// start + the dot product of eight pairs of fp16, as Hopper's tensor cores form it. A product's exponent is the sum of
+// its factors'. The terms are cut off 25 bits below the largest exponent, and the sum is rounded toward zero.
 inline float tensor_sum(float start, const u32 (&a)[8], const u32 (&b)[8], float sign = 1) {
-  float terms[17] = {start}, largest = 0;
-  for (int k = 0; k < 8; ++k) {
-    const float2 x = unpack_halves(a[k]), y = unpack_halves(b[k]);
-    terms[1 + 2 * k] = sign * x.x * y.x, terms[2 + 2 * k] = sign * x.y * y.y;
+  const auto power = [](EightFloats x) {
+    const auto leading = EightFloats(EightInts(x) & 0x7f800000);
+    return x == 0 || leading >= 0x1p-14f ? leading : 0x1p-14f;
+  };
+  EightFloats terms[2], powers = {};
+  for (int i = 0; i < 2; ++i) {
+    const EightFloats x = widen_eight(a + 4 * i), y = widen_eight(b + 4 * i), both = power(x) * power(y);
+    terms[i] = sign * x * y, powers = both > powers ? both : powers;
   }
-  for (float term : terms) largest = std::max(largest, std::fabs(term));
-  const double unit = std::max<double>(__uint_as_float(__float_as_uint(largest) & 0x7f800000), 0x1p-126) * 0x1p-25;
-  double sum = 0, per_unit = 1 / unit;
-  for (float term : terms) sum += std::trunc(term * per_unit);
-  return __builtin_bit_cast(double, __builtin_bit_cast(u64, sum * unit) & ~0x1fffffffull);
+  const EightFloats pairs = terms[0] + terms[1];
+  float largest = std::max(__uint_as_float(__float_as_uint(start) & 0x7f800000), 0x1p-100f), rough = start;
+  for (int k = 0; k < 8; ++k) largest = std::max(largest, powers[k]), rough += pairs[k];
+  if (!std::isfinite(rough)) return rough;
+  const float per_unit = 0x1p25f / largest;
+  const EightInts units =
+      __builtin_convertvector(terms[0] * per_unit, EightInts) + __builtin_convertvector(terms[1] * per_unit, EightInts);
+  long sum = start * per_unit;
+  for (int k = 0; k < 8; ++k) sum += units[k];
+  return __builtin_bit_cast(double, __builtin_bit_cast(u64, sum / double(per_unit)) & ~0x1fffffffull);
 }
 
 inline void mma(float* d, const uint4& a, u32 b0, u32 b1) {

@@ -32,7 +32,7 @@ FAULTS = {
         SUMS,
         "buffers.summed[index()].wait(",
         "if (!PLANTED) buffers.summed[index()].wait(",
-        "nobody waited for|used before|before it is written",
+        "nobody waited for|used before|before it is written|overwritten before",
     ),
     "no wait for loads": (SUMS, "wait_for_tensor", "if (!PLANTED) wait_for_tensor", "before a load was waited for"),
     "no wait for the drain": (

@@ -9,27 +9,31 @@ from fastchol.engines.cuda.cholesky.dataflow import (
     TALL_ARCHITECTURES,
     TILE,
     DataflowConfiguration,
+    dataflow_fits,
     dataflow_for,
     default_dataflow,
 )
 from fastchol.engines.cuda.cholesky.registers import RegistersConfiguration, registers_plan
+from fastchol.engines.cuda.cholesky.threads import ThreadsConfiguration, threads_plan
 from fastchol.runtime.plan import Card, Plan
 
 
 def _cuda_families(problem: Problem, card: Card) -> list[Configuration]:
     """The default configuration of each family that can serve the problem, the quickest first."""
-    small = [(32, RegistersConfiguration()), (TILE, BlockConfiguration())]
-    return [*(family for largest, family in small if problem.n <= largest), default_dataflow(problem, card)]
+    small = [(8, ThreadsConfiguration()), (32, RegistersConfiguration()), (TILE, BlockConfiguration())]
+    large = [default_dataflow(problem, card)] if dataflow_fits(problem, card) else []
+    return [*(family for largest, family in small if problem.n <= largest), *large]
 
 
 class CudaEngine:
-    """float32, any batch and n, on Ampere and later."""
+    """float32 and float64, any batch and n, on Ampere and later."""
 
     def candidates(self, problem: Problem, card: Card) -> list[Options]:
         """The choices worth timing, the default first."""
-        if problem.dtype != "float32" or card.capability < (8, 0):
+        families = _cuda_families(problem, card)
+        if problem.dtype not in ("float32", "float64") or card.capability < (8, 0) or not families:
             return []
-        default = _cuda_families(problem, card)[0]
+        default = families[0]
         if not isinstance(default, DataflowConfiguration):
             return [default.options()]
         choices = [default, replace(default, express=not default.express), replace(default, band=default.band + 1)]
@@ -50,4 +54,6 @@ class CudaEngine:
         chosen = configure(options, *_cuda_families(problem, card))
         if isinstance(chosen, DataflowConfiguration):
             return dataflow_for(problem, card, chosen).plan()
+        if isinstance(chosen, ThreadsConfiguration):
+            return threads_plan(problem)
         return block_plan(problem, card) if isinstance(chosen, BlockConfiguration) else registers_plan(problem, card)

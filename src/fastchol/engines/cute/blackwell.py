@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastchol.engines.cute.update import CuteTile, CuteUpdate
+from fastchol.engines.panels import TRUNCATION
 
 
 class CuteBlackwellUpdate(CuteUpdate):
@@ -98,14 +99,15 @@ class CuteBlackwellUpdate(CuteUpdate):
             self.arch.mbarrier_arrive(self.drained + (run & 1))
         return sums
 
-    def strip_sums(self, tile: CuteTile) -> Sequence[Any]:
-        """In full precision, the runs are added with proper rounding."""
+    def strip_sums(self, tile: CuteTile, start: Sequence[Any]) -> Sequence[Any]:
+        """In full precision, the runs are subtracted with proper rounding."""
         if self.tiling.parts == 1:
             return self.drain(tile.turn)
         size = self.tiling.columns // 2
         sums = self.cute.make_rmem_tensor(size, self.dsl.cutlass.Float32)
-        sums.fill(0.0)
+        for index, entry in enumerate(start):
+            sums[index] = entry
         for run in self.dsl.loop(tile.turn * self.runs, (tile.turn + 1) * self.runs):
             for index, term in enumerate(self.drain(run)):
-                sums[index] += term
+                sums[index] -= term * TRUNCATION
         return [sums[index] for index in range(size)]

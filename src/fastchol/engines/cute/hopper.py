@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastchol.engines.cute.update import CuteTile, CuteUpdate
+from fastchol.engines.panels import TRUNCATION
 
 
 class CuteHopperUpdate(CuteUpdate):
@@ -50,8 +51,8 @@ class CuteHopperUpdate(CuteUpdate):
         with self.dsl.when(self.lane < 2):
             self.arch.mbarrier_arrive(self.emptied + self.ring_place(count)[1], self.lane)
 
-    def strip_sums(self, tile: CuteTile) -> Sequence[Any]:
-        """In full precision, a stage's products are summed apart and added to the total with proper rounding."""
+    def strip_sums(self, tile: CuteTile, start: Sequence[Any]) -> Sequence[Any]:
+        """In full precision, a stage's products are summed apart and subtracted with proper rounding."""
         dsl, cute, wait = self.dsl, self.cute, self.cute.nvgpu.warpgroup.wait_group
         shape = ((2, 2, self.tiling.columns // 8), 1, 1)
         sums = cute.make_rmem_tensor(shape, dsl.cutlass.Float32)
@@ -66,10 +67,11 @@ class CuteHopperUpdate(CuteUpdate):
             self.release_stage(before + self.steps - 1)
         else:
             terms = cute.make_rmem_tensor(shape, dsl.cutlass.Float32)
-            sums.fill(0.0)
+            for index, entry in enumerate(start):
+                sums[index] = entry
             for count in dsl.loop(before, before + self.steps):
                 self.multiply_stage(count, terms, fresh=True)
                 wait(0)
                 self.release_stage(count)
-                sums.store(sums.load() + terms.load())
+                sums.store(sums.load() - terms.load() * TRUNCATION)
         return [sums[index] for index in range(cute.size(sums))]

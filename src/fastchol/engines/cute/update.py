@@ -17,6 +17,11 @@ from fastchol.engines.cute.tiling import CuteTiling
 from fastchol.engines.cute.tracer import CuteTracer
 
 
+def woven(values: Sequence[Any]) -> list[Any]:
+    """From a lane's order of sums to that of its rows' pieces, and back."""
+    return [values[group + index] for group in range(0, len(values), 8) for index in (0, 1, 4, 5, 2, 3, 6, 7)]
+
+
 class CuteTile(NamedTuple):
     """A block's half of a tile, as run-time values."""
 
@@ -48,8 +53,10 @@ class CuteUpdate(ABC):
         """The first of this worker's 16 rows, among the block's 128."""
 
     @abstractmethod
-    def strip_sums(self, tile: CuteTile) -> Sequence[Any]:
-        """A lane's sums. In woven order, entry i is in row `lane // 4 + i // 2 % 2 * 8` of the strip, and in column
+    def strip_sums(self, tile: CuteTile, start: Sequence[Any]) -> Sequence[Any]:
+        """A lane's sums in fast precision, and in full precision `start` less them.
+
+        In woven order, entry i is in row `lane // 4 + i // 2 % 2 * 8` of the strip, and in column
         `i // 4 * 8 + lane % 4 * 2 + i % 2`.
         """
 
@@ -79,7 +86,14 @@ class CuteUpdate(ABC):
             arch.setmaxregister_increase(232)
             for tile in self.tiles():
                 diagonals = self.load_diagonals(tile)
-                self.write_strip(tile, diagonals, self.strip_sums(tile))
+                if tiling.parts == 1:
+                    sums = self.strip_sums(tile, ())
+                    entries = self.read_strip(tile, diagonals)
+                    self.write_strip(tile, (entry - term for entry, term in zip(entries, woven(sums), strict=True)))
+                else:
+                    # Small terms would be lost in a sum from zero, but not in what is left of the input.
+                    start = woven(list(self.read_strip(tile, diagonals)))
+                    self.write_strip(tile, iter(woven(self.strip_sums(tile, start))))
 
         def serve() -> None:
             arch.setmaxregister_decrease(40)
@@ -226,7 +240,7 @@ class CuteUpdate(ABC):
 
     def scale_for(self, bits: Any) -> Any:
         """The power of two that scales the row and column of this diagonal entry."""
-        exponent = 197 - (((bits >> 23 & 255) + 1) >> 1)
+        exponent = 205 - (((bits >> 23 & 255) + 1) >> 1)
         return self.dsl.ptx("mov.b32 $0, $1;", "r", exponent << 23, results="f")[0]
 
     def load_four(self, row: Any, room: Any, column: int) -> list[Any]:
@@ -252,19 +266,28 @@ class CuteUpdate(ABC):
         for c, value in enumerate(values, start=column):
             self.dsl.ptx(f"{guard}{c}; @p st.global.f32 [$0 + {4 * c}], $2; }}", "lrf", row, room, value)
 
-    def write_strip(self, tile: CuteTile, diagonals: Sequence[Any], sums: Sequence[Any]) -> None:
-        """Takes the sums from the scaled input, into the output."""
-        scales = [self.scale_for(bits) for bits in diagonals]
-        mine = self.lane % 4 * 4  # this lane's first column in each group of 16
-        offsets = [self.byte_offset(tile.matrix, row, tile.left + mine) for row in self.lane_rows(tile)]
-        rooms = [self.row_end(row) - tile.left - mine for row in self.lane_rows(tile)]
-        sources, targets = ([start + offset for offset in offsets] for start in (self.source, self.target))
+    def lane_places(self, tile: CuteTile, matrices: Any) -> list[tuple[Any, Any]]:
+        """For each of this lane's two rows, the address of its first entry, and the columns left from there."""
+        column = tile.left + self.lane % 4 * 4
+        return [
+            (matrices + self.byte_offset(tile.matrix, row, column), self.row_end(row) - column)
+            for row in self.lane_rows(tile)
+        ]
+
+    def read_strip(self, tile: CuteTile, diagonals: Sequence[Any]) -> Iterator[Any]:
+        """This lane's entries of the scaled input: in each 16 columns, four of its first row and four of its second."""
+        scales, places = [self.scale_for(bits) for bits in diagonals], self.lane_places(tile, self.source)
+        mine = self.lane % 4 * 4
         for start in range(0, self.tiling.columns, 128):  # as many loads in flight as the registers hold
             groups = range(start, start + 128, 16)
-            loaded = [[self.load_four(sources[half], rooms[half], group) for half in range(2)] for group in groups]
+            loaded = [[self.load_four(*place, group) for place in places] for group in groups]
             for group, entries in zip(groups, loaded, strict=True):
                 across = [self.arch.shuffle_sync(scales[2 + group // 32], group % 32 + mine + c) for c in range(4)]
-                for half in range(2):
-                    terms = [sums[group // 2 + 2 * half + index] for index in (0, 1, 4, 5)]
-                    values = [entries[half][c] * scales[half] * across[c] - terms[c] for c in range(4)]
-                    self.store_four(targets[half], rooms[half], group, values)
+                yield from (entries[half][c] * scales[half] * across[c] for half in range(2) for c in range(4))
+
+    def write_strip(self, tile: CuteTile, entries: Iterator[Any]) -> None:
+        """Takes entries in that order, each only when it is about to be stored."""
+        places = self.lane_places(tile, self.target)
+        for group in range(0, self.tiling.columns, 16):
+            for place in places:
+                self.store_four(*place, group, [next(entries) for _ in range(4)])

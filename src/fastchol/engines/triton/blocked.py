@@ -30,6 +30,7 @@ def factor_step(
     target: tl.tensor,
     operands: tl.tensor,
     corners: tl.tensor,
+    omitted: tl.tensor,
     n: tl.tensor,
     padded: tl.tensor,
     first: tl.tensor,
@@ -39,7 +40,8 @@ def factor_step(
     """Factors 32 columns from `left`, in the panel that starts at `first`, with `strips` blocks for each matrix.
 
     `updated` is the input in the first panel, and after that the output, where the update has left the panel scaled.
-    `corners` has two 32×32 slots for each matrix, which the steps use in turn.
+    `corners` has two 32×32 slots for each matrix, which the steps use in turn. `omitted` has, for each row, the sum of
+    the squares of its low parts, which the products leave out. The numerics are those of halves.cuh.
     """
     member, strip = (tl.program_id(0) // strips.to(tl.int32)).to(tl.int64), tl.program_id(0) % strips.to(tl.int32)
     source, updated, target = source + member * n * n, updated + member * n * n, target + member * n * n
@@ -55,18 +57,27 @@ def factor_step(
     below = below * tl.where(first == 0, row_scales, 1.0)[:, None] * across[None, :]
 
     # The last step has no rows below, and repeats its own so as to stay inside the operands.
-    lefts = operands + member * 2 * plane + tl.where(last, columns, rows)[:, None] * padded + lanes
-    rights = operands + member * 2 * plane + columns[:, None] * padded + lanes
-    for k in range(first, left, 32):
+    lefts = operands + member * 2 * plane + tl.where(last, columns, rows)[:, None] * padded
+    rights = operands + member * 2 * plane + columns[:, None] * padded
+    for start in range(first, left, 16):
+        k = start + tl.arange(0, 16)
         high, low = tl.load(rights + k), tl.load(rights + k + plane)
         square -= split_product(high, low, high, low)
         below -= split_product(tl.load(lefts + k), tl.load(lefts + k + plane), high, low)
+    omitted += member * padded
+    square -= tl.where(lanes == lanes[:, None], tl.load(omitted + columns, left > 0, 0.0)[:, None], 0.0)
 
     factor, solved = eliminate_columns(to_columns(square), to_columns(below), tl.full([32], 0, tl.int32), False)
     below = from_columns(solved)
     rounded = below.to(tl.float16)
-    tl.store(lefts + left, rounded, present)
-    tl.store(lefts + left + plane, (below - rounded.to(tl.float32)).to(tl.float16), present)
+    rest = tl.fma(below, 0.15 * 2.0**-23, below - rounded.to(tl.float32))
+    tl.store(lefts + columns, rounded, present)
+    tl.store(lefts + columns + plane, rest.to(tl.float16), present)
+    squares = tl.load(omitted + rows, (rows < n) & (left > 0), 0.0)
+    for index in tl.static_range(32):
+        low_part = solved[index] - solved[index].to(tl.float16).to(tl.float32)
+        squares += low_part * low_part
+    tl.store(omitted + rows, squares, rows < n)
     tl.store(target + rows[:, None] * n + columns, below * (1 / row_scales)[:, None], present)
     tl.store(target + columns[:, None] * n + rows, 0.0, (rows < n)[None, :])
     if strip == 0:
@@ -94,10 +105,12 @@ def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
     batch, n = problem.batch, problem.n
     aligned, padded = problem.aligned and n % 4 == 0, -(-n // 32) * 32
     floats, length = matrix_types(aligned)
-    types = (floats, floats, floats, "*fp16:16", "*fp32:16", length, "i64:32", "i64:32", "i64:32", "i64")
+    types = (floats, floats, floats, "*fp16:16", "*fp32:16", "*fp32:16", length, "i64:32", "i64:32", "i64:32", "i64")
     step = TritonKernel(factor_step, types, (), 1, 3, 16384)
     corners = Address(Buffer.WORKSPACE)
-    operands = Address(Buffer.WORKSPACE, batch * 2 * 32 * 32 * 4)
+    omitted = Address(Buffer.WORKSPACE, batch * 2 * 32 * 32 * 4)
+    operands = Address(Buffer.WORKSPACE, omitted.offset + batch * padded * 4)
+    scratch = {"operands": operands, "corners": corners, "omitted": omitted}
     launches = []
     for first in range(0, n, width):
         end = min(first + width, n)
@@ -107,6 +120,6 @@ def triton_blocked_plan(problem: Problem, card: Card, width: int) -> Plan:
         for left in range(first, end, 32):
             strips = max(1, (padded - left) // 32 - 1)
             sizes = {"n": n, "padded": padded, "first": first, "left": left, "strips": strips}
-            launches.append(step.launch(batch * strips, **tensors, operands=operands, corners=corners, **sizes))
+            launches.append(step.launch(batch * strips, **tensors, **scratch, **sizes))
     workspace_bytes = operands.offset + 4 * batch * padded * padded + update_scratch_bytes(card)
     return Plan("triton/blocked", tuple(launches), (problem.matrices,), (problem.matrices,), workspace_bytes)

@@ -36,6 +36,13 @@ def from_columns(columns: tl.tuple) -> tl.tensor:
 
 
 @device_function
+def divided(entries: tl.tensor, root: tl.tensor, inverse: tl.tensor) -> tl.tensor:
+    """Rounded as a division is, from an approximate inverse: an exactly singular matrix must leave a pivot of zero."""
+    quotient = entries * inverse
+    return tl.fma(tl.fma(-quotient, root, entries), inverse, quotient)
+
+
+@device_function
 def eliminate_columns(square: tl.tuple, below: tl.tuple, origins: tl.tensor, DENORMALS: tl.constexpr) -> tl.tuple:
     """Factors the columns `square`, a multiple of eight, and solves the columns `below` against them.
 
@@ -49,10 +56,12 @@ def eliminate_columns(square: tl.tuple, below: tl.tuple, origins: tl.tensor, DEN
         done, done_below = square[:8], below[:8]
         for j in range(start, start + 8):
             pivot = tl.gather(square[0], origins + j, 0)
-            root = tl.rsqrt(pivot)
+            inverse = tl.rsqrt(pivot)
             if DENORMALS:  # which that instruction takes for zero
-                root = tl.where(pivot < 2.0**-100, tl.rsqrt(pivot * 2.0**64) * 2.0**32, root)
-            column, column_below = square[0] * root, below[0] * root
+                inverse = tl.where(pivot < 2.0**-100, tl.rsqrt(pivot * 2.0**64) * 2.0**32, inverse)
+            root = pivot * inverse
+            root = tl.fma(tl.fma(-root, root, pivot), 0.5 * inverse, root)
+            column, column_below = divided(square[0], root, inverse), divided(below[0], root, inverse)
             rest, rest_below = square[:0], below[:0]
             for k in tl.static_range(1, len(square)):
                 multiplier = tl.gather(column, (origins + (j + k)) & 31, 0)

@@ -99,7 +99,7 @@ class TritonKernel:
 
     function: Callable[..., None]
     types: tuple[str, ...]  # of the run-time arguments, all 64 bits wide; "i64:4" promises a multiple of 4
-    constants: tuple[tuple[str, int], ...]
+    constants: tuple[tuple[str, float], ...]
     warps: int
     stages: int
     shared_bytes: int

@@ -6,7 +6,7 @@ operands in L2. No block waits for another, and each entry is summed by one bloc
 
 from dataclasses import dataclass
 
-from fastchol.engines.panels import Update
+from fastchol.engines.panels import TRUNCATION, Update
 from fastchol.engines.triton.toolchain import DESCRIPTOR_BYTES, TritonKernel, device_function, matrix_types, tl
 from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Launch
 
@@ -15,10 +15,10 @@ _MOST_RESIDENT = 3
 
 @device_function
 def diagonal_scales(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    """The powers of two that bring these diagonal entries into [2^12, 2^14), applied to row and column alike."""
+    """The powers of two that bring these diagonal entries into [2^28, 2^30), applied to row and column alike."""
     diagonal = tl.load(matrix + indices * (n + 1), indices < n, 1.0)
     exponent = (diagonal.to(tl.int32, bitcast=True) >> 23) & 255
-    return ((197 - ((exponent + 1) >> 1)) << 23).to(tl.float32, bitcast=True)
+    return ((205 - ((exponent + 1) >> 1)) << 23).to(tl.float32, bitcast=True)
 
 
 @device_function
@@ -56,6 +56,7 @@ def trapezoid_update(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    ENLARGED: tl.constexpr,
 ) -> None:
     """`tiles` is their number in one matrix. COLUMNS is a multiple of ROWS."""
     batch, plane, first, tiles = batch.to(tl.int32), padded.to(tl.int32), first.to(tl.int32), tiles.to(tl.int32)
@@ -87,7 +88,7 @@ def trapezoid_update(
                 other = rights.load([base + tl.where(term == 1, plane, 0) + left, depth])
                 product = tl.dot(one, other.T, product)
                 if term == 2:
-                    total -= product
+                    total = tl.fma(product, -ENLARGED, total)
                     product = tl.full([ROWS, COLUMNS], 0, tl.float32)
             pieces = (total,)
         for index in tl.static_range(len(pieces)):
@@ -158,7 +159,13 @@ def update_launch(update: Update, card: Card) -> Launch:
     kernel = TritonKernel(
         trapezoid_update,
         (floats, floats, "*fp16:16", "i64", length, "i64:32", "i64:64", length, "i64"),
-        (("PARTS", parts), ("ROWS", tiling.rows), ("COLUMNS", tiling.columns), ("DEPTH", tiling.depth)),
+        (
+            ("PARTS", parts),
+            ("ROWS", tiling.rows),
+            ("COLUMNS", tiling.columns),
+            ("DEPTH", tiling.depth),
+            ("ENLARGED", TRUNCATION),
+        ),
         tiling.warps,
         tiling.stages,
         tiling.shared_bytes,

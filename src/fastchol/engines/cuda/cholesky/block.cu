@@ -1,12 +1,13 @@
 // n <= 16 * STRIPS <= 128. One block factors one matrix as a single diagonal tile, a warp for every 16 rows.
 //
-// Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), GATHER (see below), ALIGNED (rows
-// start on 16 bytes), SHARED_BYTES.
+// Compile-time parameters: DOUBLE, STRIPS, RESIDENT (blocks to fit on a multiprocessor), GATHER (see below), ALIGNED
+// (rows start on 16 bytes), SHARED_BYTES.
+#include "numerics/doubles.cuh"
 #include "numerics/halves.cuh"
 #include "tile/diagonal.cuh"
 #include "tile/strip.cuh"
 
-using Numerics = FullNumerics<true>;
+using Numerics = Either<DOUBLE, DoubleNumerics, FullNumerics<true>>;
 using Real = Numerics::Real;
 using MatrixStrip = Strip<Real, ALIGNED>;
 
@@ -54,8 +55,9 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   __syncthreads();
   strip.scale(fragments, shared.scales + top, shared.scales);
   factor_tile(
-      fragments, shared.diagonal, warp, STRIPS, [](int, const Numerics::Rounded&) {}, [] {},
-      [&](int p, const Fragment<Real>& fragment) { strip.store(p, fragment); });
+      fragments, {}, shared.diagonal, warp, STRIPS, [](int, const Numerics::Rounded&) {}, [] {},
+      [&](int p, const Fragment<Real>&, const Numerics::Rounded& x) { strip.store<true>(p, Numerics::value(x)); });
+  strip.store<false>(warp, shared.diagonal.eliminations[warp].lower());
   if constexpr (GATHER) {
     __syncwarp();
     copy_run(output, target, min(16, n - top) * n);

@@ -7,6 +7,9 @@ from fastchol.engines.configuration import Configuration
 from fastchol.engines.cuda.kernels import cuda_kernel
 from fastchol.runtime.plan import INPUT, OUTPUT, Card, Launch, Plan
 
+# By the number of strips, the most blocks on a multiprocessor that leave no spills.
+_RESIDENT = {"float32": (16, 10, 6, 5, 3, 2, 2, 2), "float64": (12, 6, 4, 2, 1, 1, 1, 1)}
+
 
 @dataclass(frozen=True)
 class BlockConfiguration(Configuration):
@@ -17,21 +20,23 @@ class BlockConfiguration(Configuration):
 
 def strip_bytes(problem: Problem) -> int:
     """Shared memory for each strip: an Elimination, a slot of the panel and a Sorter."""
-    return 3072 + 1024 + (16 if problem.rows_aligned else 1024)
+    fragment = 256 * problem.entry_bytes
+    return 2 * fragment + 1024 + fragment + (16 if problem.rows_aligned else fragment)
 
 
 def block_plan(problem: Problem, card: Card) -> Plan:
     """One block a matrix, one warp for every 16 rows."""
     strips = -(-problem.n // 16)
-    shared = strips * (strip_bytes(problem) + 64)
-    gathered = strips * (1024 * strips + 16)
+    shared = strips * (strip_bytes(problem) + 16 * problem.entry_bytes)
+    gathered = strips * (256 * problem.entry_bytes * strips + 16)
     gather = not problem.rows_aligned and strips > 3 and shared + gathered <= card.shared_bytes
     shared += gather * gathered
     kernel = cuda_kernel(
         "cholesky_block",
         "cholesky/block.cu",
+        DOUBLE=problem.dtype == "float64",
         STRIPS=strips,
-        RESIDENT={1: 16, 2: 10, 3: 6, 4: 5, 5: 3, 6: 2, 7: 2, 8: 2}[strips],  # the most that leave no spills
+        RESIDENT=_RESIDENT[problem.dtype][strips - 1],
         GATHER=gather,
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,

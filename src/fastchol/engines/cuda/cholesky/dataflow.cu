@@ -2,7 +2,9 @@
 // a tile is read once, collects its updates in registers as their operands appear, and is written once.
 //
 // This file has the algorithm as the eight worker warps see it. The loader warp draws their tasks and brings their
-// operands, and the herald warp tells other blocks of their progress. variant.cuh lists the compile-time parameters.
+// operands, the herald warp tells other blocks of their progress, and in fast precision the auditor warp judges the
+// residual. variant.cuh lists the compile-time parameters.
+#include "cholesky/auditor.cuh"
 #include "cholesky/finish.cuh"
 #include "cholesky/herald.cuh"
 #include "cholesky/issuer.cuh"
@@ -41,7 +43,7 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
     else
       mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
   }
-  turn.report(Turn::Box::LOADED);
+  turn.report(LOADS_ISSUED);
   if (diagonal || chained) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
   if (diagonal) shared.diagonal.eliminations[warp].prepare();
 
@@ -57,18 +59,21 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
   // Subtract L[row][k] times L[column][k] transposed, for every k left of the column.
   const int end = ring_steps_end(args, task);
   Product::subtract(fragments, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
+  Accounts accounts;
+  if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
   if (diagonal && reads_express(args, task))
-    subtract_by_express(fragments[0], turn.operands(task.row).slabs(end), shared.express.inbox, warp);
+    subtract_by_express(fragments[0], accounts.omitted, turn.operands(task.row).slabs(end), shared.express.inbox, warp);
   stamp(turn, ACCUMULATED, warp == 0);
 
   // Factor what is left, or solve it against L[column][column].
   if (diagonal)
-    factor_diagonal(turn, fragments[0], strips[0], warp);
+    factor_diagonal(turn, fragments[0], strips[0], accounts, warp);
   else if (chained)
-    solve_below(turn, fragments, strips, warp,
+    solve_below(turn, fragments, strips, accounts, warp,
                 ExpressSteps(turn.operands(task.column).diagonal_step(0), shared.express.inbox, warp));
   else
-    solve_below(turn, fragments, strips, warp, RingSteps{cursor});
+    solve_below(turn, fragments, strips, accounts, warp, RingSteps{cursor});
+  accounts.tally.hand_in(turn, warp);
 }
 
 DEVICE void run_worker(Turn turn, int warp) {
@@ -86,23 +91,30 @@ DEVICE void run_worker(Turn turn, int warp) {
   }
 }
 
-enum Helper { LOADER, HERALD, BUSY_HELPERS };
+// Registers for each worker's thread: more where its strips alone take 128 and its operands need some too.
+constexpr int GIFT = TALLEST * sizeof(Real) == 8 && Product::OPERANDS_IN_REGISTERS ? 48 : 40;
+
+enum Helper { LOADER, HERALD, AUDITOR };
+constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow(const Arguments args) {
   const u32 members = Variant::redo ? args.control->redo_count : args.batch;
   if (members == 0) return;
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
-  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, WORKERS + BUSY_HELPERS - 1 + Variant::issued);
+  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, RECEIVERS);
+  if (threadIdx.x == BLOCK_THREADS - 1)
+    for (auto& mailbox : shared.mailboxes) mailbox.briefing.tallied.init(WORKERS);
   shared.ring.init(warp);
   fence_async_shared();
   __syncthreads();
   const Turn turn(args, shared);
-  take_role<Variant::tall && Product::OPERANDS_IN_REGISTERS ? 48 : 40>(
+  take_role<GIFT>(
       warp, [&](int worker) { run_worker(turn, Variant::issued ? reachable_strip(worker) : worker); },
       [&](int helper) {
         if (helper == LOADER) run_loader(turn, members);
         if (helper == HERALD) run_herald(turn, members);
+        if (helper == AUDITOR && Numerics::NEEDS_GUARD) run_auditor(turn);
         if (Variant::issued && helper == ISSUER) run_issuer(turn);
       });
 }

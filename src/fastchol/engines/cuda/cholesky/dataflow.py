@@ -11,18 +11,17 @@ from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Launch, 
 
 # Fast precision's residual can reach 2^-11 and somewhat more, and the leaderboard's tolerance grows with n.
 FAST_FROM = 512
-EXPRESS_SHARED_BYTES = 160 << 10  # with less, its buffers would leave too short a ring
 TALL_ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")  # elsewhere a worker cannot take the helpers' registers
 TILE = 128
 STAMP_WORDS = 14
-_SLAB_BYTES = 4096
+_PART_BYTES = 4096  # of a slab
 _RING_BYTES = 120 << 10  # a longer ring would shrink L1, which holds the input loads that are in flight
 _SLAB_RING_BYTES = 96 << 10  # with tensor memory, the ring is one of slabs and another of six steps of a diagonal tile
 _SOLVE_RING_BYTES = 6 * 9 * 1024 + 512
 _FOUR_PRODUCTS_BELOW = 384
-_STASH_BYTES = 36 * 1024
-_DIAGONAL_STEPS_BYTES = 44 * 1024
-_MAILBOX_AND_BARRIER_BYTES = 512 + 4096
+_EXPRESS_BYTES = 36 * 1024
+_DIAGONAL_SLOTS = 44
+_LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,14 +57,32 @@ class Dataflow(DataflowConfiguration):
         return "tcgen05/" * self.tensor_memory + ("fast" if self.fast else "full")
 
     def operand_bytes(self, fast: bool) -> int:
-        """The factor as operands, in the workspace after the redo list. See operands.cuh."""
-        below = self.tiles * (self.tiles - 1) // 2 * 8 * _SLAB_BYTES * (1 if fast else 2)
-        return self.problem.batch * (below + (self.tiles - 1) * _DIAGONAL_STEPS_BYTES)
+        """The factor as operands. See operands.cuh."""
+        size = self.problem.entry_bytes
+        below = self.tiles * (self.tiles - 1) // 2 * TILE * TILE * (2 if fast else size)
+        return self.problem.batch * (below + (self.tiles - 1) * _DIAGONAL_SLOTS * 256 * size)
+
+    def shared_memory(self, tall: bool = False) -> tuple[int, int]:
+        """The length of the ring, and the bytes that a block needs with it."""
+        problem = self.problem
+        mailboxes = 3072 + 768 * problem.entry_bytes
+        fixed_bytes = 8 * strip_bytes(problem) + mailboxes + _EXPRESS_BYTES * self.express
+        stage_bytes = _PART_BYTES * problem.entry_bytes // 2 * (2 + tall)
+        fixed_bytes += _SOLVE_RING_BYTES * self.tensor_memory
+        ring_bytes = _SLAB_RING_BYTES if self.tensor_memory else _RING_BYTES
+        stages = min(ring_bytes, self.card.shared_bytes - fixed_bytes) // stage_bytes
+        return stages, stages * stage_bytes + fixed_bytes
+
+    @property
+    def notes_at(self) -> int:
+        """Where the notes on each row of tiles start in the workspace, after the redo list."""
+        return -(-self.problem.batch // 256) * 1024
 
     @property
     def operands_at(self) -> int:
-        """Where the operands start in the workspace."""
-        return -(-self.problem.batch // 256) * 1024
+        """Where the operands start in the workspace, after the notes."""
+        note_bytes = 4 if self.problem.n < _FOUR_PRODUCTS_BELOW else 4 * TILE
+        return self.notes_at + -(-self.problem.batch * self.tiles * note_bytes // 1024) * 1024
 
     @property
     def workspace_bytes(self) -> int:
@@ -100,26 +117,22 @@ class Dataflow(DataflowConfiguration):
         problem, card = self.problem, self.card
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
-        fixed_bytes = 8 * strip_bytes(problem) + _MAILBOX_AND_BARRIER_BYTES + _STASH_BYTES * self.express
-        tall = self.tall and fast
-        stage_bytes = 2 * _SLAB_BYTES * (2 + tall)
-        fixed_bytes += _SOLVE_RING_BYTES * self.tensor_memory
-        ring_bytes = _SLAB_RING_BYTES if self.tensor_memory else _RING_BYTES
-        stages = min(ring_bytes, card.shared_bytes - fixed_bytes) // stage_bytes
-        shared = stages * stage_bytes + fixed_bytes
+        tall, double = self.tall and fast, problem.dtype == "float64"
+        stages, shared = self.shared_memory(tall)
         kernel = cuda_kernel(
             "cholesky_dataflow",
             "cholesky/dataflow.cu",
+            DOUBLE=double,
             FAST=fast,
             REDO=redo,
             SHIFTED=shifts is not None,
             EXPRESS=self.express,
             TALL=tall,
             PANELS=panel is not None,
-            WARPGROUPS=card.capability == (9, 0) and not problem.portable,
+            WARPGROUPS=card.capability == (9, 0) and not problem.portable and not double,
             TENSOR_MEMORY=self.tensor_memory,
             STAGES=stages,
-            FOUR_PRODUCTS=problem.n < _FOUR_PRODUCTS_BELOW and not fast,
+            FOUR_PRODUCTS=problem.n < _FOUR_PRODUCTS_BELOW and not fast and not double,
             STAMPS=self.stamps and not redo,
             SHARED_BYTES=shared,
             ALIGNED=problem.rows_aligned,
@@ -131,6 +144,7 @@ class Dataflow(DataflowConfiguration):
             "output": OUTPUT,
             "operands": Address(Buffer.WORKSPACE, self.operands_at),
             "redo_list": Address(Buffer.WORKSPACE),
+            "notes": Address(Buffer.WORKSPACE, self.notes_at),
             "control": Address(Buffer.CONTROL),
             "planes": Address(Buffer.WORKSPACE, planes_at),
             "shifts": shifts or Address(Buffer.WORKSPACE),
@@ -162,6 +176,15 @@ class Dataflow(DataflowConfiguration):
         )
 
 
+def _allows_fast(problem: Problem) -> bool:
+    return problem.precision == "fast" and problem.dtype == "float32" and problem.n >= FAST_FROM
+
+
+def dataflow_fits(problem: Problem, card: Card) -> bool:
+    """Not so for float64 on the cards with least shared memory, which are also those with no quick float64 units."""
+    return Dataflow(problem, card).shared_memory()[0] >= _LEAST_STAGES
+
+
 def _default_band(tiles: int, group: int, tall: bool) -> int:
     """Wider as the operands of a group outgrow L2. A single column at a time keeps the pivot chain shortest."""
     if not tall:
@@ -175,7 +198,7 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     column = batch * tiles  # tiles that can be at work in one step of the pivot chain
     # Enough matrices at once to keep every block busy, and few enough for their operands to stay in L2.
     group = -(-batch // max(1, round(column / (2 * card.multiprocessors))))
-    fast = problem.precision == "fast" and problem.n >= FAST_FROM
+    fast = _allows_fast(problem)
     # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.
     busy = tiles >= 8 and column * tiles >= (14 if batch >= 4 else 20) * card.multiprocessors
     tall = fast and busy and card.architecture in TALL_ARCHITECTURES
@@ -187,8 +210,8 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
 
 def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) -> Dataflow:
     """A rule covers many problems, so what it chooses holds only where the problem and the card allow it."""
-    fast = chosen.fast and problem.precision == "fast" and problem.n >= FAST_FROM
-    express = chosen.express and card.shared_bytes >= EXPRESS_SHARED_BYTES
+    fast = chosen.fast and _allows_fast(problem)
+    express = chosen.express and Dataflow(problem, card, express=True).shared_memory()[0] >= _LEAST_STAGES_FOR_EXPRESS
     tall = chosen.tall and fast and card.architecture in TALL_ARCHITECTURES
     dataflow = Dataflow(problem, card, fast=fast, group=chosen.group, band=chosen.band, tall=tall, express=express)
     return replace(dataflow, tensor_memory=chosen.tensor_memory and card.is_like_b200 and problem.dtype == "float32")

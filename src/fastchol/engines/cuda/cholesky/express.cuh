@@ -6,7 +6,7 @@
 #pragma once
 #include "cholesky/operands.cuh"
 
-constexpr u32 UNWRITTEN = 0x7ffe7ffe;  // two fp16 NaNs, but not those that conversion and negation make
+constexpr u32 UNWRITTEN = 0x7ffe7ffe;  // a NaN, but not one that conversion to fp16 and negation make
 
 // Steps use the two halves in turn.
 using Inbox = Slot[2][MOST_SLOTS];
@@ -23,13 +23,23 @@ DEVICE void mark_unwritten(void* operand, int stride = 32 * sizeof(uint4)) {
 // Marks what this warp will publish of a diagonal tile.
 DEVICE void mark_diagonal_results(const OperandRow& row, int warp) {
 #pragma unroll 1
-  for (int p = 0; p <= warp; ++p) mark_unwritten<Rounded::PARTS>(row.diagonal_step(p) + slot_of_strip(p, warp));
+  for (int p = 0; p < warp; ++p) mark_unwritten<Rounded::PARTS>(row.diagonal_step(p) + slot_of_strip(p, warp));
   mark_unwritten<Precise::PARTS>(row.diagonal_step(warp) + INVERSE);
+  mark_unwritten<Precise::PARTS>(row.diagonal_step(warp) + PIVOT_FRAGMENT);
 }
 
 // The same for the tile below it.
 DEVICE void mark_solved_results(Step* slabs, int warp) {
   each<TILE_STEPS>([&](int p) { mark_unwritten<Rounded::PARTS>(slabs[p].words[0][warp], sizeof(Slab<1>)); });
+}
+
+// What a writer may publish. Any word can be half of a double, so one that equals the mark is changed in its last bit.
+template <int PARTS>
+DEVICE Operand<PARTS> unmistakable(Operand<PARTS> operand) {
+  const auto mend = [](u32& word) { word ^= word == UNWRITTEN; };
+  if constexpr (Variant::express && sizeof(Real) == 8)
+    for (uint4& part : operand.parts) mend(part.x), mend(part.y), mend(part.z), mend(part.w);
+  return operand;
 }
 
 template <int PARTS>
@@ -51,7 +61,8 @@ DEVICE void poll(Missing missing, Fetch fetch) {
 }
 
 // Subtracts the tile left of a diagonal tile, times its transpose, step by step as it is solved.
-DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], const Step* slab, Inbox& inbox, int warp) {
+DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], Omitted& omitted, const Step* slab, Inbox& inbox,
+                                int warp) {
   Rounded held = slab->peek(warp);
 #pragma unroll 1
   for (int p = 0; p < TILE_STEPS; ++p) {
@@ -59,6 +70,7 @@ DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], const Step* sl
     const Rounded left = Numerics::flipped(held), right = Numerics::negated(left);
     Slot* slots = inbox[p % 2];
     store(slots[warp], right);
+    omitted.add(left);
     if (p + 1 < TILE_STEPS) {
       held = (++slab)->peek(warp);
     } else if (warp == 0) {  // the chain goes on here, and needs no other strip
@@ -75,25 +87,28 @@ DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], const Step* sl
   }
 }
 
-// Reads the steps of a diagonal tile as it is factored, in place of the ring. Warp 0 fetches the inverse and the pivot
-// fragment, and warp q the fragment q strips below them.
+// Reads the steps of a diagonal tile as it is factored, in place of the ring. Each warp fetches the slot of its own
+// number, a step ahead. Only the first step has a ninth slot, which falls to warp 0.
 struct ExpressSteps {
   const Slot* step;
   Inbox& inbox;
   int warp;
-  Precise held = {}, pivot_fragment = {};
+  Precise held;
 
-  DEVICE ExpressSteps(const Slot* first, Inbox& inbox, int warp) : step(first), inbox(inbox), warp(warp) { fetch(0); }
+  DEVICE ExpressSteps(const Slot* first, Inbox& inbox, int warp) : step(first), inbox(inbox), warp(warp) {
+    fetch(warp);
+  }
 
   DEVICE const Slot* take(int p) {
     Slot* slots = inbox[p % 2];
-    if (p + warp < TILE_STEPS) {
-      poll([&] { return unwritten(held) || unwritten(pivot_fragment); }, [&] { fetch(p); });
-      store(slots[warp == 0 ? INVERSE : slot_of_strip(0, warp)], held);
-      if (!Numerics::NEEDS_GUARD && warp == 0) store(slots[PIVOT_FRAGMENT], pivot_fragment);
+#pragma unroll 1
+    for (int slot = warp; slot < slots_in_step(p); slot += WORKERS) {
+      if (slot != warp) fetch(slot);
+      poll([&] { return unwritten(held); }, [&] { fetch(slot); });
+      store(slots[slot], held);
     }
     step += slots_in_step(p);
-    if (p + 1 < TILE_STEPS) fetch(p + 1);
+    if (p + 1 < TILE_STEPS && warp < slots_in_step(p + 1)) fetch(warp);
     barrier_sync(EXPRESS_READY, 32 * WORKERS);
     return slots;
   }
@@ -101,14 +116,10 @@ struct ExpressSteps {
   DEVICE void release() {}
 
  private:
-  DEVICE void fetch(int p) {
-    if (warp == 0) {
-      held = peek<Precise>(step[INVERSE]);
-      if (!Numerics::NEEDS_GUARD) pivot_fragment = peek<Precise>(step[PIVOT_FRAGMENT]);
-    } else if (p + warp < TILE_STEPS) {
-      held = {};
-      const Rounded below = peek<Rounded>(step[slot_of_strip(0, warp)]);
-      each<Rounded::PARTS>([&](int i) { held.parts[i] = below.parts[i]; });
-    }
+  DEVICE void fetch(int slot) {
+    each<Precise::PARTS>([&](int i) {
+      const bool written = i < Rounded::PARTS || slot <= PIVOT_FRAGMENT;
+      held.parts[i] = written ? load_relaxed(step[slot].parts[i] + lane_index()) : uint4{};
+    });
   }
 };

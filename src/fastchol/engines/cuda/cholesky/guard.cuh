@@ -1,25 +1,108 @@
-// Fast precision's guard, which lists a matrix for the redo in full precision.
+// Fast precision's guard. It lists a matrix for the redo in full precision unless its residual is proved to be within
+// the leaderboard's tolerance, 20 n 2^-23 times the 1-norm of A, and all its pivots are strong.
+//
+// Updates use the factor exactly as it is returned. So apart from float32 rounding, a fragment's residual is what its
+// own solve leaves, B - X L', and the workers compute that. A column of the symmetric residual runs along a row of the
+// lower triangle and then down a column. Each task therefore bounds the sums of magnitudes along its rows and down its
+// columns. Its auditor warp divides them by a lower bound on the tolerance, and adds these shares to a ledger, which
+// has a word for each row of tiles. The sums are integers, so the verdict does not depend on their order.
 #pragma once
 #include "cholesky/turn.cuh"
 
-// The first test: every pivot must be at least this share of its diagonal entry.
-constexpr float GUARD_RATIO = 0x1p-6f;
+constexpr float WEAKEST_PIVOT = 0x1p-6f;  // as a share of its diagonal entry
 
-// Anything that is not finite in a row reaches that row's pivot, and fails this comparison.
+// In the ledger's units. An eighth of the tolerance is left for float32 rounding. A diagonal tile is charged only for
+// what exceeds its allowance, so that the last task of a matrix seldom has to wait for the ledger.
+constexpr u32 WHOLE_TOLERANCE = 1 << 18, DIAGONAL_ALLOWANCE = WHOLE_TOLERANCE / 16 * 3;
+constexpr u32 LEDGER_LIMIT = WHOLE_TOLERANCE / 8 * 7 - DIAGONAL_ALLOWANCE;
+
+DEVICE u32* ledger_of(const Turn& turn) {
+  return reinterpret_cast<u32*>(turn.args.notes) + u64(turn.task.member) * turn.args.tiles();
+}
+
+// For numbers that are not negative. NaN counts as the largest.
+DEVICE float warp_max(float value) { return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(value))); }
+DEVICE float warp_min(float value) { return __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(value))); }
+
+// The sum over the lanes whose numbers differ only in the bits from FIRST to LAST.
+template <int FIRST, int LAST>
+DEVICE float sum_over_lanes(float value) {
+#pragma unroll
+  for (int bit = FIRST; bit <= LAST; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
+  return value;
+}
+
+// ---- The loader
+
+// Every other task of a matrix comes after its first, so that one can clear the ledger.
+DEVICE void open_ledger(const Turn& turn) {
+  if (turn.task.exists() && turn.task.row == 0)
+    for (int row = lane_index(); row < turn.args.tiles(); row += 32) store_relaxed(ledger_of(turn) + row, 0u);
+}
+
+// `down` and `across` are this lane's share of the diagonal, in the task's rows and columns. Tallies are in the units
+// of the largest of these once it is scaled, which keeps them from overflowing.
+template <class Real>
+DEVICE void brief_guard(Briefing& briefing, const Real (&down)[4 * TALLEST], const Real (&across)[4]) {
+  float least = Numerics::scale_for(across[0]);
+  each<4>([&](int i) { least = fminf(least, Numerics::scale_for(across[i])); });
+  each<4 * TALLEST>([&](int i) { least = fminf(least, Numerics::scale_for(down[i])); });
+  least = warp_min(least);
+  if (lane_index() == 0) briefing.least_scale = least;
+  each<4>([&](int i) {
+    const float scale = Numerics::scale_for(across[i]);
+    briefing.column_weights[32 * i + lane_index()] = reciprocal_of_power(scale) * least * least;
+    briefing.weakest_pivots[32 * i + lane_index()] = across[i] * scale * scale * WEAKEST_PIVOT;
+  });
+}
+
+// ---- The workers
+
+// One worker's bounds on the residual of a task. Without a guard it does nothing.
+template <class Numerics>
+struct Tally {
+  float rows = 0;    // the sum of all this lane's entries
+  float column = 0;  // the most that it has in any one column
+
+  template <class Lower>
+  static DEVICE Entries residual(const Entries& b, const Rounded& x, Lower lower) {
+    if constexpr (Numerics::NEEDS_GUARD)
+      return Numerics::residual(b, x, lower());
+    else
+      return b;
+  }
+
+  // Adds the residuals of step p in each of the task's tiles.
+  template <int HEIGHT>
+  DEVICE void add(const Turn& turn, int p, const Entries (&residuals)[HEIGHT], const TileStrip (&strips)[HEIGHT]) {
+    if constexpr (Numerics::NEEDS_GUARD) {
+      const float4 weights = piece_at(turn.briefing().column_weights + 16 * p + Entries::column(0));
+      each<4>([&](int c) {
+        float sum = fabs(residuals[0].at(0, c)) * strips[0].unscale[0];
+        each<2 * HEIGHT>([&](int i) {
+          if (i > 0) sum = fma(fabs(residuals[i / 2].at(i % 2, c)), strips[i / 2].unscale[i % 2], sum);
+        });
+        sum *= entry_of(weights, c);
+        rows += sum, column = fmaxf(column, sum);
+      });
+    }
+  }
+
+  // Four lanes share a row, and eight a column.
+  DEVICE void hand_in(const Turn& turn, int warp) const {
+    if constexpr (Numerics::NEEDS_GUARD) {
+      const float2 bounds = {warp_max(sum_over_lanes<1, 2>(rows)), warp_max(sum_over_lanes<4, 16>(column))};
+      if (lane_index() == 0) turn.briefing().tallies[warp] = bounds;
+      warp_arrive(turn.briefing().tallied);
+    }
+  }
+};
+
+// A weak pivot means an ill-conditioned matrix, which rounding to fp16 could make indefinite. Anything that is not
+// finite in a row reaches that row's pivot, and fails the comparison too.
 DEVICE void check_pivots(const Turn& turn, int warp, int rows) {
   const int row = 16 * warp + lane_index() % 16;
   const float root = turn.shared.diagonal.eliminations[warp].diagonal(lane_index() % 16);
   const bool weak = row < rows && !(root * root >= turn.briefing().weakest_pivots[row]);
   if (__any_sync(ALL_LANES, weak) && lane_index() == 0) turn.ask_for_redo();
-}
-
-// The second test: whether the diagonal in a tile's rows exceeds that in its columns (n / 128)^2 times. Small early
-// rows add little to the matrix's norm, yet can fill the factor with entries whose rounding errors outweigh it.
-DEVICE bool rises_steeply(const float (&down)[4 * TALLEST], const float (&across)[4], float n) {
-  const float least = fminf(fminf(across[0], across[1]), fminf(across[2], across[3]));
-  float most = down[0];
-#pragma unroll
-  for (int i = 1; i < 4 * TALLEST; ++i) most = fmaxf(most, down[i]);
-  const float floor = __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(least)));
-  return __any_sync(ALL_LANES, most > floor * fmaxf(n * n / (TILE * TILE), 16));
 }

@@ -26,7 +26,7 @@ DEVICE void run_herald(Turn turn, u32 members) {
   const Task& task = turn.task;
   for (; turn.receive(); turn.vacate()) {
     if (writes_express(args, task)) {
-      turn.wait(turn.mailbox().reports[Turn::Box::LOADED]);
+      turn.wait(turn.mailbox().reports[LOADS_ISSUED]);
       if (lane_index() == 0) raise_release(turn.state(task.row).armed + task.diagonal(), 1);
     }
     if (lane_index() <= task.tall() && has_readers(args, task))

@@ -19,11 +19,8 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
     if constexpr (Variant::tall) down[4 * (TALLEST - 1) + i] = diagonal(task.last_row(), i);
   });
   each<4 * TALLEST>([&](int i) { briefing.row_scales[32 * i + lane_index()] = Numerics::scale_for(down[i]); });
-  each<4>([&](int i) {
-    const Real scale = Numerics::scale_for(across[i]);
-    briefing.column_scales[32 * i + lane_index()] = scale;
-    if (Numerics::NEEDS_GUARD) briefing.weakest_pivots[32 * i + lane_index()] = across[i] * scale * scale * GUARD_RATIO;
-  });
+  each<4>([&](int i) { briefing.column_scales[32 * i + lane_index()] = Numerics::scale_for(across[i]); });
+  if constexpr (Numerics::NEEDS_GUARD) brief_guard(briefing, down, across);
   bool failed = false;
   if (reads_express(args, task)) {
     watch.follow(turn.state(task.column).armed + !task.diagonal());
@@ -31,7 +28,6 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
   }
   if (lane_index() == 0) briefing.failed = failed;
   turn.mailbox().briefed.arrive();
-  if (Numerics::NEEDS_GUARD && rises_steeply(down, across, args.n) && lane_index() == 0) turn.ask_for_redo();
 }
 
 // The steps left of the task's tiles, from its rows and from the row of its column.
@@ -83,6 +79,7 @@ DEVICE void run_loader(Turn turn, u32 members) {
       watch.follow(&turn.state(args.first).steps);
       watch.await(TILE_STEPS * args.first + 1);
     }
+    if constexpr (Numerics::NEEDS_GUARD) open_ledger(turn);
     turn.post();
     if (!task.exists()) return;
     brief(turn, watch);

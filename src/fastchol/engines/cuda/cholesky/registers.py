@@ -16,21 +16,22 @@ class RegistersConfiguration(Configuration):
 
 
 def registers_plan(problem: Problem, card: Card) -> Plan:
-    """One launch, in which a warp factors one, two or four matrices."""
-    batch, n, warps = problem.batch, problem.n, 4
-    size = 8 if n <= 8 else 16 if n <= 16 else 32
+    """One launch, in which a warp factors one or two matrices."""
+    batch, n, warps, double = problem.batch, problem.n, 4, problem.dtype == "float64"
+    size = 16 if n <= 16 else 32
     matrices = warps * 32 // size
-    shared = 4 * matrices * size * (size + 5)
+    shared = matrices * size * ((size + 1) * problem.entry_bytes + 16)
     kernel = cuda_kernel(
         "cholesky_registers",
         "cholesky/registers.cu",
+        DOUBLE=double,
         SIZE=size,
         WARPS=warps,
-        RESIDENT=4 if size == 16 else 0,  # 0 leaves the registers to the assembler, whose choice spills at 16
+        RESIDENT=4 if size == 16 and not double else 0,  # 0 leaves it to the assembler, whose choice spills at 16
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
     )
-    if size == 32 and card.capability == (9, 0):
+    if size == 32 and not double and card.capability == (9, 0):
         shared = card.shared_bytes // 6 - 1024  # six blocks at a time stagger loads and stores best: 5% over seven
     arguments = {"input": INPUT, "output": OUTPUT, "batch": batch, "n": n}
     launch = Launch(kernel, -(-batch // matrices), 32 * warps, shared, arguments)

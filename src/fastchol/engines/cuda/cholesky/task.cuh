@@ -8,6 +8,7 @@ struct Arguments {
   Real* output;
   char* operands;  // see operands.cuh
   u32* redo_list;
+  char* notes;  // for each row of tiles: fast precision's ledger (guard.cuh), or full precision's LowSquares
   Control* control;
   char* planes;        // panels only: the factor's rows as scaled fp16, in one square plane for each part
   const Real* shifts;  // shifted builds only: one for each matrix

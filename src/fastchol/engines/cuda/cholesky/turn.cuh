@@ -10,7 +10,13 @@ using TileStrip = Strip<Real, Variant::aligned>;
 // What the loader finds out for the workers while their loads are under way.
 struct Briefing {
   bool failed;  // the wait for an express writer ran out
-  alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE], weakest_pivots[TILE];
+  alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE];
+
+  // For the guard, and from the workers back to it.
+  float least_scale;
+  float2 tallies[WORKERS];
+  PhaseBarrier tallied;
+  alignas(16) float column_weights[TILE], weakest_pivots[TILE];
 };
 
 // Steps of the rows of tiles that a task multiplies, or one step of a diagonal tile.
@@ -28,10 +34,12 @@ using Rings = Either<Variant::issued, IssuedRings<StageRing, Ring<SolveStage, 6>
 
 DEVICE constexpr int triangle(int rows) { return rows * (rows + 1) / 2; }
 
+// Stores would slow a diagonal tile's chain, so its output waits in a stash. Doubles leave no room for one.
+constexpr bool STASHES = Variant::express && sizeof(Real) == 4;
+
 union ExpressScratch {
   Inbox inbox;
-  Piece<Real> stash[triangle(WORKERS)][Entries::PIECES]
-                   [32];  // a diagonal tile's output, since stores would slow its chain
+  Piece<Real> stash[STASHES ? triangle(WORKERS) : 1][Entries::PIECES][32];
 };
 
 struct Shared {
@@ -54,6 +62,9 @@ struct Turn : Turns<Task, Briefing> {
   DEVICE OperandRow operands(int row) const { return OperandRow(args.operands, task.member, args.tiles(), row); }
   DEVICE RowState& state(int row) const { return args.state(task.member, row); }
   DEVICE u64 offset(int row, int column) const { return (task.matrix * args.n + row) * args.n + column; }
+  DEVICE float* omitted_of(int warp) const {
+    return reinterpret_cast<float*>(args.notes) + (u64(task.member) * args.tiles() + task.row) * TILE + 16 * warp;
+  }
   DEVICE Real shift() const { return args.shifts[task.matrix]; }
   DEVICE void report(int step) const { warp_arrive(mailbox().reports[step]); }
   DEVICE void ask_for_redo() const { request_redo(args.control, args.redo_list, task.matrix); }

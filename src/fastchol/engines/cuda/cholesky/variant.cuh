@@ -1,11 +1,12 @@
 // The variant of dataflow.cu that is being compiled. Its plan sets these macros, and no other file reads them.
 #pragma once
+#include "numerics/doubles.cuh"
 #include "numerics/halves.cuh"
 #include "product/tensor_memory.cuh"
 #include "product/warp.cuh"
 #include "product/warpgroup.cuh"
 
-using Numerics = Either<FAST, FastNumerics, FullNumerics<FOUR_PRODUCTS>>;
+using Numerics = Either<DOUBLE, DoubleNumerics, Either<FAST, FastNumerics, FullNumerics<FOUR_PRODUCTS>>>;
 using Product = Either<TENSOR_MEMORY, TensorMemoryProduct<Numerics>,
                        Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>>;
 
@@ -26,6 +27,7 @@ using Real = Numerics::Real;
 using Entries = Fragment<Real>;
 using Rounded = Numerics::Rounded;
 using Precise = Numerics::Precise;
+using Omitted = Numerics::Omitted;
 
 constexpr int TALLEST = Variant::tall ? 2 : 1;
 static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has the registers for two tiles");

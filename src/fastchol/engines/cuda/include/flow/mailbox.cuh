@@ -5,24 +5,25 @@
 #include "flow/roles.cuh"
 #include "tile/fragment.cuh"
 
+// The workers report each step by its number, and before those, that their loads are under way.
+enum Report { LOADS_ISSUED = TILE_STEPS, REPORT_COUNT };
+
 template <class Task, class Briefing>
 struct Mailbox {
-  static constexpr int LOADED = TILE_STEPS;  // in `reports`
-
   Task task;
-  PhaseBarrier posted, briefed;          // by the loader: first the task, then the briefing
-  PhaseBarrier reports[TILE_STEPS + 1];  // by the workers: one for each step, and one when their loads are under way
-  PhaseBarrier published;                // by the herald
-  PhaseBarrier vacated;                  // by every lane of the warps that receive tasks
+  PhaseBarrier posted, briefed;        // by the loader: first the task, then the briefing
+  PhaseBarrier reports[REPORT_COUNT];  // by the workers, each for every task
+  PhaseBarrier published;              // by the herald
+  PhaseBarrier vacated;                // by every lane of the warps that receive tasks
   Briefing briefing;
 
   // Every warp of the block sets up a share, since one warp can only do so a barrier at a time. A barrier of the block
   // must follow.
   DEVICE void init(int warp, int receivers) {
     if (lane_index() != 0) return;
-    if (warp <= LOADED) reports[warp].init(WORKERS);
-    if (warp == LOADED + 1) posted.init(1), briefed.init(32);
-    if (warp == LOADED + 2) published.init(1), vacated.init(32 * receivers);
+    if (warp < REPORT_COUNT) reports[warp].init(WORKERS);
+    if (warp == REPORT_COUNT) posted.init(1), briefed.init(32);
+    if (warp == REPORT_COUNT + 1) published.init(1), vacated.init(32 * receivers);
   }
 };
 
@@ -43,7 +44,7 @@ struct Turns {
   // may begin only after some thread has seen the last one end.
   DEVICE void await_vacancy() const {
     mailbox().vacated.wait(parity() ^ 1);
-    mailbox().reports[min(lane_index(), int(Box::LOADED))].wait(parity() ^ 1);
+    mailbox().reports[min(lane_index(), REPORT_COUNT - 1)].wait(parity() ^ 1);
     __syncwarp();
   }
 

@@ -1,27 +1,20 @@
-// The two precisions for float32, both on fp16 tensor cores. Each is a `Numerics`, the policy that tells the rest of
-// the library how fragments are scaled, rounded, multiplied and solved:
-//
-//   Real, Rounded, Precise   the entries; an operand of the updates; an operand of the solves
-//   scale_for(A[i][i])       the power of two for row and column i
-//   rounded(x), value(left)  from a solved fragment to a left operand, and back
-//   flipped, negated         from a left operand to a right one or back, the second with its sign changed
-//   updated(sum, l, r)       sum + l times r transposed; `updated_promptly` is the same for the pivot chain
-//   precise(x)               a pivot fragment or its inverse, times INVERSE_SCALE, as a left operand
-//   right_hand_side(B)       what `solve` needs of B, which can be made before the inverse is known
-//   solve(B, ...)            the X with X L' = B, from the inverse of L as a right operand and `lower()`, which is -L
+// The two precisions for float32, both on fp16 tensor cores.
 #pragma once
+#include "numerics/policy.cuh"
 #include "numerics/split.cuh"
 
 struct HalfNumerics {
   using Real = float;
   using Precise = Split;
 
-  static constexpr float INVERSE_SCALE = 128;  // puts the inverse of a perfectly conditioned pivot fragment in (1, 2]
+  static constexpr float INVERSE_SCALE =
+      0x1p15f;  // puts the inverse of a perfectly conditioned pivot fragment in (1, 2]
 
-  // Brings the diagonal entry into [2^12, 2^14). Every entry of the matrix and of its factor then fits fp16.
+  // Brings the diagonal entry into [2^28, 2^30). The factor's entries, and the matrix's over INVERSE_SCALE, then fit
+  // fp16, and lie as far above its smallest numbers as they can.
   static DEVICE float scale_for(float diagonal) {
     const u32 exponent = __float_as_uint(diagonal) >> 23 & 0xff;
-    return __uint_as_float((197 - (exponent + 1) / 2) << 23);
+    return __uint_as_float((205 - (exponent + 1) / 2) << 23);
   }
 
   template <int PARTS>
@@ -39,13 +32,14 @@ struct HalfNumerics {
   }
 
   static DEVICE Split precise(const Floats& fragment) { return split(fragment); }
-  static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE)); }
 };
 
 // Updates are single products of 11 bits, summed inside the tensor cores. A guard must check the result.
 struct FastNumerics : HalfNumerics {
   using Rounded = Operand<1>;
+  using Omitted = NothingOmitted;
   static constexpr bool NEEDS_GUARD = true;
+  static constexpr float DOUBTFUL_PIVOT = 0;  // the guard refuses far larger ones
 
   static DEVICE Rounded rounded(const Floats& x) { return {split(x).parts[HIGH]}; }
   static DEVICE Floats value(const Rounded& left) { return widened(left.parts[HIGH]); }
@@ -59,19 +53,36 @@ struct FastNumerics : HalfNumerics {
     return updated(sum, left, right);
   }
 
+  static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE)); }
+
   template <class Lower>
   static DEVICE Floats solve(const Floats&, const Split& right_hand_side, const Split& inverse, Lower) {
     return prompt_product<false>(right_hand_side, inverse);
   }
+
+  // B - X L', for the X that is kept.
+  static DEVICE Floats residual(Floats b, const Rounded& x, const Split& negated_lower) {
+    multiply_add(b, x.parts[HIGH], negated_lower.parts[HIGH]);
+    multiply_add(b, x.parts[HIGH], negated_lower.parts[LOW]);
+    return b;
+  }
 };
 
 // Updates are three or four products of 22 bits together, summed in float32 after every step.
+//
+// Tensor cores truncate each sum towards zero, by half an ulp on average. Every solved entry and every update would
+// come out that much too small, and so every pivot too large. The operands are made larger by the same share, which
+// turns the truncation into rounding, and leaves exact results exact.
 template <bool FOUR>
 struct FullNumerics : HalfNumerics {
   using Rounded = Split;
+  using Omitted = Either<FOUR, NothingOmitted, LowSquares>;
   static constexpr bool NEEDS_GUARD = false, FOURTH = FOUR;
+  static constexpr float DOUBTFUL_PIVOT = 0x1p12f;
+  static constexpr float SOLVE_EXCESS = 0.40f * 0x1p-23f;
+  static constexpr float UPDATE_EXCESS = 0.15f * 0x1p-23f;  // both operands of an update have it
 
-  static DEVICE Split rounded(const Floats& x) { return split(x); }
+  static DEVICE Split rounded(const Floats& x) { return split(x, UPDATE_EXCESS); }
   static DEVICE Floats value(const Split& left) { return widened(left.parts[HIGH]) + widened(left.parts[LOW]); }
 
   static DEVICE Floats updated(const Floats& sum, const Split& left, const Split& right) {
@@ -79,8 +90,10 @@ struct FullNumerics : HalfNumerics {
   }
 
   static DEVICE Floats updated_promptly(const Floats& sum, const Split& left, const Split& right) {
-    return prompt_product<FOURTH>(left, right, sum);
+    return sum + prompt_product<FOURTH>(left, right);
   }
+
+  static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE), SOLVE_EXCESS); }
 
   // The inverse of an ill-conditioned L amplifies rounding errors, so there the residual is solved once more.
   template <class Lower>
@@ -93,7 +106,7 @@ struct FullNumerics : HalfNumerics {
     multiply_add(residual, left.parts[HIGH], factor.parts[LOW]);
     multiply_add(residual, left.parts[LOW], factor.parts[HIGH]);
     multiply_add(residual, left.parts[LOW], factor.parts[LOW]);
-    return value(left) + product<FOURTH>(HalfNumerics::right_hand_side(residual), inverse);
+    return value(left) + product<FOURTH>(split(residual * (1 / INVERSE_SCALE)), inverse);
   }
 
  private:

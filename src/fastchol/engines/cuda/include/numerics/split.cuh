@@ -9,20 +9,18 @@ using Floats = Fragment<float>;
 using Split = Operand<2>;
 enum Part { HIGH, LOW };
 
-DEVICE void split_pair(float first, float second, u32& high, u32& low) {
-  high = pack_halves(first, second);
-  const float2 rounded = unpack_halves(high);
-  low = pack_halves(first - rounded.x, second - rounded.y);
-}
-
-// As a left operand.
-DEVICE Split split(const Floats& fragment) {
-  uint4 high, low;
-  split_pair(fragment.v[0], fragment.v[1], high.x, low.x);
-  split_pair(fragment.v[2], fragment.v[3], high.y, low.y);
-  split_pair(fragment.v[4], fragment.v[5], high.z, low.z);
-  split_pair(fragment.v[6], fragment.v[7], high.w, low.w);
-  return {high, low};
+// As a left operand, of the fragment times 1 + `excess`. Float32 could not hold so small a change, but the low part
+// can.
+DEVICE Split split(const Floats& fragment, float excess = 0) {
+  u32 high[4], low[4];
+  each<4>([&](int i) {
+    const float first = fragment.v[2 * i], second = fragment.v[2 * i + 1];
+    high[i] = pack_halves(first, second);
+    const float2 rounded = unpack_halves(high[i]);
+    const auto rest = [&](float whole, float part) { return excess ? fma(whole, excess, whole - part) : whole - part; };
+    low[i] = pack_halves(rest(first, rounded.x), rest(second, rounded.y));
+  });
+  return {uint4{high[0], high[1], high[2], high[3]}, uint4{low[0], low[1], low[2], low[3]}};
 }
 
 // What one part of a left operand stands for.
@@ -50,13 +48,49 @@ DEVICE Floats product(const Split& left, const Split& right) {
   return sum;
 }
 
-// start + `product`, for the pivot chain: fewer products wait for each other.
+// The same for the pivot chain: two sums side by side, so that fewer products wait for each other.
 template <bool FOURTH>
-DEVICE Floats prompt_product(const Split& left, const Split& right, Floats start = {}) {
-  Floats small = {};
+DEVICE Floats prompt_product(const Split& left, const Split& right) {
+  Floats large = {}, small = {};
+  multiply_add(large, left.parts[LOW], right.parts[HIGH]);
   if (FOURTH) multiply_add(small, left.parts[LOW], right.parts[LOW]);
-  multiply_add(small, left.parts[LOW], right.parts[HIGH]);
-  multiply_add(start, left.parts[HIGH], right.parts[HIGH]);
+  multiply_add(large, left.parts[HIGH], right.parts[HIGH]);
   multiply_add(small, left.parts[HIGH], right.parts[LOW]);
-  return start + small;
+  return large + small;
 }
+
+// For each of a strip's rows, the sum of the squares of its low parts. Without the fourth product these are missing
+// from the updates, and unlike its other terms they never cancel: every pivot would come out too large.
+struct LowSquares {
+  static constexpr bool NEEDED = true;
+
+  Floats sums = {};  // only the diagonal counts, and eight lanes have two entries of it each
+  float earlier[2] = {};
+
+  DEVICE void add(const Split& left) {
+    const uint4& low = left.parts[LOW];
+    multiply_add(sums, low, uint4{low.x, low.z, low.y, low.w});
+  }
+
+  // From one task of a row of tiles to the next, through 16 floats of global memory.
+  DEVICE void resume(const float* rows) {
+    each<2>([&](int half) { earlier[half] = __uint_as_float(load_relaxed(words(rows) + Floats::row(half))); });
+  }
+
+  DEVICE void save(float* rows) const {
+    each<2>([&](int half) {
+      const float sum = on_diagonal(half, 2 * half) ? sums.at(half, 2 * half) : sums.at(half, 2 * half + 1);
+      store_if(lane_index() % 4 == lane_index() / 8, rows + Floats::row(half), earlier[half] + sum);
+    });
+  }
+
+  DEVICE void subtract_from(Floats& pivots) const {
+    each<4>([&](int c) {
+      if (on_diagonal(c / 2, c)) pivots.at(c / 2, c) -= earlier[c / 2] + sums.at(c / 2, c);
+    });
+  }
+
+ private:
+  static DEVICE bool on_diagonal(int half, int c) { return Floats::row(half) == Floats::column(c); }
+  static DEVICE const u32* words(const float* floats) { return reinterpret_cast<const u32*>(floats); }
+};

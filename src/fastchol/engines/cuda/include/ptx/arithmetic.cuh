@@ -13,6 +13,13 @@ DEVICE float inverse_root(float x) {
   return y;
 }
 
+// Right to about 20 bits. A denormal argument counts as zero.
+DEVICE double rough_inverse_root(double x) {
+  double y;
+  asm("rsqrt.approx.ftz.f64 %0, %1;" : "=d"(y) : "d"(x));
+  return y;
+}
+
 DEVICE u32 pack_halves(float first, float second) {
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));

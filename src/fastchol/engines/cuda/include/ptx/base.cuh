@@ -4,6 +4,7 @@
 using u32 = unsigned;
 using u64 = unsigned long long;
 #define DEVICE __device__ __forceinline__
+#define RARELY_CALLED __device__ __noinline__
 
 template <class Layout>
 DEVICE Layout& shared_memory() {

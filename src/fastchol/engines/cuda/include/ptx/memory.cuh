@@ -23,6 +23,15 @@ DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
                "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
 }
 
+DEVICE void store_once_if(bool wanted, double* to, const double2& two) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v2.f64 [%1], {%2,%3}; }" ::"r"(u32(wanted)),
+               "l"(to), "d"(two.x), "d"(two.y));
+}
+
+DEVICE void store_if(bool wanted, double* to, double value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.f64 [%1], %2; }" ::"r"(u32(wanted)), "l"(to), "d"(value));
+}
+
 DEVICE void store_if(bool wanted, float* to, float value) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.f32 [%1], %2; }" ::"r"(u32(wanted)), "l"(to), "f"(value));
 }

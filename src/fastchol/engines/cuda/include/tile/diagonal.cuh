@@ -35,14 +35,11 @@ struct Elimination {
   }
 
   DEVICE void factor(const Fragment<Real>& fragment) {
-    fragment.write(cell, ROW_PITCH);
-    __syncwarp();
-    const Real first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
-    Real a[16];
-#pragma unroll
-    for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
-    __syncwarp();
-    eliminate<32, COLUMN_PITCH, false>(a, diagonal, first_pivot, cell);
+    const u32 least = pass<false>(fragment);
+    if constexpr (Numerics::DOUBTFUL_PIVOT > 0) {
+      if (__builtin_expect(__any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT)), 0))
+        factor_exactly(fragment);
+    }
   }
 
   DEVICE Real diagonal(int i) const { return cell[i * (COLUMN_PITCH + 1)]; }
@@ -62,6 +59,25 @@ struct Elimination {
     return Numerics::flipped(Numerics::precise(Fragment<Real>::read(cell + 16, COLUMN_PITCH)));
   }
   DEVICE Precise negated_lower() const { return Numerics::negated(Numerics::precise(lower())); }
+
+ private:
+  // Out of line, so that it takes no registers from the usual path.
+  RARELY_CALLED void factor_exactly(Fragment<Real> fragment) {
+    prepare();
+    pass<true>(fragment);
+  }
+
+  template <bool EXACT>
+  DEVICE u32 pass(const Fragment<Real>& fragment) {
+    fragment.write(cell, ROW_PITCH);
+    __syncwarp();
+    const Real first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
+    Real a[16];
+#pragma unroll
+    for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
+    __syncwarp();
+    return eliminate<32, COLUMN_PITCH, EXACT, false>(a, diagonal, first_pivot, cell);
+  }
 };
 
 // Drops a strip's first fragment and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so
@@ -83,41 +99,45 @@ struct DiagonalScratch {
   Stored<Numerics> panel[STRIP_COUNT];  // step p keeps the fragment of warp p + 1 + i at i
 };
 
-// The first `warps` warps call this, each after `prepare()` on its own Elimination. For each fragment that a warp
-// finishes, `solved(p, the right operand -X)` or, on the diagonal, `factored()` runs as soon as can be;
-// `keep(p, fragment)` follows when the chain can spare the time.
+// The first `warps` warps call this, each after `prepare()` on its own Elimination, and with what earlier updates have
+// `omitted`. For each fragment that a warp finishes, `solved(p, the right operand -X)` or, on the diagonal,
+// `factored()` runs as soon as can be. When the chain can spare the time, `keep(p, B, the left operand X)` follows for
+// a fragment below the diagonal. The warp's pivot fragment stays in its Elimination.
 template <class Numerics, int STRIP_COUNT, class Entries, class Solved, class Factored, class Keep>
-DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp,
-                        int warps, Solved solved, Factored factored, Keep keep) {
+DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Omitted omitted,
+                        DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Solved solved,
+                        Factored factored, Keep keep) {
   typename Numerics::Rounded left = {};
+  Entries unsolved = {};
   if constexpr (STRIP_COUNT > 1) {
 #pragma unroll 1
     for (int p = 0; p < warp; ++p) {
       const Elimination<Numerics>& pivots = scratch.eliminations[p];
-      const auto b = Numerics::right_hand_side(fragments[0]);
+      unsolved = fragments[0];
+      const auto b = Numerics::right_hand_side(unsolved);
       // The count depends on `b` by a term that is always zero, as the assembler would otherwise put off making `b`
       // until after the wait, where it would lengthen the chain.
       const uint4& last = b.parts[b.PARTS - 1];
       barrier_sync(PIVOTS_READY, 32 * (warps - p) + ((last.x | last.y | last.z | last.w) & warp >> 5));
-      left =
-          Numerics::rounded(Numerics::solve(fragments[0], b, pivots.inverse(), [&] { return pivots.negated_lower(); }));
+      left = Numerics::rounded(Numerics::solve(unsolved, b, pivots.inverse(), [&] { return pivots.negated_lower(); }));
       const auto right = Numerics::negated(left);
       store(scratch.panel[warp - p - 1], right);
+      omitted.add(left);
       if (warp == p + 1) {
         fragments[0] = Numerics::updated_promptly(fragments[1], left, right);
         barrier_arrive(PANEL_READY, 32 * (warps - p - 1));
         solved(p, right);
       } else {
         solved(p, right);
-        keep(p, Numerics::value(left));
+        keep(p, unsolved, left);
         barrier_sync(PANEL_READY, 32 * (warps - p - 1));
         advance<Numerics>(fragments, warp - p, left, scratch.panel);
       }
     }
   }
+  omitted.subtract_from(fragments[0]);
   scratch.eliminations[warp].factor(fragments[0]);
   barrier_arrive(PIVOTS_READY, 32 * (warps - warp));
   factored();
-  if (warp > 0) keep(warp - 1, Numerics::value(left));
-  keep(warp, scratch.eliminations[warp].lower());
+  if (warp > 0) keep(warp - 1, unsolved, left);
 }

@@ -11,6 +11,10 @@ DEVICE float reciprocal_of_power(float power_of_two) {
   return __uint_as_float(0x7f000000 - __float_as_uint(power_of_two));
 }
 
+DEVICE double reciprocal_of_power(double power_of_two) {
+  return __hiloint2double(0x7fe00000 - __double2hiint(power_of_two), 0);
+}
+
 // Where rows start on 16 bytes, a lane moves its own pieces, BY_PIECE. Elsewhere it can only move single entries, and
 // neighbouring lanes should touch neighbouring addresses: entry i of a lane is then in row 2 * i + lane / 16 and column
 // lane % 16, and a fragment is put in order by a trip through shared memory.
@@ -76,13 +80,14 @@ struct Strip {
 
   DEVICE void store_zeros(int first, int end) const {
 #pragma unroll 1
-    for (int q = first; q < end; ++q) write(q, Entries{});
+    for (int q = first; q < end; ++q) write<true>(q, Entries{});
   }
 
-  // Writes fragment q of the factor.
+  // Writes fragment q of the factor. One that lies LEFT of the diagonal cannot reach past the last column.
+  template <bool LEFT>
   DEVICE void store(int q, Entries fragment) const {
     each<8>([&](int i) { fragment.at(i / 4, i % 4) *= unscale[i / 4]; });
-    write(q, BY_PIECE ? fragment : unsorted(fragment));
+    write<!LEFT>(q, BY_PIECE ? fragment : unsorted(fragment));
   }
 
  private:
@@ -95,10 +100,11 @@ struct Strip {
   static DEVICE int own_column() { return BY_PIECE ? Entries::column(0) : lane_index() % 16; }
   DEVICE int own_offset() const { return own_row() * n + own_column(); }
 
+  template <bool CUT>
   DEVICE void write(int q, const Entries& fragment) const {
 #pragma unroll
     for (int i = 0; i < MOVES; ++i) {
-      const bool inside = down(i) < rows && 16 * q + across(i) < columns;
+      const bool inside = down(i) < rows && (!CUT || 16 * q + across(i) < columns);
       Real* to = output + 16 * q + across(i) + down(i) * n;
       if constexpr (BY_PIECE)
         store_once_if(inside, to, fragment.piece(i));

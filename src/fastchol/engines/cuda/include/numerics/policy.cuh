@@ -1,0 +1,26 @@
+// A `Numerics` is the policy that tells the library how fragments are scaled, rounded, multiplied and solved. It has:
+//
+//   Real, Rounded, Precise   the entries; an operand of the updates; an operand of the solves
+//   scale_for(A[i][i])       the power of two for row and column i
+//   rounded(x), value(left)  from a solved fragment to a left operand, and back
+//   flipped, negated         from a left operand to a right one or back, the second with its sign changed
+//   updated(sum, l, r)       sum + l times r transposed; `updated_promptly` is the same for the pivot chain
+//   Omitted                  collects what the updates leave out of the diagonal, to be subtracted from each pivot
+//   precise(x)               a pivot fragment, or its inverse times INVERSE_SCALE, as a left operand
+//   right_hand_side(B)       what `solve` needs of B, which can be made before the inverse is known
+//   solve(B, ...)            the X with X L' = B, from the inverse of L as a right operand and `lower()`, which is -L
+//   DOUBTFUL_PIVOT           a scaled pivot under this may be all rounding error (see pivots.cuh); zero to never ask
+//   NEEDS_GUARD              whether the result must be checked, by `residual`
+#pragma once
+#include "tile/operand.cuh"
+
+struct NothingOmitted {
+  static constexpr bool NEEDED = false;
+
+  template <class Rounded>
+  DEVICE void add(const Rounded&) {}
+  template <class Entries>
+  DEVICE void subtract_from(Entries&) const {}
+  DEVICE void resume(const float*) {}
+  DEVICE void save(float*) const {}
+};

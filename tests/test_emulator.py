@@ -1,0 +1,32 @@
+"""The emulator refuses the races that it claims to find. Each test plants one in the real kernel."""
+
+from dataclasses import replace
+
+import pytest
+
+from emulator import emulate
+from fastchol.engines.base import Problem
+from fastchol.engines.cuda.cholesky.dataflow import Dataflow
+from matrices import B200, dense
+
+
+@pytest.mark.parametrize(
+    ("file", "line", "complaint"),
+    [
+        ("flow/ring.cuh", "fence_async_shared();\n    ring.emptied", "no proxy fence"),
+        (
+            "flow/mailbox.cuh",
+            "mailbox().reports[min(lane_index(), REPORT_COUNT - 1)].wait(parity() ^ 1);",
+            "nobody waited",
+        ),
+    ],
+)
+def test_a_planted_race_is_refused(file, line, complaint):
+    plan = Dataflow(Problem(1, 132), B200).plan()
+    launch = plan.launches[0]
+    text = launch.kernel.sources[file]
+    assert text.count(line) == 1
+    sources = {**launch.kernel.sources, file: text.replace(line, line.partition(";")[2])}
+    kernel = replace(launch.kernel, sources=sources, defines=(*launch.kernel.defines, ("PLANTED", len(line))))
+    with pytest.raises(AssertionError, match=complaint):
+        emulate(replace(plan, launches=(replace(launch, kernel=kernel, blocks=1),)), dense(1, 132))
