@@ -4,44 +4,28 @@ Both libraries get the same float32 inputs, and are compared with torch in float
 the inputs' scales, so that a small row or a small right-hand side counts as much as a large one.
 """
 
-import argparse
-import json
 import math
-import statistics
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import fastchol
-from checks.audit import group_limit
 from checks.inputs import AuditInputs, Maker
-from fastchol.tuning.outputs import check_outputs
-from reference import EPS, decay, default_device, ieee_products, normal, seeded_generator
+from checks.ratios import Errors, Outcome, main, outcomes_of
+from fastchol.api.cholesky_backward import gradient_of_input
+from reference import EPS, decay, normal, seeded_generator
 from task import Shape
 
 GPU_SHAPES: list[Shape] = [(64, 3), (16, 12), (8, 32), (4, 50), (2, 128), (2, 203), (1, 512), (1, 1100), (1, 2500)]
-CPU_SHAPES: list[Shape] = [(4, 5), (2, 40)]
 ENTRIES_AT_ONCE = 1 << 26  # inputs of one shape go into one batch, up to this size
 ROW_DECADES = 14
 SIDE_DECADES = 24
 FEW_SIDES = 3
-
-
-class Outcome(NamedTuple):
-    """Our error over torch's, for one operation on one input."""
-
-    operation: str
-    shape: str
-    kind: str
-    ratio: float
 
 
 def column_errors(result: Tensor, exact: Tensor, weights: Tensor) -> Tensor:
@@ -57,9 +41,6 @@ def right_hand_sides(matrices: Tensor, row_sizes: Tensor | float) -> Tensor:
     generator, count = seeded_generator(n + 2), max(n, 16)
     sizes = decay(count, SIDE_DECADES, matrices.device)[normal(generator, count).argsort()] * 10 ** (SIDE_DECADES / 2)
     return normal(generator, batch, n, count) * sizes * row_sizes
-
-
-Errors = Iterator[tuple[str, Tensor, Tensor]]  # an operation, then our errors and torch's for each matrix
 
 
 def solve_errors(name: str, ours: Callable[..., Any], theirs: Callable[..., Any], T: Tensor, B: Tensor) -> Errors:
@@ -94,8 +75,6 @@ def torchs_factor_of_inverse(A: Tensor) -> Any:
 
 def definite_errors(A: Tensor) -> Errors:
     """Every operation that starts from these matrices, or from torch's factors of them."""
-    from fastchol.api.cholesky_backward import gradient_of_input
-
     L, roots = torch.linalg.cholesky_ex(A).L.contiguous(), A.diagonal(0, 1, 2).sqrt()[..., None]
     yield from triangular_errors(L, roots, upper=False)
     yield from triangular_errors(L.mT, 1.0, upper=True)
@@ -163,85 +142,17 @@ def general_errors(batch: int, n: int) -> Iterator[tuple[str, Errors]]:
             yield f"{name}, {label}", triangular_errors(T.mT, 1.0, upper=not upper, unitriangular=unit)
 
 
-def outcomes_of(shape: str, kinds: Sequence[str], errors: Errors) -> Iterator[Outcome]:
-    """Pools the matrices of each kind. One on which torch's result is not finite, or all error, does not count."""
-    for operation, ours, theirs in errors:
-        pairs = defaultdict(list)
-        for kind, own, other in zip(kinds, ours.tolist(), theirs.tolist(), strict=True):
-            if other < 1:
-                pairs[kind].append((own, other))
-        for kind, both in pairs.items():
-            own, other = (math.hypot(*each) / math.sqrt(len(both)) for each in zip(*both, strict=True))
-            yield Outcome(operation, shape, kind, max(own, EPS) / max(other, EPS) if own < math.inf else math.inf)
-
-
 def check_shape(batch: int, n: int) -> list[Outcome]:
     shape, makers = f"{batch}x{n}", iter(definite_inputs(batch, n).items())
     outcomes: list[Outcome] = []
     while chunk := list(islice(makers, max(1, ENTRIES_AT_ONCE // (batch * n * n)))):
         A = torch.cat([make() for _, make in chunk])
         if kept := have_margin(A).nonzero()[:, 0].tolist():
-            outcomes += outcomes_of(shape, [chunk[index // batch][0] for index in kept], definite_errors(A[kept]))
+            outcomes += outcomes_of(shape, [chunk[index // batch][0] for index in kept], definite_errors(A[kept]), EPS)
     for kind, errors in general_errors(batch, n):
-        outcomes += outcomes_of(shape, [kind] * min(batch, 4), errors)
+        outcomes += outcomes_of(shape, [kind] * min(batch, 4), errors, EPS)
     return outcomes
 
 
-def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """One operation's ratios, pooled over each shape and over each kind of input, and judged as the audit does."""
-    groups = defaultdict(list)
-    for outcome in outcomes:
-        for group in (outcome.shape, outcome.kind):
-            groups[group].append(outcome.ratio)
-    means = {group: statistics.geometric_mean(ratios) for group, ratios in groups.items()}
-    worst, group = max(outcomes, key=lambda outcome: outcome.ratio), max(means, key=means.__getitem__)
-
-    def rounded(ratio: float) -> float | None:
-        return float(f"{ratio:.3g}") if ratio < math.inf else None
-
-    return {
-        "inputs": len(outcomes),
-        "mean": rounded(statistics.geometric_mean(outcome.ratio for outcome in outcomes)),
-        "worst_group": {"name": group, "value": rounded(means[group])},
-        "worst_input": {"name": f"{worst.shape} {worst.kind}", "value": rounded(worst.ratio)},
-        "over_limit": {
-            name: rounded(mean) for name, mean in means.items() if not mean <= group_limit(len(groups[name]))
-        },
-    }
-
-
-def run(shapes: Sequence[Shape], threads: int = 1) -> dict[str, Any]:
-    torch.linalg.cholesky_ex(torch.eye(2, device=default_device()))  # only one thread may load torch's linear algebra
-    by_operation = defaultdict(list)
-    with ieee_products(), ThreadPoolExecutor(threads) as pool:
-        for outcomes in pool.map(lambda shape: check_shape(*shape), shapes):
-            for outcome in outcomes:
-                by_operation[outcome.operation].append(outcome)
-    operations = {name: summarise(outcomes) for name, outcomes in by_operation.items()}
-    print("Errors over torch's: the geometric mean, the worst group's, and the worst input's")
-    for name, each in operations.items():
-        worst = (f"{each[key]['value']} on {each[key]['name']}" for key in ("worst_group", "worst_input"))
-        print(f"{name:<30}{each['mean']}; {'; '.join(worst)}")
-        if each["over_limit"]:
-            print(f"{'':<30}FAIL {'; '.join(f'{group} {mean}' for group, mean in each['over_limit'].items())}")
-    return {"passed": not any(each["over_limit"] for each in operations.values()), "operations": operations}
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    args = parser.parse_args(argv)
-    try:
-        check_outputs([args.json] if args.json else [], [])
-    except ValueError as error:
-        parser.error(str(error))
-    if not (on_gpu := torch.cuda.is_available()):
-        print("There is no GPU, so fastchol hands all of this to torch.")
-    report = run(GPU_SHAPES, threads=4) if on_gpu else run(CPU_SHAPES)  # the threads compile kernels side by side
-    if args.json:
-        args.json.write_text(json.dumps(report), encoding="utf-8")
-    return 0 if report["passed"] else 1
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(__doc__, check_shape, GPU_SHAPES))

@@ -34,7 +34,7 @@ def triangle(A, upper):
 
 def inverse(factor, upper=False):
     """The forward mode of `torch.cholesky_inverse` disagrees with finite differences, so it cannot be the reference."""
-    return torch.cholesky_solve(torch.eye(factor.shape[-1], device=factor.device), factor, upper)
+    return torch.cholesky_solve(torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device), factor, upper)
 
 
 def solve(upper):

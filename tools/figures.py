@@ -195,8 +195,9 @@ def operations_float64(record: Record) -> str:
     return of_operations(record["operations_float64"]["rows"])
 
 
-@figure
-def operations_accuracy(record: Record) -> str:
+def of_ratios(section: Record) -> str:
+    """Errors over torch's, as checks/ratios.py reports them."""
+
     def ratio(value: float | None) -> str:
         return "not finite" if value is None else f"{value:.2g}×" if value < 100 else f"{value:,.0f}×"
 
@@ -206,9 +207,19 @@ def operations_accuracy(record: Record) -> str:
             f"{each['inputs']:,}",
             *map(ratio, (each["mean"], each["worst_group"]["value"], each["worst_input"]["value"])),
         ]
-        for name, each in record["operations_accuracy"]["operations"].items()
+        for name, each in section["operations"].items()
     ]
     return markdown(["error over torch's", "inputs", "geometric mean", "worst group", "worst input"], rows)
+
+
+@figure
+def operations_accuracy(record: Record) -> str:
+    return of_ratios(record["operations_accuracy"])
+
+
+@figure
+def audit_float64(record: Record) -> str:
+    return of_ratios(record["audit_float64"])
 
 
 @figure

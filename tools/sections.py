@@ -191,7 +191,10 @@ SECTIONS: dict[str, Section] = {
         "eval.py audit {submission} --shapes 16x512,4x1024", AUDIT, measure=without_the_guard, lane="small"
     ),
     "operations_accuracy": Section(
-        "-m checks.operations", (*AUDIT, *PACKAGE, "checks/operations.py"), lane="operations"
+        "-m checks.operations", (*AUDIT, *PACKAGE, "checks/operations.py", "checks/ratios.py"), lane="operations"
+    ),
+    "audit_float64": Section(
+        "-m checks.float64", (*AUDIT, *PACKAGE, "checks/float64.py", "checks/ratios.py"), lane="float64"
     ),
     "gpu_tests": Section("-m pytest", TESTS, measure=shared_gpu_tests, lane="tests"),
     "score": Section("eval.py benchmark {submission} {shapes} {quick} --seconds 5", HARNESS),

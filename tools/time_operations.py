@@ -25,10 +25,11 @@ SHAPES = (*RANKED_SHAPES[:-1], (1_000_000, 3), (1_000_000, 6), (500_000, 12))
 LOOP_UP_TO = 16  # matrices; a Python loop over more is never quickest
 ROUND_US = 4000  # short calls are repeated to fill a round, each on a copy of the inputs
 MOST_CALLS = 16
-ROUNDS_US = 15_000  # rounds go on for this long, or until there are `MOST_ROUNDS`
+ROUNDS_US = 10_000  # rounds go on for this long, or until there are `MOST_ROUNDS`
 MOST_ROUNDS = 5
 CLEARLY_SLOWER = 1.3
 SETUP_US = 20_000  # what a first call may spend on allocations and on loading a library's kernels
+LONG_US, LONG_FROM = 100_000, 10_000  # one run is enough of a call this long at an n this large
 
 Row = dict[str, Any]
 Call = Callable[[], Any]
@@ -132,11 +133,15 @@ def time_round(calls: Sequence[Call]) -> tuple[float, Any]:
     return 1e3 * start.elapsed_time(end) / len(calls), results[0]
 
 
-def time_way(way: Way, inputs: Sequence[Tensor], to_beat: float = math.inf) -> tuple[float, Any]:
+def time_way(
+    way: Way, inputs: Sequence[Tensor], to_beat: float = math.inf, always_twice: bool = False
+) -> tuple[float, Any]:
     """The best round's time for a call, and its result. A way that cannot beat that time is given up early."""
     calls = [way(*inputs)]
     best, result = time_round(calls)
-    if best - SETUP_US > CLEARLY_SLOWER * to_beat:
+    if best - SETUP_US > CLEARLY_SLOWER * to_beat or (
+        best > LONG_US and inputs[0].shape[-1] > LONG_FROM and not always_twice
+    ):
         return best, result
     best = min(best, time_round(calls)[0])
     if best > 2 * to_beat:
@@ -148,17 +153,28 @@ def time_way(way: Way, inputs: Sequence[Tensor], to_beat: float = math.inf) -> t
     return best, result
 
 
+def loses_on_a_part(way: Way, inputs: Sequence[Tensor], to_beat: float) -> bool:
+    """Whether the start of the batch alone takes longer. A way may loop inside torch, where nothing can stop it."""
+    for count in (count for count in (128, 2048, 32768) if 2 * count <= len(inputs[0])):
+        call = way(*(each[:count] for each in inputs))
+        if all(time_round([call])[0] > CLEARLY_SLOWER * to_beat for _ in range(2)):
+            return True
+    return False
+
+
 def race(contest: Contest, tensors: Mapping[str, Tensor]) -> Row:
     """Each library gets the factor in the layout that it makes itself."""
     inputs = [tensors[letter] for letter in contest.inputs]
-    us, ours = time_way(contest.ours, inputs)
+    us, ours = time_way(contest.ours, inputs, always_twice=True)  # the first call may compile
     inputs = [tensors["L"].mT.contiguous().mT if letter == "L" else tensors[letter] for letter in contest.inputs]
     ways = dict(contest.torchs)
     if 1 < len(inputs[0]) <= LOOP_UP_TO:
         ways = {f"{name}, in a loop": in_a_loop(way) for name, way in ways.items()} | ways
     times: dict[str, float] = {}
     for name, way in ways.items():
-        times[name], theirs = time_way(way, inputs, min(times.values(), default=math.inf))
+        to_beat = min(times.values(), default=math.inf)
+        if not (times and loses_on_a_part(way, inputs, to_beat)):
+            times[name], theirs = time_way(way, inputs, to_beat)
     quickest = min(times, key=times.__getitem__)
     agrees = bool((ours - theirs).norm() <= 1000 * torch.finfo(ours.dtype).eps * theirs.norm())
     return {"us": round(us, 1), "torch_us": round(times[quickest], 1), "torch_way": quickest, "agrees": agrees}

@@ -13,7 +13,7 @@ from fastchol.leaderboard import custom_kernel
 from fastchol.runtime.device import open_device
 
 pytestmark = pytest.mark.gpu
-every_route = pytest.mark.parametrize(("n", "precision"), [(32, "full"), (100, "full"), (300, "full"), (3072, "fast")])
+every_route = pytest.mark.parametrize(("n", "precision"), [(32, "full"), (100, "full"), (300, "full"), (3584, "fast")])
 
 
 def inputs(n, seed=0):
@@ -44,7 +44,7 @@ def test_explain_matches_who_does_the_work(monkeypatch):
         owner = fastchol.explain(A).split(": ")[0]
         fastchol.cholesky(A)
         assert owner in owners and len(calls) == (owner == "torch")
-    A = torch.empty(3, 3072, 3072, device="cuda")
+    A = torch.empty(3, 3584, 3584, device="cuda")
     assert fastchol.explain(A).endswith("/full") and fastchol.explain(A, precision="fast").endswith("/fast")
 
 
@@ -184,7 +184,7 @@ def test_tf32_reaches_no_gradient_and_stays_set(monkeypatch):
 
 
 def test_release_gives_back_all_memory():
-    A = inputs(3072)
+    A = inputs(3584)
     fastchol.release()
     torch.cuda.synchronize()
     before = torch.cuda.memory_allocated()
@@ -196,7 +196,7 @@ def test_release_gives_back_all_memory():
     fastchol.release()
     assert driver.cuMemGetAddressRange(control_at)[0]  # the driver no longer knows the address
     assert len(queue.graphs) == executor_for.cache_info().currsize == 0
-    assert_right(fastchol.cholesky_ex(A, precision="fast"), 3072, 0, "fast")
+    assert_right(fastchol.cholesky_ex(A, precision="fast"), 3584, 0, "fast")
 
 
 def test_runs_on_the_tensors_device():

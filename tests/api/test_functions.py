@@ -34,6 +34,31 @@ def test_derivatives_against_finite_differences(name, dtype):
     assert torch.autograd.gradgradcheck(ours, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 
+@pytest.mark.parametrize(
+    ("device", "n", "sides"),
+    [
+        ("cpu", 6, 2),
+        *(
+            pytest.param("cuda", *size, marks=pytest.mark.gpu)
+            for size in [(6, 2), (24, 24), (70, 2), (150, 2), (150, 70)]
+        ),
+    ],
+)
+def test_float64_derivatives_on_each_family_of_kernels(device, n, sides):
+    """Along two directions and for one weighted sum, since whole Jacobians of these sizes would take minutes."""
+    (A, B), (of_A, of_B) = (system(2, n, sides=sides, device=device, dtype=torch.float64, seed=seed) for seed in (0, 1))
+    functions = [lambda A, B: fastchol.cholesky(A), *(CASES[name].ours for name in FUNCTIONS)]
+    for function in functions:
+
+        def along(steps, function=function):
+            result = function(A + steps[0] * of_A, B + steps[1] * of_B)
+            return (result.flatten() * torch.arange(result.numel(), dtype=A.dtype, device=device).cos()).sum()
+
+        steps, tolerances = A.new_zeros(2, requires_grad=True), {"atol": 1e-6, "rtol": 1e-6}
+        assert torch.autograd.gradcheck(along, steps, check_forward_ad=True, **tolerances)
+        assert torch.autograd.gradgradcheck(along, steps, **tolerances)
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if "solve" in name])
 @pytest.mark.parametrize(("of_A", "of_B"), [((), (3,)), ((2, 1), (4, 1, 3)), ((2,), ()), ((1,), (0,))])
 def test_gradients_sum_over_what_was_broadcast(name, of_A, of_B):

@@ -31,6 +31,15 @@ def test_a_small_batch_also_races_loops_and_a_wrong_result_shows():
     assert row["torch_way"].endswith("in a loop") and not row["agrees"]
 
 
+def test_a_way_that_is_slower_on_a_part_never_gets_the_whole_batch(monkeypatch):
+    seen = []
+    monkeypatch.setattr(time_operations, "time_round", lambda calls: (100 + 10 * sum(seen), calls[0]()))
+    contest = time_operations.CONTESTS["inverse"]
+    ways = {"quick": contest.ours, "slow": lambda L: seen.append(len(L)) or L.clone}
+    row = time_operations.race(contest._replace(torchs=ways), time_operations.make_inputs(5000, 2, torch.float32))
+    assert seen == [128] and row["torch_way"] == "quick" and row["agrees"]
+
+
 def test_the_table_pools_the_speed_ups():
     rows = [
         {"batch": 1, "n": n} | {name: {"us": 10, "torch_us": 10 * n} for name in time_operations.CONTESTS}

@@ -9,11 +9,12 @@ from fastchol.engines.cuda.kernels import cuda_kernel
 from fastchol.routes.table import FACTORIZATION
 from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Launch, Plan
 
-# The most by which a solve with the diagonally scaled matrix may magnify random vectors. The leaderboard's reach 22.
-MAGNIFICATION_LIMIT = 32.0
+# Both limits are described in arguments.cuh. They leave room for chance above what the leaderboard's inputs reach.
+ROW_LIMIT = 32.0  # those reach 22
+SPECTRUM_LIMIT = 56.0  # and 42
 _TILE = 128
 _INVERSE_BYTES = 4 * _TILE * _TILE
-_UNKNOWNS_BYTES = 2 * 2048  # of a tile, in both sweeps
+_UNKNOWNS_BYTES = 3 * 2048  # of a tile: both sweeps, and the solutions
 _INVERSES_SHARED_BYTES = 4 * _TILE * (_TILE + 5)
 _SWEEP_SHARED_BYTES = 40 * 1024 + 8
 
@@ -31,10 +32,12 @@ def fast_pays(problem: Problem) -> bool:
 
     The saving grows as batch·n³. The estimate reads the factors twice, as batch·n², along a chain as long as n.
     """
-    return problem.n >= 2048 and problem.batch * problem.n**2 >= 5120**2
+    return problem.n >= 2048 and problem.batch * problem.n**2 >= 6144**2
 
 
-def with_estimate(plan: Plan, problem: Problem, limit: float = MAGNIFICATION_LIMIT) -> Plan:
+def with_estimate(
+    plan: Plan, problem: Problem, row_limit: float = ROW_LIMIT, spectrum_limit: float = SPECTRUM_LIMIT
+) -> Plan:
     """For a plan in fast precision, whose last launch is the dataflow kernel's redo."""
     *factoring, redo = plan.launches
     tiles = problem.batch * -(-problem.n // _TILE)
@@ -48,7 +51,8 @@ def with_estimate(plan: Plan, problem: Problem, limit: float = MAGNIFICATION_LIM
         "unknowns": Address(Buffer.WORKSPACE, unknowns_at),
         "tickets": Address(Buffer.WORKSPACE, tickets_at),
         **{name: redo.arguments[name] for name in ("control", "redo_list", "batch", "n")},
-        "limit": limit,
+        "row_limit": row_limit,
+        "spectrum_limit": spectrum_limit,
     }
     inverses = Launch(
         cuda_kernel("invert_tiles", "estimate/inverses.cu"), tiles, _TILE, _INVERSES_SHARED_BYTES, arguments
@@ -58,7 +62,8 @@ def with_estimate(plan: Plan, problem: Problem, limit: float = MAGNIFICATION_LIM
         for backward in (False, True)
     )
     sweeps = (Launch(kernel, tiles, 256, _SWEEP_SHARED_BYTES, arguments) for kernel in kernels)
-    return replace(plan, launches=(*factoring, inverses, *sweeps, redo), workspace_bytes=tickets_at + 8)
+    verdict = Launch(cuda_kernel("judge_solutions", "estimate/verdict.cu"), problem.batch, 1024, 8192, arguments)
+    return replace(plan, launches=(*factoring, inverses, *sweeps, verdict, redo), workspace_bytes=tickets_at + 8)
 
 
 @dataclass(frozen=True)

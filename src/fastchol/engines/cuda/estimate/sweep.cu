@@ -1,4 +1,4 @@
-// One sweep of the estimate: L y = D^1/2 s, or with BACKWARD, L' z = y and the verdict on x = D^1/2 z.
+// One sweep of the estimate: L y = D^1/2 s, or with BACKWARD, L' z = y and x = D^1/2 z.
 //
 // A block finds the 128 unknowns of one tile, for all probes. Blocks draw their tiles by ticket, in dependency order.
 // Each warp multiplies by its own 16 unknowns of every earlier tile, which it polls for, so the warps meet only to add
@@ -127,10 +127,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) estimate_sweep(const Ar
   store_relaxed(own, min(rounded(x).x, UNWRITTEN - 1)), store_relaxed(own + 1, min(rounded(x).y, UNWRITTEN - 1));
 
   if (BACKWARD) {
-    float squares = 0;
-    each<4>([&](int j) { squares += (x[j] * roots[j]) * (x[j] * roots[j]); });
-    each<5>([&](int i) { squares += __shfl_sync(ALL_LANES, squares, lane_index() ^ 1 << i); });
-    const bool small = squares <= float(args.limit * args.limit) * (16 * PROBES);
-    if (!small && lane_index() == 0) request_redo(args.control, args.redo_list, matrix);
+    each<4>([&](int j) { x[j] *= roots[j]; });
+    reinterpret_cast<uint2*>(args.published(SOLUTIONS, matrix, tile))[threadIdx.x] = rounded(x);
   }
 }
