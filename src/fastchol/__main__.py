@@ -31,6 +31,7 @@ def add_tuner_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--shapes", type=parse_shapes, metavar="LIST", help="such as 500x48,8x3000 (the leaderboard's 15)")
     add("--precision", choices=("fast", "full"), help="the precision to tune for (FASTCHOL_PRECISION, or full)")
+    add("--dtype", choices=("float32", "float64"), default="float32", help="(float32)")
     add("--engine", metavar="NAME", help="try only cuda, triton, mathdx or cute")
     add("--time-limit", type=float, default=300, metavar="SECONDS", help="for each candidate (300)")
     add("--no-torch", action="store_true", help="do not time torch")
@@ -50,10 +51,10 @@ def run_tuner(args: argparse.Namespace) -> int:
     from fastchol.tuning.timing import RANKED_SHAPES
 
     shapes: list[tuple[int, int]] = []
-    for batch, n in args.shapes or RANKED_SHAPES:
+    for batch, n in args.shapes or [shape for shape in RANKED_SHAPES if args.dtype == "float32" or shape[1] <= 16384]:
         shapes += [(batch, n)] if batch else [shape for shape in RANKED_SHAPES if shape[1] == n] or [(1, n)]
-    precision = args.precision or settings.precision or "full"
-    report = tuner.run(shapes, precision, args.output, args.time_limit, not args.no_torch, args.save)
+    precision = (args.precision or settings.precision or "full") if args.dtype == "float32" else "full"
+    report = tuner.run(shapes, precision, args.output, args.time_limit, not args.no_torch, args.save, args.dtype)
     if args.json:
         args.json.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
     return 0 if report["passed"] else EXIT_FAILED_TRIAL

@@ -35,8 +35,8 @@ def test_explain_matches_who_does_the_work(monkeypatch):
         (torch.float32, 0, {"fastchol"}),
         (torch.float32, 32, {"fastchol"}),
         (torch.float32, 300, {"fastchol"}),
-        (torch.float64, 32, {"fastchol", "torch"}),
-        (torch.float64, 2049, {"torch"}),
+        (torch.float64, 32, {"fastchol"}),
+        (torch.float64, 300, {"fastchol"}),
         (torch.complex64, 32, {"torch"}),
     ]:
         calls.clear()

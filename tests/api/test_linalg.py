@@ -1,5 +1,6 @@
 """The public functions against torch's meaning, and the faults that users have met in other GPU routines."""
 
+import json
 import os
 import re
 import runpy
@@ -15,6 +16,8 @@ from hypothesis import strategies as st
 import fastchol
 from api_inputs import DEVICES, ROUTES, assert_near, definite
 from emulated_engines import use_emulator
+from fastchol.dispatch import Problem, choose_plan
+from matrices import H100
 
 ROOT = Path(__file__).parents[2]
 
@@ -239,6 +242,37 @@ def test_other_libraries_arrays_through_dlpack(library, monkeypatch):
         pytest.skip(f"{library} has no GPU here")
     factors = arrays.from_dlpack(fastchol.cholesky(shared))
     assert_near(torch.tensor(factors.tolist()), torch.linalg.cholesky(A))
+
+
+def test_a_rule_may_leave_an_operation_to_torch(tmp_path, monkeypatch, request):
+    rules = [
+        {"n": [3, 3], "engine": "cuda"},
+        {"n": [2, 4], "engine": "torch"},
+        {"operation": "cholesky_inverse", "engine": "torch"},
+    ]
+    (tmp_path / "routes.json").write_text(json.dumps({"format_version": 1, "rules": rules}))
+    monkeypatch.setenv("FASTCHOL_ROUTES", str(tmp_path / "routes.json"))
+    ran, by_rule = use_emulator(monkeypatch), "torch: a route rule names torch"
+    fastchol.release()
+    request.addfinalizer(fastchol.release)
+    assert [fastchol.explain(definite(n)) == by_rule for n in (2, 3, 4, 5)] == [True, False, True, False]
+    assert fastchol.explain(definite(5), function="cholesky_inverse") == by_rule
+    assert torch.equal(fastchol.cholesky(definite(4)), torch.linalg.cholesky(definite(4))) and not ran
+    assert choose_plan(Problem(1, 4), H100).launches  # the leaderboard's entry passes over such a rule
+    monkeypatch.setenv("FASTCHOL_ENGINE", "cuda")
+    fastchol.release()
+    assert fastchol.explain(definite(4)).startswith("fastchol: ")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_float64_runs_on_our_kernels_with_torchs_strides(device, monkeypatch):
+    if device == "cpu":
+        use_emulator(monkeypatch)
+        monkeypatch.setattr("fastchol.api.engines.reason_against", lambda A: None)
+    A = definite(2, 5, device=device, dtype=torch.float64)
+    ours, theirs = fastchol.cholesky(A), torch.linalg.cholesky(A)
+    assert fastchol.explain(A).startswith("fastchol: ") and ours.stride() == theirs.stride()
+    assert_near(ours, theirs)
 
 
 def test_explain_says_why_torch_is_used():

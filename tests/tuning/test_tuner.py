@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 
 import eval as harness
 from fastchol.__main__ import main
-from fastchol.dispatch import ENGINES, Routing, find_route
+from fastchol.dispatch import ENGINES, Routing, find_route, is_left_to_torch
 from fastchol.engines.base import Problem
-from fastchol.routes.table import read_table
+from fastchol.routes.table import format_table, parse_table, read_table
 from fastchol.tuning import timing, trial, tuner
 from fastchol.tuning.worker import Worker, WorkerError
 from matrices import H100, dense
@@ -167,3 +167,28 @@ def test_tune_writes_a_table_for_the_card_at_hand(tmp_path):
     assert small.covers(architecture, "float32", "fast", 50, 20)
     assert large.covers(architecture, "float32", "fast", 4, 256)
     assert all(each["us"] > 0 for each in json.loads((tmp_path / "trials.json").read_text())["trials"])
+
+
+def test_where_torch_wins_its_rule_goes_first_and_float64_has_one_precision():
+    problems = [Problem(1, n, "float64") for n in (300, 3000)]
+    winners = [tuner.Outcome(trial.Candidate(each, "cuda", {}), us=100) for each in problems]
+    rules = tuner.make_rules(winners, H100, dict(zip(problems, (99, 90), strict=True)))
+    assert [rule.engine for rule in rules] == ["cuda", "torch", "cuda"]
+    routing = Routing(parse_table(format_table(rules), "the table"))
+    assert [is_left_to_torch(Problem(1, n, "float64", "fast"), H100, routing) for n in (300, 3000)] == [False, True]
+
+
+def test_a_float64_factor_is_held_to_its_own_accuracy():
+    data = dense(2, 40).double()
+    factor = torch.linalg.cholesky(data)
+    trial.check(data, factor, "full")
+    with pytest.raises(ArithmeticError):
+        trial.check(data, factor.float().double(), "full")
+
+
+@pytest.mark.gpu
+def test_the_tuner_covers_float64(tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTCHOL_ENGINE", "cuda")
+    arguments = ["--dtype", "float64", "--shapes", "64x24", "--output", str(tmp_path / "t.json")]
+    assert main(["tune", *arguments]) == 0
+    assert {rule.dtype for rule in read_table(tmp_path / "t.json")} == {"float64"}

@@ -1,6 +1,5 @@
 """`cholesky`, `cholesky_ex` and `explain`, and their custom op `fastchol::cholesky_ex`."""
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,7 +28,6 @@ else:
     FactorAndInfo = torch.return_types.linalg_cholesky_ex
 
 _OF_FACTOR = TransposeFlags(factor=True)
-_LONE_FLOAT64_FROM = 1024  # docs/mathdx.md has the times
 
 
 @public(torch.linalg.cholesky)
@@ -107,15 +105,12 @@ def reason_for_torch(A: Tensor, precision: str) -> str | None:
     """Why torch factors these matrices, or None if our engines do."""
     if reason := engines.reason_against(A):
         return reason
-    if A.dtype == torch.float32:
-        return None
-    if A.dtype != torch.float64:
+    if A.dtype not in (torch.float32, torch.float64):
         return f"no engine factors {A.dtype}"
-    if math.prod(A.shape[:-2]) == 1 and A.shape[-1] >= _LONE_FLOAT64_FROM:
-        return "torch is faster on a single large torch.float64 matrix"
-    if A.numel() and engines.is_served(FACTORIZATION, A, precision):
-        return None
-    return f"no installed engine serves torch.float64 at n = {A.shape[-1]}"
+    if not A.numel():
+        return None if A.dtype == torch.float32 else "there is nothing to factor"
+    reason = engines.reason_unserved(FACTORIZATION, A, precision)
+    return reason if reason is engines.BY_RULE or A.dtype == torch.float64 else None  # float32 never falls back
 
 
 def lower_by_rows(A: Tensor, upper: bool) -> Tensor:
@@ -141,6 +136,13 @@ def on_engines(A: Tensor, upper: bool, precision: str, column_major: bool = Fals
         factor, info = engines.run("transpose", factors, batch_shape, flags=_OF_FACTOR)
         return factor, info
     return factors[0].mT if upper else factors[0], engines.run("info", factors, batch_shape)[0]
+
+
+def factor_and_info(
+    A: Tensor, upper: bool, precision: str = "full", column_major: bool = False
+) -> tuple[Tensor, Tensor]:
+    """On our engines or with torch, for a plain tensor. Without `column_major`, in whichever layout that gives."""
+    return _with_torch(A, upper) if reason_for_torch(A, precision) else on_engines(A, upper, precision, column_major)
 
 
 def _with_torch(A: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
@@ -173,7 +175,7 @@ class Factorization(Operation):
         _check_arguments(A, upper, precision)
 
     def compute(self, A: Tensor, upper: bool, precision: str, caller: str = "") -> Tensors:
-        factor, info = _with_torch(A, upper) if reason_for_torch(A, precision) else on_engines(A, upper, precision)
+        factor, info = factor_and_info(A, upper, precision, column_major=A.dtype != torch.float32)
         if caller:
             raise_on_failure(info, caller)
         return factor, info

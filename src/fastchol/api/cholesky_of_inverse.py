@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastchol.api import engines, substitution
 from fastchol.api.arguments import check_square_matrices, check_type, public
-from fastchol.api.cholesky import UNCHECKED
+from fastchol.api.cholesky import factor_and_info
 from fastchol.api.formulas import halved_lower, mirrored_half, product, turned
 from fastchol.api.operation import Operation, Tensors
 from fastchol.api.temporary_factor import in_halves, is_captured, raise_as_cholesky, spoiled
@@ -54,7 +54,7 @@ def _reversed_inverse(factor: Tensor, upper: bool) -> Tensor:
 
 
 def _result_and_info(A: Tensor, upper: bool) -> Tensors:
-    factor, info = UNCHECKED.compute(_reversed(A, upper), not upper, "full")
+    factor, info = factor_and_info(_reversed(A, upper), not upper)
     return _reversed_inverse(factor, upper), info
 
 
@@ -72,7 +72,7 @@ class InverseFactorization(Operation):
             return (spoiled(result, info),)
         if info.any():
             # This `info` counts trailing minors. At float32's limit, only the whole matrix may be known to fail.
-            leading = UNCHECKED.compute(A, upper, "full")[1]
+            leading = factor_and_info(A, upper)[1]
             raise_as_cholesky(leading.where((leading != 0) | (info == 0), A.shape[-1]))
         return (result,)
 

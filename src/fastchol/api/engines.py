@@ -14,8 +14,10 @@ from torch import Tensor
 
 from fastchol.api.internals import current_stream_handle
 from fastchol.core import describe_problem, executor_for, plan_for
-from fastchol.dispatch import find_route, is_installed
+from fastchol.dispatch import find_route, is_installed, is_left_to_torch
 from fastchol.runtime.device import open_device, opened_devices
+
+BY_RULE = "a route rule names torch"
 
 
 def reason_against(A: Tensor) -> str | None:
@@ -81,15 +83,24 @@ def plan_name(operation: str, A: Tensor, precision: str, **problem: Any) -> str:
     return plan_for(*_facts(operation, (A,), A.shape[:-2], precision, aligned, **problem)).name
 
 
-def is_served(operation: str, A: Tensor, precision: str, **problem: Any) -> bool:
-    """Whether an installed engine has a plan for these matrices."""
-    return _is_served(*_facts(operation, (A,), A.shape[:-2], precision, True, **problem))
+def reason_unserved(operation: str, A: Tensor, precision: str = "full", right_hand_sides: int = 0) -> str | None:
+    """Why these matrices, which are on a GPU, get no plan: `BY_RULE` or another reason. None if they get one."""
+    return _reason_unserved(A.get_device(), A.shape, A.dtype, precision, operation, right_hand_sides)
 
 
 @functools.lru_cache(maxsize=512)
-def _is_served(index: int, *facts: Any) -> bool:
-    route = find_route(describe_problem(*facts), open_device(index).card)
-    return route is not None and is_installed(route.engine)
+def _reason_unserved(
+    index: int, shape: torch.Size, dtype: torch.dtype, precision: str, operation: str, right_hand_sides: int
+) -> str | None:
+    problem = describe_problem(math.prod(shape[:-2]), shape[-1], dtype, precision, True, operation, right_hand_sides)
+    card = open_device(index).card
+    if is_left_to_torch(problem, card):
+        return BY_RULE
+    if not (route := find_route(problem, card)) or not is_installed(route.engine):
+        return f"no installed engine serves {operation} in {dtype} at n = {problem.n} on this card"
+    if (route.engine, problem.dtype, problem.batch) == ("mathdx", "float64", 1) and problem.n >= 1024:
+        return "torch is quicker than MathDx on a single large matrix"
+    return None
 
 
 def release() -> None:
@@ -98,6 +109,6 @@ def release() -> None:
     Results, work still in flight and graphs that the caller has captured stay valid. Later calls rebuild the rest.
     """
     executor_for.cache_clear()
-    _is_served.cache_clear()
+    _reason_unserved.cache_clear()
     for device in opened_devices():
         device.release()

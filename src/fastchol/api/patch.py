@@ -47,7 +47,7 @@ def _accepts(operation: Operation, *arguments: Any) -> bool:
 def _factor(A: Tensor, upper: bool = False, check_errors: bool = False, caller: str = "linalg.cholesky_ex") -> Any:
     if not _accepts(cholesky.UNCHECKED, A, upper, "full") or not A.numel() or cholesky.reason_for_torch(A, "full"):
         return None
-    if not engines.is_served(FACTORIZATION, A, "full"):
+    if engines.reason_unserved(FACTORIZATION, A):  # for float32 an error in our own functions, but not in torch's
         return None
     factor, info = cholesky.on_engines(A, upper, "full", column_major=True)
     if check_errors:

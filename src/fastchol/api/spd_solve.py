@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastchol.api import engines, substitution
 from fastchol.api.arguments import check_square_matrices, check_type, public
-from fastchol.api.cholesky import UNCHECKED
+from fastchol.api.cholesky import factor_and_info
 from fastchol.api.cholesky_solve import CHOLESKY_SOLVE
 from fastchol.api.formulas import plus_adjoint, product, side_by_side
 from fastchol.api.operation import Operation, Tensors
@@ -37,7 +37,7 @@ def is_one_launch(A: Tensor, B: Tensor) -> bool:
 
 
 def _in_two_steps(A: Tensor, B: Tensor) -> Tensors:
-    factor, info = UNCHECKED.compute(A, False, "full")
+    factor, info = factor_and_info(A, False)
     if substitution.reason_for_torch("cholesky_solve", factor, B):
         return CHOLESKY_SOLVE.compute(B, factor, False)[0], info
     return substitution.substitute("cholesky_solve", factor, B, upper=False, held=True), info

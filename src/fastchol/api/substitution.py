@@ -97,10 +97,7 @@ def reason_for_torch(operation: str, T: Tensor, B: Tensor | None = None) -> str 
         return reason
     if not T.numel() or (B is not None and not B.numel()):
         return "there is nothing to compute"
-    count = 0 if B is None else B.shape[-1]
-    if engines.is_served(operation, T, "full", right_hand_sides=count):
-        return None
-    return f"no engine serves {operation} in {T.dtype} on this card"
+    return engines.reason_unserved(operation, T, "full", 0 if B is None else B.shape[-1])
 
 
 def dense(matrices: Tensor) -> tuple[Tensor, bool]:

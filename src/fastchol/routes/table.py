@@ -9,6 +9,7 @@ from typing import Any
 
 TABLE_VERSION = 1
 ENGINE_NAMES = ("cuda", "triton", "mathdx", "cute")
+TORCH = "torch"  # in place of an engine: the API leaves such problems to torch
 FACTORIZATION = "cholesky"  # the operation of a problem, or of a rule, that names none
 
 Span = tuple[int, int | None]  # both ends included; None leaves the top open
@@ -58,7 +59,7 @@ _RULE_KEYS: dict[str, tuple[Any, str]] = {  # a test for each key's value, and w
     "precision": (lambda value: value in ("fast", "full"), '"fast" or "full"'),
     "batch": (_is_span, _SPAN_FORM),
     "n": (_is_span, _SPAN_FORM),
-    "engine": (lambda value: value in ENGINE_NAMES, f"one of {', '.join(ENGINE_NAMES)}"),
+    "engine": (lambda value: value in (*ENGINE_NAMES, TORCH), f"one of {', '.join(ENGINE_NAMES)}, {TORCH}"),
     "options": (
         lambda value: isinstance(value, dict) and all(type(each) in (int, str) for each in value.values()),
         "an object of integers and strings",
@@ -76,6 +77,8 @@ def _parse_rule(entry: Any, where: str) -> Rule:
         accepts, expected = _RULE_KEYS[key]
         if not accepts(value):
             raise TableError(f"{where}: {key} must be {expected}, got {json.dumps(value)}")
+    if entry["engine"] == TORCH and entry.get("options"):
+        raise TableError(f"{where}: {TORCH} has no options")
     entry.update({key: tuple(entry[key]) for key in ("batch", "n") if key in entry})
     return Rule(**entry)
 

@@ -19,6 +19,7 @@ from fastchol.tuning.vetting import vet, with_delays
 
 JUDGED_UP_TO = 8192  # beyond, the leaderboard's checker takes seconds, and is far looser than the probes
 PROBE_LIMITS = {"fast": 2e-3, "full": 5e-5}
+FLOAT64_PROBE_LIMIT = 1e-13
 
 
 class Candidate(NamedTuple):
@@ -59,16 +60,16 @@ def check(data: torch.Tensor, output: torch.Tensor, precision: str) -> float:
     batch, n, _ = data.shape
     if output.triu(1).any() or not (output.diagonal(dim1=1, dim2=2) > 0).all():
         raise ArithmeticError("a factor is not lower triangular with a positive diagonal")
-    probes = normal(n, batch, n, 16).to(data.device)
+    probes = normal(n, batch, n, 16).to(data)
     with gpu_products("ieee"):
         if n <= JUDGED_UP_TO:
             error, size = (torch.linalg.matrix_norm(each, 1) for each in (output @ output.mT - data, data))
-            if not (error <= 20 * n * torch.finfo(torch.float32).eps * size).all():
+            if not (error <= 20 * n * torch.finfo(data.dtype).eps * size).all():
                 raise ArithmeticError("a residual is over the leaderboard's tolerance")
         wanted = data @ probes
         missed = output @ (output.mT @ probes) - wanted
     residual = float((missed.norm(dim=(1, 2)) / wanted.norm(dim=(1, 2))).max())
-    if not residual <= PROBE_LIMITS[precision]:
+    if not residual <= (FLOAT64_PROBE_LIMIT if data.dtype == torch.float64 else PROBE_LIMITS[precision]):
         raise ArithmeticError(f"a relative residual of {residual:.1e} is too large for {precision} precision")
     return residual
 
@@ -88,10 +89,11 @@ def _vet(candidate: Candidate, device: Device, inputs: Sequence[Sequence[torch.T
 
 
 @functools.lru_cache(maxsize=1)
-def _inputs(batch: int, n: int) -> tuple[list[torch.Tensor], torch.Tensor]:
+def _inputs(batch: int, n: int, dtype: str) -> tuple[list[torch.Tensor], torch.Tensor]:
     """The inputs to time, and one that fast precision has to redo."""
     torch.cuda.empty_cache()
-    return dense_inputs(batch, n), hard_input(batch, n)
+    kind = getattr(torch, dtype)
+    return [each.to(kind) for each in dense_inputs(batch, n)], hard_input(batch, n).to(kind)
 
 
 def _time(kernel: Callable[[Any], Any], inputs: Sequence[Any]) -> tuple[float, torch.Tensor]:
@@ -105,7 +107,7 @@ def _time(kernel: Callable[[Any], Any], inputs: Sequence[Any]) -> tuple[float, t
 
 def _measure_solve(candidate: Candidate, device: Device, kernel: Executor) -> float:
     """Only the product is on trial here, so the result is held against the default kernel's alone."""
-    matrices = _inputs(candidate.problem.batch, candidate.problem.n)[0][0]
+    matrices = _inputs(candidate.problem.batch, candidate.problem.n, "float32")[0][0]
     lower = torch.linalg.cholesky(matrices).contiguous()
     inputs = [
         [lower * (1 + seed), *(normal(seed, each.batch, *each.shape) for each in kernel.plan.inputs[1:])]
@@ -127,7 +129,7 @@ def measure(candidate: Candidate) -> float | None:
         return None
     if problem.operation != FACTORIZATION:
         return _measure_solve(candidate, device, kernel)
-    inputs, hard = _inputs(problem.batch, problem.n)
+    inputs, hard = _inputs(problem.batch, problem.n, problem.dtype)
     for data in (inputs[0], hard):
         output, copy = torch.full_like(data, torch.nan), data.clone()
         kernel.run(copy, output, data.new_full((kernel.plan.workspace_bytes,), 255, dtype=torch.uint8))
@@ -145,4 +147,4 @@ def measure(candidate: Candidate) -> float | None:
 
 def measure_torch(problem: Problem) -> float:
     """Microseconds a call of torch's factorization."""
-    return _time(torch.linalg.cholesky_ex, _inputs(problem.batch, problem.n)[0])[0]
+    return _time(torch.linalg.cholesky_ex, _inputs(problem.batch, problem.n, problem.dtype)[0])[0]

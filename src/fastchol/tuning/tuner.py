@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import queue
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from fastchol.core import describe_problem
 from fastchol.dispatch import ENGINES, OPERATIONS, Routing, current_routing, find_route, saved_table, table_architecture
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.solve.engine import SOLVE_OPERATIONS
-from fastchol.routes.table import FACTORIZATION, Rule, Span, format_table, read_table
+from fastchol.routes.table import FACTORIZATION, TORCH, Rule, Span, format_table, read_table
 from fastchol.runtime.plan import Card, Kernel
 from fastchol.tuning.outputs import check_outputs, replace_text
 from fastchol.tuning.trial import Candidate, build, card_at_hand, measure, measure_torch
@@ -159,8 +159,11 @@ def neighbourhood(size: int, tuned: Sequence[int], reach: float) -> Span:
     return max([int(size / reach) + 1, *lows]), min([int(size * reach), *highs])
 
 
-def make_rules(winners: Sequence[Outcome], card: Card) -> list[Rule]:
-    """One rule a winner. An engine's default is stored as no options, so that it adapts to the neighbours."""
+def make_rules(winners: Sequence[Outcome], card: Card, torch_us: Mapping[Problem, float] | None = None) -> list[Rule]:
+    """One rule a winner. An engine's default is stored as no options, so that it adapts to the neighbours.
+
+    Where torch was quicker, a rule that names it goes first. The leaderboard's entry passes over that one.
+    """
     rules = []
     for outcome in winners:
         problem, engine, options = outcome.candidate
@@ -172,12 +175,16 @@ def make_rules(winners: Sequence[Outcome], card: Card) -> list[Rule]:
             {} if options == default else dict(options),
             table_architecture(problem, card),
             problem.dtype,
-            problem.precision,
+            problem.precision if problem.dtype == "float32" else None,  # float64 has only one
             neighbourhood(problem.batch, batches, REACH_IN_BATCH),
             neighbourhood(problem.n, [point.n for point in points], REACH_IN_N),
             f"{outcome.cell} us at {problem.batch}x{problem.n}",
             problem.operation,
         )
+        if (theirs := (torch_us or {}).get(problem, math.inf)) <= MARGIN * (outcome.us or 0):
+            rules.append(
+                replace(rule, engine=TORCH, options={}, note=f"{theirs:.0f} us at {problem.batch}x{problem.n}")
+            )
         rules.append(rule)
     return rules
 
@@ -233,6 +240,7 @@ def run(
     seconds: float,
     with_torch: bool,
     save: bool = False,
+    dtype: str = "float32",
 ) -> dict[str, Any]:
     """With an `output`, tries every candidate and writes a table there. Without, times each engine's route.
 
@@ -242,11 +250,11 @@ def run(
         raise ValueError("the tuner measures the GPU at hand, and there is none")
     card, routing = card_at_hand(), current_routing()
     print(f"Engines on {torch.cuda.get_device_name()}, torch {torch.__version__}\n", flush=True)
-    problems = [describe_problem(batch, n, torch.float32, precision, aligned=True) for batch, n in shapes]
+    problems = [describe_problem(batch, n, getattr(torch, dtype), precision, aligned=True) for batch, n in shapes]
     listed = {problem: list_candidates(problem, card, routing, every=output is not None) for problem in problems}
     if not any(listed.values()):
         raise ValueError("no engine, or not the one that was forced, serves any of these shapes")
-    if output and routing.engine in (None, "cuda"):
+    if output and dtype == "float32" and routing.engine in (None, "cuda"):
         listed |= solve_candidates(problems, card)
     saved = _place_to_save(problems[0], card) if save else None
     worker, *builders = workers = [Worker(seconds) for _ in range(min(BUILDERS, os.cpu_count() or 1))]
@@ -266,12 +274,12 @@ def run(
             each.close()
 
     results = without_distrusted(results)
-    print(f"\nMicroseconds a call, in {precision} precision:\n\n{markdown_table(results, torch_us)}")
+    print(f"\nMicroseconds a call, for {dtype} in {precision} precision:\n\n{markdown_table(results, torch_us)}")
     winners = [best for outcomes in results.values() if (best := winner(outcomes))]
     if output and winners:
-        rules, note = make_rules(winners, card), f"Tuned on {torch.cuda.get_device_name()}."
+        rules, note = make_rules(winners, card, torch_us), f"Tuned on {torch.cuda.get_device_name()}."
         replace_text(output, format_table(rules, note))
-        print(f"\nWrote {len(winners)} rules to {output}")
+        print(f"\nWrote {len(rules)} rules to {output}")
         if saved:
             save_rules(rules, saved, note)
             print(f"Saved them in {saved}, which later runs read. Delete it to go back to the shipped routes.")
