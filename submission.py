@@ -43,6 +43,7 @@ import torch
 
 TABLE_VERSION = 1
 ENGINE_NAMES = ("cuda", "triton", "mathdx", "cute")
+TORCH = "torch"  # in place of an engine: the API leaves such problems to torch
 FACTORIZATION = "cholesky"  # the operation of a problem, or of a rule, that names none
 
 Span = tuple[int, int | None]  # both ends included; None leaves the top open
@@ -92,7 +93,7 @@ _RULE_KEYS: dict[str, tuple[Any, str]] = {  # a test for each key's value, and w
     "precision": (lambda value: value in ("fast", "full"), '"fast" or "full"'),
     "batch": (_is_span, _SPAN_FORM),
     "n": (_is_span, _SPAN_FORM),
-    "engine": (lambda value: value in ENGINE_NAMES, f"one of {', '.join(ENGINE_NAMES)}"),
+    "engine": (lambda value: value in (*ENGINE_NAMES, TORCH), f"one of {', '.join(ENGINE_NAMES)}, {TORCH}"),
     "options": (
         lambda value: isinstance(value, dict) and all(type(each) in (int, str) for each in value.values()),
         "an object of integers and strings",
@@ -110,6 +111,8 @@ def _parse_rule(entry: Any, where: str) -> Rule:
         accepts, expected = _RULE_KEYS[key]
         if not accepts(value):
             raise TableError(f"{where}: {key} must be {expected}, got {json.dumps(value)}")
+    if entry["engine"] == TORCH and entry.get("options"):
+        raise TableError(f"{where}: {TORCH} has no options")
     entry.update({key: tuple(entry[key]) for key in ("batch", "n") if key in entry})
     return Rule(**entry)
 
@@ -6059,7 +6062,13 @@ ENGINES: dict[str, Engine] = {
 # Each operation's engines, in the order in which they are asked when no rule applies.
 OPERATIONS: dict[str, Mapping[str, Engine]] = {FACTORIZATION: ENGINES, **OTHER_OPERATIONS}
 
-_COMPILER_MODULES = {"cuda": (), "triton": ("triton",), "mathdx": ("nvmath", "numba_cuda"), "cute": ("cutlass",)}
+_COMPILER_MODULES = {
+    "cuda": (),
+    "triton": ("triton",),
+    "mathdx": ("nvmath", "numba_cuda"),
+    "cute": ("cutlass",),
+    TORCH: (),
+}
 
 
 class NoRouteError(RuntimeError):
@@ -6134,13 +6143,13 @@ def table_architecture(problem: Problem, card: Card) -> str:
 
 def _engines_for(problem: Problem, routing: Routing) -> Mapping[str, Engine]:
     """The operation's engines, or only the forced one if it is among them."""
-    if problem.operation not in OPERATIONS:
-        raise ValueError(f"unknown operation {problem.operation!r}: expected one of {', '.join(OPERATIONS)}")
     engines = OPERATIONS[problem.operation]
     return {name: engine for name, engine in engines.items() if name == routing.engine} or engines
 
 
 def _rules_for(problem: Problem, card: Card, routing: Routing) -> Iterator[Rule]:
+    if problem.operation not in OPERATIONS:
+        raise ValueError(f"unknown operation {problem.operation!r}: expected one of {', '.join(OPERATIONS)}")
     own = table_architecture(problem, card)
 
     def applies(rule: Rule, architecture: str) -> bool:
@@ -6154,25 +6163,40 @@ def _rules_for(problem: Problem, card: Card, routing: Routing) -> Iterator[Rule]
     yield from map(Rule, OPERATIONS[problem.operation])
 
 
+def _route_by(rule: Rule, problem: Problem, card: Card, routing: Routing) -> Route | None:
+    """None if the rule's engine may not or cannot serve the problem."""
+    engine = _engines_for(problem, routing).get(rule.engine)
+    if engine is None or not (0 < problem.n <= LARGEST_N and 0 < problem.batch <= LARGEST_BATCH):
+        return None
+    if not (candidates := engine.candidates(problem, card)):
+        return None
+    if not rule.options:
+        return Route(rule.engine, candidates[0], engine.plan(problem, card, candidates[0]))
+    try:
+        return Route(rule.engine, rule.options, engine.plan(problem, card, rule.options))
+    except ValueError as error:
+        if rule in routing.rules:
+            warnings.warn(f"passing over the rule for {rule.engine} {dict(rule.options)}: {error}", stacklevel=3)
+        return None
+
+
 def find_route(problem: Problem, card: Card, routing: Routing | None = None) -> Route | None:
     """The first of the user's rules, the shipped rules and the defaults that its engine can serve, if there is one."""
     routing = routing or current_routing()
-    engines = _engines_for(problem, routing)
-    if not (0 < problem.n <= LARGEST_N and 0 < problem.batch <= LARGEST_BATCH):
-        return None
     for rule in _rules_for(problem, card, routing):
-        if (engine := engines.get(rule.engine)) is None:
-            continue
-        if not (candidates := engine.candidates(problem, card)):
-            continue
-        if not rule.options:
-            return Route(rule.engine, candidates[0], engine.plan(problem, card, candidates[0]))
-        try:
-            return Route(rule.engine, rule.options, engine.plan(problem, card, rule.options))
-        except ValueError as error:
-            if rule in routing.rules:
-                warnings.warn(f"passing over the rule for {rule.engine} {dict(rule.options)}: {error}", stacklevel=2)
+        if route := _route_by(rule, problem, card, routing):
+            return route
     return None
+
+
+def is_left_to_torch(problem: Problem, card: Card, routing: Routing | None = None) -> bool:
+    """Whether a rule that names torch comes before the route. Only the API asks, and a forced engine overrules it."""
+    routing = routing or current_routing()
+    rules = list(_rules_for(problem, card, routing))
+    first = next((place for place, rule in enumerate(rules) if rule.engine == TORCH), None)
+    if first is None or routing.engine in OPERATIONS[problem.operation]:
+        return False
+    return not any(_route_by(rule, problem, card, routing) for rule in rules[:first])
 
 
 def can_serve(problem: Problem, card: Card, routing: Routing | None = None) -> bool:

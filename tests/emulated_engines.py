@@ -1,6 +1,7 @@
 """Sends the API's CPU tensors through dispatch and our kernels, on the emulator, as it does with CUDA tensors."""
 
 import ctypes
+import functools
 import math
 from dataclasses import replace
 from types import SimpleNamespace
@@ -36,6 +37,7 @@ def use_emulator(monkeypatch):
     def plan_for(index, *facts):
         return choose_plan(describe_problem(*facts), H100)
 
+    @functools.cache
     def executor_for(*facts):
         plan = plan_for(*facts)
 

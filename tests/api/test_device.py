@@ -105,7 +105,7 @@ def test_inside_a_users_op_whose_memory_the_compiler_records():
         return fastchol.cholesky_ex(A).L
 
     factor.register_fake(torch.empty_like)
-    compiled = torch.compile(lambda A: factor(A), fullgraph=True, mode="reduce-overhead")
+    compiled = torch.compile(lambda A: factor(A), fullgraph=True, backend="cudagraphs")  # as "reduce-overhead"
     fastchol.release()
     for seed in range(4):
         A = definite(3, 256, device="cuda", seed=seed)

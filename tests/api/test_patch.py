@@ -11,7 +11,6 @@ import fastchol
 from api_inputs import DEVICES, assert_near, definite
 from emulated_engines import use_emulator
 from fastchol.api import engines
-from fastchol.dispatch import OPERATIONS
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 OPINFOS = ("linalg.cholesky", "linalg.cholesky_ex", "linalg.solve_triangular", "cholesky_solve", "cholesky_inverse")
@@ -91,7 +90,9 @@ def test_reaches_every_caller(device, ran):
 
 @pytest.mark.parametrize("name", OPINFOS)
 def test_torchs_own_samples_keep_their_results_and_strides(device, ran, name):
-    from torch.testing._internal.common_methods_invocations import op_db
+    pytest.importorskip("expecttest")
+    with torch.backends.__allow_nonbracketed_mutation():  # on exit, undoes the lock that this import puts on settings
+        from torch.testing._internal.common_methods_invocations import op_db
 
     op = next(each for each in op_db if each.name == name)
     samples = list(op.sample_inputs(device, torch.float32))
@@ -99,8 +100,7 @@ def test_torchs_own_samples_keep_their_results_and_strides(device, ran, name):
         expected = op(sample.input, *sample.args, **sample.kwargs)
         with fastchol.patch():
             assert_same(op(sample.input, *sample.args, **sample.kwargs), expected)
-    operation = name.removeprefix("linalg.").removesuffix("_ex")
-    assert operation in ran or operation not in OPERATIONS
+    assert name.removeprefix("linalg.").removesuffix("_ex") in ran
 
 
 def test_errors_are_torchs(device):
@@ -145,7 +145,7 @@ def test_gradients_are_torchs_to_the_second_order(device, ran, upper):
     with fastchol.patch():
         for ours, theirs in zip(gradients(), expected, strict=True):
             assert_near(ours, theirs)
-        assert "cholesky_backward" in ran or "cholesky_backward" not in OPERATIONS
+        assert "cholesky_backward" in ran
         A = definite(4, device=device)
         transformed = torch.func.grad(lambda A: factor(A).sum())(A)
     assert_near(transformed, torch.func.grad(lambda A: factor(A).sum())(A))

@@ -25,20 +25,6 @@ def reason_against(A: Tensor) -> str | None:
     return None if A.is_cuda else f"the tensor is on {A.device.type}"
 
 
-def _facts(
-    operation: str,
-    inputs: Sequence[Tensor],
-    batch_shape: Sequence[int],
-    precision: str,
-    aligned: bool,
-    right_hand_sides: int = 0,
-    flags: tuple[Any, ...] = (),
-) -> tuple[Any, ...]:
-    """The arguments of `executor_for`."""
-    A, batch = inputs[0], math.prod(batch_shape)
-    return A.get_device(), batch, A.shape[-1], A.dtype, precision, aligned, operation, right_hand_sides, flags
-
-
 def run(
     operation: str,
     inputs: Sequence[Tensor],
@@ -55,9 +41,11 @@ def run(
     for tensor in inputs:
         sources.append(source := tensor.data_ptr())
         low_bits |= source
-    facts = _facts(operation, inputs, batch_shape, precision, low_bits % 16 == 0, right_hand_sides, flags)
-    executor, handle = executor_for(*facts), current_stream_handle(facts[0])
-    captured = handle != 0 and _is_capturing(facts[0])  # the default stream cannot be captured
+    A, batch, aligned = inputs[0], math.prod(batch_shape), low_bits % 16 == 0
+    index = A.get_device()
+    executor = executor_for(index, batch, A.size(-1), A.dtype, precision, aligned, operation, right_hand_sides, flags)
+    handle = current_stream_handle(index)
+    captured = handle != 0 and _is_capturing(index)  # the default stream cannot be captured
     if not into:
         return executor.produce(sources, batch_shape, handle, captured)
     workspace = inputs[0].new_empty(executor.plan.workspace_bytes, dtype=torch.uint8)
@@ -77,10 +65,12 @@ def packed(matrices: Tensor, batch_shape: Sequence[int], column_major: bool = Fa
     return matrices.mT.contiguous().mT if column_major else matrices.contiguous()
 
 
-def plan_name(operation: str, A: Tensor, precision: str, **problem: Any) -> str:
+def plan_name(operation: str, A: Tensor, precision: str, right_hand_sides: int = 0) -> str:
     """What `run` would launch for these matrices, once they are packed. Compiles nothing."""
-    aligned = not A.is_contiguous() or A.data_ptr() % 16 == 0
-    return plan_for(*_facts(operation, (A,), A.shape[:-2], precision, aligned, **problem)).name
+    batch, aligned = math.prod(A.shape[:-2]), not A.is_contiguous() or A.data_ptr() % 16 == 0
+    return plan_for(
+        A.get_device(), batch, A.size(-1), A.dtype, precision, aligned, operation, right_hand_sides, ()
+    ).name
 
 
 def reason_unserved(operation: str, A: Tensor, precision: str = "full", right_hand_sides: int = 0) -> str | None:

@@ -80,7 +80,7 @@ class Operation(ABC):
         if are_plain(inputs):
             if not need_gradients(inputs):
                 return self.compute(*arguments)
-            return self.recorded(lambda *_: self._laid_out(*arguments), *arguments)
+            return self.recorded(self._laid_out, *arguments)
         if any(is_distributed(each) for each in inputs):
             from fastchol.api.sharding import on_local_matrices
 
@@ -88,9 +88,8 @@ class Operation(ABC):
         return self._as_tuple(self.op(*arguments))
 
     def recorded(self, compute: Callable[..., Tensors], *arguments: Any) -> Tensors:
-        """The results of `compute` on the inputs, with this operation's derivatives."""
-        inputs, options = arguments[: self._tensor_count], arguments[self._tensor_count :]
-        results: Tensors = Fastchol.apply(self, compute, options, *inputs)  # type: ignore[attr-defined]
+        """`compute(*arguments)` for plain tensors, with this operation's backward pass."""
+        results: Tensors = Eager.apply(self, compute, arguments, *arguments[: self._tensor_count])  # type: ignore[attr-defined]
         return results
 
     def _as_tuple(self, returned: Any) -> Tensors:
@@ -133,7 +132,8 @@ class Operation(ABC):
             return self._as_tuple(below(*inputs, *options))
 
         with allow_one_level():
-            return self._as_returned(self.recorded(compute, *arguments))
+            results = Fastchol.apply(self, compute, options, *arguments[: self._tensor_count])  # type: ignore[attr-defined]
+        return self._as_returned(results)
 
 
 class Fastchol(OneLevelFunction):
@@ -168,6 +168,19 @@ class Fastchol(OneLevelFunction):
             # A saved input still carries this level's tangent, which the formula must not differentiate again.
             saved = tuple(primal_of(each) for each in ctx.saved_tensors)
             return tuple(ctx.operation.tangents(saved, tangents[3:], *ctx.options))
+
+
+class Eager(OneLevelFunction):
+    """The same where only the backward pass can follow, with less work on the host."""
+
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, compute: Any, arguments: tuple[Any, ...], *inputs: Tensor) -> Any:
+        results = compute(*arguments)
+        ctx.operation, ctx.options = operation, arguments[len(inputs) :]
+        ctx.save_for_backward(*operation.saved(inputs, results))
+        return results
+
+    backward = staticmethod(Fastchol.backward)
 
 
 def need_gradients(inputs: Sequence[Tensor]) -> bool:

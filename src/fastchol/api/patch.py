@@ -19,6 +19,7 @@ from fastchol.api import cholesky, cholesky_backward, cholesky_inverse, cholesky
 from fastchol.api.internals import (
     are_plain,
     below_autograd,
+    below_view_tracking,
     cholesky_solve_kernel,
     raise_on_failure,
     unregister,
@@ -67,9 +68,11 @@ def _solve_triangular(A: Tensor, B: Tensor, upper: bool, left: bool = True, unit
     return (solve_triangular.on_engines(A.resolve_neg(), B.resolve_neg(), *arguments[2:]),)
 
 
-def _solve(B: Tensor, factor: Tensor, upper: bool) -> Any:
-    """Torch has checked these arguments."""
-    return None if cholesky_solve.reason_for_torch(B, factor, upper) else (cholesky_solve.on_engines(B, factor, upper),)
+def _solve(B: Tensor, factor: Tensor, upper: bool = False) -> Any:
+    arguments = (B, factor, upper)
+    if not _accepts(cholesky_solve.CHOLESKY_SOLVE, *arguments) or cholesky_solve.reason_for_torch(*arguments):
+        return None
+    return (cholesky_solve.on_engines(*arguments),)
 
 
 def _invert(factor: Tensor, upper: bool = False) -> Any:
@@ -116,6 +119,7 @@ def _fits(out: Tensor, result: Tensor) -> bool:
 class _Gradient(NamedTuple):
     """Our derivatives for one of torch's ops, whose own formulas multiply whole matrices without tensor cores."""
 
+    ours: Kernel
     operation: Operation
     arguments: Callable[..., tuple[Any, ...]]  # the operation's, from the op's
     reason_for_torch: Callable[..., str | None]
@@ -125,16 +129,15 @@ def _differentiating(op: Any, gradient: _Gradient, torchs: Any) -> Kernel:
     """Only in eager code. The compiler and `torch.func` get torch's formulas, whose solves still reach our kernels."""
 
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        def compute(*_: Any) -> Tensors:
+            with below_view_tracking():  # a second way through the dispatcher would cost more than a small launch
+                results = gradient.ours(*arguments, **options) or below_autograd(op, keys)(*arguments, **options)
+            return results if isinstance(results, tuple) else (results,)
+
         inputs = [each for each in arguments if isinstance(each, Tensor)]
         if need_gradients(inputs) and are_plain(inputs):
             ours = gradient.arguments(*arguments, **options)
             if _accepts(gradient.operation, *ours) and not gradient.reason_for_torch(*ours):
-                below = below_autograd(op, keys)
-
-                def compute(*_: Tensor) -> Tensors:
-                    results = below(*arguments, **options)
-                    return results if isinstance(results, tuple) else (results,)
-
                 results = gradient.operation.recorded(compute, *ours)
                 return results if len(results) > 1 else results[0]
         return torchs.call_boxed(keys, *arguments, **options)
@@ -144,16 +147,19 @@ def _differentiating(op: Any, gradient: _Gradient, torchs: Any) -> Kernel:
 
 _GRADIENTS = {
     _ATEN.linalg_cholesky_ex.default: _Gradient(
+        _factor,
         cholesky.UNCHECKED,
         lambda A, upper=False, check_errors=False: (A, upper, "full"),
         lambda A, *_: cholesky_backward.reason_for_torch(A, A),
     ),
     _ATEN.cholesky_solve.default: _Gradient(
+        _solve,
         cholesky_solve.CHOLESKY_SOLVE,
         lambda B, factor, upper=False: (B, factor, upper),
         cholesky_solve.reason_for_torch,
     ),
     _ATEN.cholesky_inverse.default: _Gradient(
+        _invert,
         cholesky_inverse.CHOLESKY_INVERSE,
         lambda factor, upper=False: (factor, upper),
         cholesky_inverse.reason_for_torch,
