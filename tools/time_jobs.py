@@ -70,9 +70,8 @@ def botorch_fit(n: int) -> Program:
     def fit() -> list[Tensor]:
         model = botorch.models.SingleTaskGP(x, y[:, None])
         likelihood = marginal_likelihood(model.likelihood, model).train()
-        return [
-            torch.tensor(botorch.optim.fit.fit_gpytorch_mll_scipy(likelihood, options={"maxiter": 10}).fval).double()
-        ]
+        outcome = botorch.optim.fit.fit_gpytorch_mll_scipy(likelihood, options={"maxiter": 10})
+        return [torch.tensor(outcome.fval, dtype=torch.float64)]
 
     return fit
 
@@ -108,7 +107,7 @@ JOBS = (
     Job("the same at n = 11,008", inverse_factor, 11_008, rounds=2),
     Job("`cholesky` and `cholesky_solve` of 100,000 systems, n = 64", many_systems, 100_000),
     Job("`cholesky` and `cholesky_inverse` of ten matrices, n = 64 to 4608", layer_inverses, 4608),
-    Job("a small BoTorch fit in float64, n = 300", botorch_fit, 300, "botorch", 5, large=False),
+    Job("a small BoTorch fit in float64, n = 300", botorch_fit, 300, "botorch", 3, large=False),
 )
 
 

@@ -187,8 +187,7 @@ def test_a_float64_factor_is_held_to_its_own_accuracy():
 
 
 @pytest.mark.gpu
-def test_the_tuner_covers_float64(tmp_path, monkeypatch):
-    monkeypatch.setenv("FASTCHOL_ENGINE", "cuda")
-    arguments = ["--dtype", "float64", "--shapes", "64x24", "--output", str(tmp_path / "t.json")]
-    assert main(["tune", *arguments]) == 0
-    assert {rule.dtype for rule in read_table(tmp_path / "t.json")} == {"float64"}
+def test_a_float64_candidate_is_checked_and_timed():
+    problem = Problem(4096, 24, "float64")
+    (candidate,) = tuner.list_candidates(problem, trial.card_at_hand(), Routing(engine="cuda"), every=True)
+    assert 0 < trial.measure(candidate) < trial.measure_torch(problem)
