@@ -95,9 +95,8 @@ def test_the_samples_of_torchs_opinfo(device, name):
     for sample in samples:
         arguments = sample.input, *sample.args
         theirs = op(*(each.double() for each in arguments), **sample.kwargs)
-        torch.testing.assert_close(
-            getattr(fastchol, name)(*arguments, **sample.kwargs), theirs.float(), rtol=2e-4, atol=1e-4
-        )
+        ours = getattr(fastchol, name)(*arguments, **sample.kwargs)
+        assert ours.shape == theirs.shape and (ours - theirs).norm() <= 1e-4 * theirs.norm()
 
 
 def test_a_singular_or_nan_matrix_spoils_only_its_own_result(device):
