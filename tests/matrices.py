@@ -10,6 +10,7 @@ from fastchol.runtime.plan import Card
 A100 = Card((8, 0), 108, 166912)
 H100 = Card((9, 0), 132, 232448)
 B200 = Card((10, 0), 148, 232448)
+B300 = Card((10, 3), 148, 232448)
 
 CONDS = {"dense": 2, "diagonal": 5, "spectrum": 5, "lowrank": 4, "rowscale": 4, "tridiagonal": 1}  # as in the 17 tests
 

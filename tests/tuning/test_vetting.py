@@ -13,9 +13,8 @@ from fastchol.engines.base import Problem
 from fastchol.routes.table import TableError, read_table
 from fastchol.tuning import trial, tuner, vetting
 from fastchol.tuning.worker import Worker, WorkerError
-from matrices import B200, H100, dense
+from matrices import B200, B300, H100, dense
 
-B300 = replace(B200, capability=(10, 3))
 SOLVE = Problem(4, 1024, operation="cholesky_solve", right_hand_sides=1024)
 
 

@@ -127,12 +127,14 @@ def _load_nvrtc() -> tuple[Any, tuple[int, int]]:
 def nearest_target(architecture: str, known: Collection[int]) -> str:
     """The architecture itself if the compiler knows its number, such as 103, or else the newest whose cubins run on it.
 
-    A cubin runs on the later cards of its major version, unless it has card-specific instructions.
+    A cubin runs on the later cards of its major version, unless it has card-specific instructions or is for a Jetson.
     """
     number = int(architecture.removeprefix("sm_").removesuffix("a"))
     if number in known:
         return architecture
-    if earlier := [each for each in known if each // 10 == number // 10 and each < number]:
+    if earlier := [
+        each for each in known if each // 10 == number // 10 and each < number and each not in (87, 88, 101)
+    ]:
         return f"sm_{max(earlier)}"
     listed = ", ".join(f"{each // 10}.{each % 10}" for each in sorted(known) if each >= 80)
     raise BuildError(

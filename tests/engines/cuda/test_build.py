@@ -1,5 +1,9 @@
-"""Every specialisation that the CUDA engine can ask for compiles, and without spills where speed is promised."""
+"""Every specialisation that the CUDA engine can ask for compiles, without spills where speed is promised.
 
+../test_cards.py builds for the other cards.
+"""
+
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +13,8 @@ from fastchol.engines.base import Problem
 from fastchol.engines.cuda.cholesky.dataflow import Dataflow, dataflow_from
 from fastchol.engines.cuda.engine import CudaEngine
 from fastchol.runtime.plan import Card
-from matrices import A100, B200, H100
+from matrices import B200, B300, H100
+from solve_cases import Case
 
 
 def kernels_for(card):
@@ -28,18 +33,36 @@ def kernels_for(card):
     return list({launch.kernel for launch in launches})
 
 
-@pytest.mark.parametrize("card", [A100, H100, B200], ids=lambda card: card.architecture)
-def test_every_kernel_compiles(card):
-    kernels = kernels_for(card)
+def assert_no_spills(kernels, card):
     with ThreadPoolExecutor() as pool:
         results = pool.map(lambda kernel: kernel.compile_with_log(card.architecture, "--ptxas-options=-v"), kernels)
     for kernel, (cubin, log) in zip(kernels, results, strict=True):
         assert cubin.startswith(b"\x7fELF")
         assert "Performance Loss" not in log, (kernel, log)
-        if card is not A100:
-            assert re.findall(r"(\d+) bytes spill", log) == ["0", "0"], (kernel, log)
-            # With fewer at launch, the workers would wait for ever for the registers that they ask for.
-            assert kernel.file != "cholesky/dataflow.cu" or "Used 168 registers" in log
+        assert re.findall(r"(\d+) bytes spill", log) == ["0", "0"], (kernel, log)
+        # With fewer at launch, the workers would wait for ever for the registers that they ask for.
+        assert "flow/roles.cuh" not in kernel.sources or "Used 168 registers" in log
+
+
+@pytest.mark.parametrize("card", [H100, B200], ids=lambda card: card.architecture)
+def test_every_kernel_compiles(card):
+    assert_no_spills(kernels_for(card), card)
+
+
+@pytest.mark.parametrize("card", [B200, B300], ids=lambda card: card.architecture)
+def test_the_tcgen05_kernels_compile(card):
+    """Each kind of task on each card. The other choices alternate, and the two cards take opposite ones."""
+    launches = [Case("solve_triangular", 1, 300, 300).plan(card, tensor_memory=1).launches[-1]]
+    kinds = [{"fast": 0}, {"fast": 1, "tall": 0}, {"fast": 1, "tall": 1}]
+    for turn, (kind, express) in enumerate(itertools.product(kinds, (0, 1)), card is B300):
+        problem = Problem(1, 1024, precision="fast", aligned=turn % 2 == 0)
+        dataflow = dataflow_from(problem, card, {**kind, "express": express, "tensor_memory": 1})
+        launches.append(dataflow.launch((0, 2) if turn % 3 == 0 else None))
+    launches += dataflow.redo_launches()
+    assert all(
+        each.shared_bytes <= card.shared_bytes and ("TENSOR_MEMORY", 1) in each.kernel.defines for each in launches
+    )
+    assert_no_spills([each.kernel for each in launches], card)
 
 
 @pytest.mark.parametrize("n", [127, 1024, 1023])
