@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from types import FunctionType
+from unittest import mock
 
 import numpy as np
 import triton.language as tl
@@ -10,6 +11,12 @@ from triton.runtime import interpreter
 
 from emulator import HostCall, emulate
 from fastchol.engines.triton.toolchain import DEVICE_FUNCTIONS, TritonKernel
+
+# Triton's own are compiled functions, which the interpreter can call only if it was switched on before the import.
+REDUCTIONS = {
+    "sum": lambda values, axis=None: tl.reduce(values, axis, tl.standard._sum_combine),
+    "max": lambda values, axis=None: tl.reduce(values, axis, tl.standard._elementwise_max),
+}
 
 
 @functools.cache
@@ -23,6 +30,8 @@ def rewritten_functions():
 
 def typed(kind, word):
     dtype = tl.str_to_ty(kind.partition(":")[0], None)
+    if kind == "fp64":
+        return tl.tensor(interpreter.TensorHandle(np.array([word], np.uint64).view(np.float64), dtype), dtype)
     assert word % int(kind.partition(":")[2] or 1) == 0, f"{word} breaks the promise {kind}"
     return tl.tensor(
         interpreter.TensorHandle(np.array([word], np.uint64 if dtype.is_ptr() else np.int64), dtype), dtype
@@ -37,7 +46,7 @@ def interpreted(launch):
     def run(*words):
         function = rewritten_functions()[kernel.entry]
         arguments = map(typed, kernel.types, words)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), mock.patch.multiple(tl, **REDUCTIONS):
             interpreter.GridExecutor(function, [name for name, _ in kernel.constants], (launch.blocks,))(
                 *arguments, **dict(kernel.constants)
             )

@@ -300,9 +300,14 @@ def section(module: Module) -> str:
     return f"{RULE}\n{banner}\n{RULE}\n\n{module.body}"
 
 
-def bundle(source_root: Path, routes: Path | None = None) -> str:
-    """The text of submission.py for the package under `source_root`, with the route table `routes` built in."""
+def bundle(source_root: Path, routes: Path | None = None, precision: str | None = None) -> str:
+    """The text of submission.py for the package under `source_root`, with `routes` and `precision` built in."""
     modules = collect_modules(source_root, routes)
+    if precision:
+        entry = modules[-1]
+        entry.body, found = re.subn(r'(?m)^(DEFAULT_PRECISION = )"\w+"', rf'\1"{precision}"', entry.body)
+        if not found:
+            raise BundleError(f"{entry.path} has no DEFAULT_PRECISION to set")
     check_unique_names(modules)
     check_kernels_are_carried(modules)
     imports = import_block({entry for module in modules for entry in module.external})
@@ -320,11 +325,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--source", type=Path, default=ROOT / "src", help=f"the folder that holds {PACKAGE}/")
     parser.add_argument("--output", type=Path, default=ROOT / "submission.py", help="the generated file")
     parser.add_argument("--routes", type=Path, metavar="FILE", help="a route table that goes before the shipped ones")
+    parser.add_argument(
+        "--precision", choices=("fast", "full", "loose"), help="unless FASTCHOL_PRECISION is set (fast)"
+    )
     args = parser.parse_args(argv)
     try:
         if args.routes and args.output.exists() and args.output.samefile(args.routes):
             raise BundleError(f"--output would overwrite the route table {args.routes}")
-        content = bundle(args.source, args.routes).encode()
+        content = bundle(args.source, args.routes, args.precision).encode()
         if not args.check:
             args.output.write_bytes(content)
         elif not args.output.is_file() or args.output.read_bytes() != content:

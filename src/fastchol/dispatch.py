@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fastchol.engines.base import Engine, Options, Problem
@@ -14,6 +14,7 @@ from fastchol.engines.cute.engine import CuteEngine
 from fastchol.engines.mathdx.engine import MathdxEngine
 from fastchol.engines.operations import OTHER_OPERATIONS
 from fastchol.engines.triton.engine import TritonEngine
+from fastchol.engines.triton.loose import loose_plan, serves_loose
 from fastchol.routes.shipped import BUNDLED_TABLE, SHIPPED_TABLES
 from fastchol.routes.table import FACTORIZATION, TORCH, Rule, TableError, parse_table, read_table
 from fastchol.runtime.plan import Card, Plan
@@ -153,6 +154,10 @@ def _route_by(rule: Rule, problem: Problem, card: Card, routing: Routing) -> Rou
 def find_route(problem: Problem, card: Card, routing: Routing | None = None) -> Route | None:
     """The first of the user's rules, the shipped rules and the defaults that its engine can serve, if there is one."""
     routing = routing or current_routing()
+    if problem.precision == "loose":
+        if "triton" in _engines_for(problem, routing) and serves_loose(problem, card) and problem.n <= LARGEST_N:
+            return Route("triton", {}, loose_plan(problem, card))
+        problem = replace(problem, precision="fast")
     for rule in _rules_for(problem, card, routing):
         if route := _route_by(rule, problem, card, routing):
             return route

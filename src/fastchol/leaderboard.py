@@ -8,7 +8,8 @@ import torch
 from fastchol.core import executor_for, plan_for
 from fastchol.runtime.settings import read_settings
 
-ENTRY_PRECISION = read_settings().precision or "fast"
+DEFAULT_PRECISION = "fast"  # `tools/bundle.py --precision` sets this
+ENTRY_PRECISION = read_settings().precision or DEFAULT_PRECISION
 
 
 @functools.lru_cache(maxsize=512)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from families import built_plan
-from fastchol.dispatch import ENGINES
+from fastchol.dispatch import ENGINES, choose_plan
 from fastchol.engines.base import Problem
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
@@ -61,3 +61,12 @@ def test_every_family_passes_the_checker(data, engine, choice, precision):
     verdict = judge(data, factor)
     assert verdict.passed, verdict.message
     assert probed_residual(data, factor) < LIMITS[precision]
+
+
+def test_every_family_passes_the_checker_in_loose_precision(data):
+    device = open_device(0)
+    plan = choose_plan(Problem(1, data.shape[-1], precision="loose"), device.card)
+    if not plan.name.endswith("loose"):
+        pytest.skip("loose precision is fast precision here")
+    verdict = judge(data, Executor(device, plan)(data))
+    assert verdict.passed, verdict.message

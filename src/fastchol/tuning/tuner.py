@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastchol.core import describe_problem
+from fastchol.core import check_precision, describe_problem
 from fastchol.dispatch import ENGINES, OPERATIONS, Routing, current_routing, find_route, saved_table, table_architecture
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.solve.engine import SOLVE_OPERATIONS
@@ -248,6 +248,7 @@ def run(
     """
     if not torch.cuda.is_available():
         raise ValueError("the tuner measures the GPU at hand, and there is none")
+    check_precision(precision)
     card, routing = card_at_hand(), current_routing()
     print(f"Engines on {torch.cuda.get_device_name()}, torch {torch.__version__}\n", flush=True)
     problems = [describe_problem(batch, n, getattr(torch, dtype), precision, aligned=True) for batch, n in shapes]

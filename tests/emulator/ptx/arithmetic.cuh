@@ -18,6 +18,17 @@ inline u32 pack_halves(float first, float second) {
   return __builtin_bit_cast(u32, Halves{_Float16(first), _Float16(second)});
 }
 
+// Three bits of mantissa, denormals in steps of 2^-9, ties to even, and no infinity.
+inline u32 pack_e4m3(float first, float second, float third, float fourth) {
+  const auto byte = [](float x) -> u32 {
+    if (x != x) return 0x7f;
+    const float size = std::min(std::fabs(x), 448.f);
+    const int exponent = std::ilogb(std::max(size, 0x1p-6f));
+    return std::signbit(x) << 7 | 8 * (exponent + 6) + int(std::nearbyint(std::ldexp(size, 3 - exponent)));
+  };
+  return byte(first) | byte(second) << 8 | byte(third) << 16 | byte(fourth) << 24;
+}
+
 inline float2 unpack_halves(u32 pair) {
   const Halves halves = __builtin_bit_cast(Halves, pair);
   return {float(halves.first), float(halves.second)};

@@ -42,6 +42,18 @@ def column_halves(tile: tl.tensor) -> tl.tuple:
 
 
 @device_function
+def trapezoid_corner(
+    place: tl.tensor, first: tl.tensor, end: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """The first row and column of the tile at that place in one matrix's order."""
+    across = (end.to(tl.int32) - first + COLUMNS - 1) // COLUMNS
+    # Rows of tiles come in groups of COLUMNS // ROWS, each a tile longer than the last until they span the panel.
+    length = tl.minimum((tl.sqrt(place // (COLUMNS // ROWS) * 2.0 + 1.0) + 0.5).to(tl.int32), across)
+    place -= COLUMNS // ROWS * (length * (length - 1) // 2)
+    return first + (length - 1) * COLUMNS + place // length * ROWS, first + place % length * COLUMNS
+
+
+@device_function
 def trapezoid_update(
     source: tl.tensor,
     target: tl.tensor,
@@ -62,14 +74,9 @@ def trapezoid_update(
     batch, plane, first, tiles = batch.to(tl.int32), padded.to(tl.int32), first.to(tl.int32), tiles.to(tl.int32)
     lefts = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [padded, 1], [ROWS, DEPTH])
     rights = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [padded, 1], [COLUMNS, DEPTH])
-    across = (end.to(tl.int32) - first + COLUMNS - 1) // COLUMNS
     for ticket in range(tl.program_id(0), batch * tiles, tl.num_programs(0)):
-        member, place = ticket // tiles, ticket % tiles
-        # Rows of tiles come in groups of COLUMNS // ROWS, each a tile longer than the last until they span the panel.
-        length = tl.minimum((tl.sqrt(place // (COLUMNS // ROWS) * 2.0 + 1.0) + 0.5).to(tl.int32), across)
-        place -= COLUMNS // ROWS * (length * (length - 1) // 2)
-        top = first + (length - 1) * COLUMNS + place // length * ROWS
-        left = first + place % length * COLUMNS
+        member = ticket // tiles
+        top, left = trapezoid_corner(ticket % tiles, first, end, ROWS, COLUMNS)
         rows, matrix, base = top + tl.arange(0, ROWS), source + member * n * n, member * PARTS * plane
         product = tl.full([ROWS, COLUMNS], 0, tl.float32)
         if PARTS == 1:

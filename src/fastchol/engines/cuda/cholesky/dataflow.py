@@ -43,6 +43,7 @@ class Dataflow(DataflowConfiguration):
 
     problem: Problem
     card: Card
+    eight_bits: bool = False  # a fast panel writes its plane in e4m3, for the precision `loose`
     stamps: bool = False  # append a timeline to the workspace
     debug: tuple[tuple[str, int], ...] = ()  # further defines: DELAYS, POLL_LIMIT
 
@@ -129,6 +130,7 @@ class Dataflow(DataflowConfiguration):
             EXPRESS=self.express,
             TALL=tall,
             PANELS=panel is not None,
+            EIGHT_BITS=self.eight_bits and panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable and not double,
             TENSOR_MEMORY=self.tensor_memory,
             STAGES=stages,

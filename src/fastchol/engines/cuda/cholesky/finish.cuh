@@ -74,6 +74,18 @@ DEVICE void export_to_planes(const Turn& turn, int tile_row, int warp, int p, co
   });
 }
 
+// The same in e4m3, and divided by 128 to fit its range.
+DEVICE void export_in_eight_bits(const Turn& turn, int tile_row, int warp, int p, const Rounded& left) {
+  const u64 padded = TILE * turn.args.tiles();
+  char* row = turn.args.planes + (turn.task.member * padded + TILE * tile_row + 16 * warp + Entries::row(0)) * padded +
+              TILE * turn.task.column + 16 * p + Entries::column(0);
+  const Entries x = Numerics::value(left) * Real(0x1p-7);
+  each<2>([&](int half) {
+    *reinterpret_cast<u32*>(row + Entries::row_offset(half) * padded) =
+        pack_e4m3(x.at(half, 0), x.at(half, 1), x.at(half, 2), x.at(half, 3));
+  });
+}
+
 // The diagonal tile's steps as the loader brings them.
 struct RingSteps {
   RingCursor& cursor;
@@ -108,7 +120,11 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
     Entries residuals[HEIGHT];
     each<HEIGHT>([&](int h) { residuals[h] = accounts.tally.residual(fragments[h][0], left[h], lower); });
     each<HEIGHT>([&](int h) {
-      if (Variant::panels && task.row + h >= turn.args.end) export_to_planes(turn, task.row + h, warp, p, left[h]);
+      if (!Variant::panels || task.row + h < turn.args.end) return;
+      if constexpr (Variant::eight_bits)
+        export_in_eight_bits(turn, task.row + h, warp, p, left[h]);
+      else
+        export_to_planes(turn, task.row + h, warp, p, left[h]);
     });
     each<HEIGHT>(
         [&](int h) { advance<Numerics>(fragments[h], TILE_STEPS - 1 - p, left[h], step + slot_of_strip(0, 1)); });

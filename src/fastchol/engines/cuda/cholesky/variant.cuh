@@ -20,7 +20,8 @@ struct Variant {
   static constexpr bool stamps = STAMPS;    // record a timeline (timeline.cuh)
   static constexpr int stages = STAGES;     // the ring's length
   static constexpr int shared_bytes = SHARED_BYTES;
-  static constexpr bool issued = TENSOR_MEMORY;  // a helper warp starts the products (issuer.cuh)
+  static constexpr bool issued = TENSOR_MEMORY;   // a helper warp starts the products (issuer.cuh)
+  static constexpr bool eight_bits = EIGHT_BITS;  // the plane of a fast panel is in e4m3
 };
 
 using Real = Numerics::Real;

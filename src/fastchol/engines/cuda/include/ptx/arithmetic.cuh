@@ -26,6 +26,16 @@ DEVICE u32 pack_halves(float first, float second) {
   return pair;
 }
 
+// From sm_89 on. Rounds to nearest, and gives 448 for anything larger.
+DEVICE u32 pack_e4m3(float first, float second, float third, float fourth) {
+  u32 four;
+  asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
+      " mov.b32 %0, {a, b}; }"
+      : "=r"(four)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return four;
+}
+
 DEVICE float2 unpack_halves(u32 pair) {
   float2 values;
   asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
