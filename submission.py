@@ -609,8 +609,10 @@ DEVICE void run_worker(Turn turn, int warp) {
   }
 }
 
-// Registers for each worker's thread: more where its strips alone take 128 and its operands need some too.
-constexpr int GIFT = TALLEST * sizeof(Real) == 8 && Product::OPERANDS_IN_REGISTERS ? 48 : 40;
+// Registers for each worker's thread: more where its strips alone take 128 and its operands or sums need some too.
+constexpr int GIFT = Variant::tall && Variant::issued                                ? 56
+                     : TALLEST * sizeof(Real) == 8 && Product::OPERANDS_IN_REGISTERS ? 48
+                                                                                     : 40;
 
 enum Helper { LOADER, HERALD, AUDITOR };
 constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
@@ -839,6 +841,18 @@ DEVICE void export_to_planes(const Turn& turn, int tile_row, int warp, int p, co
   });
 }
 
+// The same in e4m3, and divided by 128 to fit its range.
+DEVICE void export_in_eight_bits(const Turn& turn, int tile_row, int warp, int p, const Rounded& left) {
+  const u64 padded = TILE * turn.args.tiles();
+  char* row = turn.args.planes + (turn.task.member * padded + TILE * tile_row + 16 * warp + Entries::row(0)) * padded +
+              TILE * turn.task.column + 16 * p + Entries::column(0);
+  const Entries x = Numerics::value(left) * Real(0x1p-7);
+  each<2>([&](int half) {
+    *reinterpret_cast<u32*>(row + Entries::row_offset(half) * padded) =
+        pack_e4m3(x.at(half, 0), x.at(half, 1), x.at(half, 2), x.at(half, 3));
+  });
+}
+
 // The diagonal tile's steps as the loader brings them.
 struct RingSteps {
   RingCursor& cursor;
@@ -873,7 +887,11 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
     Entries residuals[HEIGHT];
     each<HEIGHT>([&](int h) { residuals[h] = accounts.tally.residual(fragments[h][0], left[h], lower); });
     each<HEIGHT>([&](int h) {
-      if (Variant::panels && task.row + h >= turn.args.end) export_to_planes(turn, task.row + h, warp, p, left[h]);
+      if (!Variant::panels || task.row + h < turn.args.end) return;
+      if constexpr (Variant::eight_bits)
+        export_in_eight_bits(turn, task.row + h, warp, p, left[h]);
+      else
+        export_to_planes(turn, task.row + h, warp, p, left[h]);
     });
     each<HEIGHT>(
         [&](int h) { advance<Numerics>(fragments[h], TILE_STEPS - 1 - p, left[h], step + slot_of_strip(0, 1)); });
@@ -1624,7 +1642,8 @@ struct Variant {
   static constexpr bool stamps = STAMPS;    // record a timeline (timeline.cuh)
   static constexpr int stages = STAGES;     // the ring's length
   static constexpr int shared_bytes = SHARED_BYTES;
-  static constexpr bool issued = TENSOR_MEMORY;  // a helper warp starts the products (issuer.cuh)
+  static constexpr bool issued = TENSOR_MEMORY;   // a helper warp starts the products (issuer.cuh)
+  static constexpr bool eight_bits = EIGHT_BITS;  // the plane of a fast panel is in e4m3
 };
 
 using Real = Numerics::Real;
@@ -2594,6 +2613,16 @@ DEVICE u32 pack_halves(float first, float second) {
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
+}
+
+// From sm_89 on. Rounds to nearest, and gives 448 for anything larger.
+DEVICE u32 pack_e4m3(float first, float second, float third, float fourth) {
+  u32 four;
+  asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
+      " mov.b32 %0, {a, b}; }"
+      : "=r"(four)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return four;
 }
 
 DEVICE float2 unpack_halves(u32 pair) {
@@ -3694,12 +3723,14 @@ def _load_nvrtc() -> tuple[Any, tuple[int, int]]:
 def nearest_target(architecture: str, known: Collection[int]) -> str:
     """The architecture itself if the compiler knows its number, such as 103, or else the newest whose cubins run on it.
 
-    A cubin runs on the later cards of its major version, unless it has card-specific instructions.
+    A cubin runs on the later cards of its major version, unless it has card-specific instructions or is for a Jetson.
     """
     number = int(architecture.removeprefix("sm_").removesuffix("a"))
     if number in known:
         return architecture
-    if earlier := [each for each in known if each // 10 == number // 10 and each < number]:
+    if earlier := [
+        each for each in known if each // 10 == number // 10 and each < number and each not in (87, 88, 101)
+    ]:
         return f"sm_{max(earlier)}"
     listed = ", ".join(f"{each // 10}.{each % 10}" for each in sorted(known) if each >= 80)
     raise BuildError(
@@ -3852,6 +3883,7 @@ class Dataflow(DataflowConfiguration):
 
     problem: Problem
     card: Card
+    eight_bits: bool = False  # a fast panel writes its plane in e4m3, for the precision `loose`
     stamps: bool = False  # append a timeline to the workspace
     debug: tuple[tuple[str, int], ...] = ()  # further defines: DELAYS, POLL_LIMIT
 
@@ -3938,6 +3970,7 @@ class Dataflow(DataflowConfiguration):
             EXPRESS=self.express,
             TALL=tall,
             PANELS=panel is not None,
+            EIGHT_BITS=self.eight_bits and panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable and not double,
             TENSOR_MEMORY=self.tensor_memory,
             STAGES=stages,
@@ -5601,6 +5634,18 @@ def column_halves(tile: tl.tensor) -> tl.tuple:
 
 
 @device_function
+def trapezoid_corner(
+    place: tl.tensor, first: tl.tensor, end: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """The first row and column of the tile at that place in one matrix's order."""
+    across = (end.to(tl.int32) - first + COLUMNS - 1) // COLUMNS
+    # Rows of tiles come in groups of COLUMNS // ROWS, each a tile longer than the last until they span the panel.
+    length = tl.minimum((tl.sqrt(place // (COLUMNS // ROWS) * 2.0 + 1.0) + 0.5).to(tl.int32), across)
+    place -= COLUMNS // ROWS * (length * (length - 1) // 2)
+    return first + (length - 1) * COLUMNS + place // length * ROWS, first + place % length * COLUMNS
+
+
+@device_function
 def trapezoid_update(
     source: tl.tensor,
     target: tl.tensor,
@@ -5621,14 +5666,9 @@ def trapezoid_update(
     batch, plane, first, tiles = batch.to(tl.int32), padded.to(tl.int32), first.to(tl.int32), tiles.to(tl.int32)
     lefts = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [padded, 1], [ROWS, DEPTH])
     rights = tl.make_tensor_descriptor(operands, [batch * PARTS * plane, plane], [padded, 1], [COLUMNS, DEPTH])
-    across = (end.to(tl.int32) - first + COLUMNS - 1) // COLUMNS
     for ticket in range(tl.program_id(0), batch * tiles, tl.num_programs(0)):
-        member, place = ticket // tiles, ticket % tiles
-        # Rows of tiles come in groups of COLUMNS // ROWS, each a tile longer than the last until they span the panel.
-        length = tl.minimum((tl.sqrt(place // (COLUMNS // ROWS) * 2.0 + 1.0) + 0.5).to(tl.int32), across)
-        place -= COLUMNS // ROWS * (length * (length - 1) // 2)
-        top = first + (length - 1) * COLUMNS + place // length * ROWS
-        left = first + place % length * COLUMNS
+        member = ticket // tiles
+        top, left = trapezoid_corner(ticket % tiles, first, end, ROWS, COLUMNS)
         rows, matrix, base = top + tl.arange(0, ROWS), source + member * n * n, member * PARTS * plane
         product = tl.full([ROWS, COLUMNS], 0, tl.float32)
         if PARTS == 1:
@@ -6011,6 +6051,222 @@ class TritonEngine:
 
 
 # ======================================================================================================================
+# fastchol.engines.triton.loose
+#
+# The precision `loose`: the panel route with 8-bit operands in its updates, for the leaderboard's largest matrices.
+#
+# The residual is a few percent, which only that contest's tolerance admits. No bound on it is proved. Instead a matrix
+# is redone in full precision unless it suits in three ways:
+#
+# - The earlier panels add only weak correlations, so that no one entry can have a large error. The update checks that.
+# - Its norm is far above its diagonal, so that a row needs a great many such errors to miss the tolerance.
+# - The residual, computed for every row in a sample of the columns, is within the tolerance.
+# ======================================================================================================================
+
+LOOSE_FROM = 16384  # the tolerance there is 3.9%
+_SAMPLES = 256
+_REDO_COUNT_AT, _REDO_MARKS_AT = 8, 128  # in the control words: see protocol.cuh
+
+
+@dataclass(frozen=True)
+class LooseLimits:
+    """What suits. The ranked inputs have correlations under 1/20, and a norm 100 times their diagonal."""
+
+    tolerance: float  # of the residual's sum along a row, as a share of the norm
+    weak: int = 16  # the earlier panels may add a correlation of up to 1 / weak
+    spread: int = 48  # the norm must be so many times any diagonal entry
+
+
+@device_function
+def scaled_roots(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """The square roots of these diagonal entries, once they are scaled."""
+    return tl.sqrt(tl.load(matrix + indices * (n + 1), indices < n, 1.0)) * diagonal_scales(matrix, n, indices)
+
+
+@device_function
+def loose_update(
+    source: tl.tensor,
+    target: tl.tensor,
+    operands: tl.tensor,
+    batch: tl.tensor,
+    n: tl.tensor,
+    padded: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    tiles: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WEAK: tl.constexpr,
+) -> None:
+    """`trapezoid_update` on operands in e4m3, divided by 128.
+
+    A product that makes a correlation of more than 1 / WEAK becomes NaN. That reaches a pivot, which asks for the redo.
+    """
+    batch, plane, first, tiles = batch.to(tl.int32), padded.to(tl.int32), first.to(tl.int32), tiles.to(tl.int32)
+    lefts = tl.make_tensor_descriptor(operands, [batch * plane, plane], [padded, 1], [ROWS, 128])
+    rights = tl.make_tensor_descriptor(operands, [batch * plane, plane], [padded, 1], [COLUMNS, 128])
+    for ticket in range(tl.program_id(0), batch * tiles, tl.num_programs(0)):
+        member = ticket // tiles
+        top, left = trapezoid_corner(ticket % tiles, first, end, ROWS, COLUMNS)
+        rows, matrix, base = top + tl.arange(0, ROWS), source + member * n * n, member * plane
+        product = tl.full([ROWS, COLUMNS], 0, tl.float32)
+        for k in range(0, first, 128):
+            product = tl.dot(lefts.load([base + top, k]), rights.load([base + left, k]).T, product)
+        halves = column_halves(product)
+        pieces = column_halves(halves[0]) + column_halves(halves[1])
+        limits = scaled_roots(matrix, n, rows) / WEAK
+        for index in tl.static_range(len(pieces)):
+            piece = pieces[index] * (128.0 * 128.0)
+            columns = left + index * piece.shape[1] + tl.arange(0, piece.shape[1])
+            piece = tl.where(
+                (tl.abs(piece) > limits[:, None] * scaled_roots(matrix, n, columns)[None, :])
+                & (columns[None, :] < rows[:, None]),
+                float("nan"),
+                piece,
+            )
+            inside = (rows < n)[:, None] & (columns < end)[None, :]
+            piece = load_scaled(matrix, n, rows, columns) - piece
+            tl.store(target + member * n * n + rows[:, None] * n + columns[None, :], piece, inside)
+
+
+@device_function
+def sampled_rows(numbers: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """One of every `stride` rows, at places that follow no period. The last few may lie past the matrix's end."""
+    return numbers * stride + (numbers * numbers * 7919 + numbers * 104729) // 64 % stride
+
+
+@device_function
+def loose_gather(
+    source: tl.tensor, factor: tl.tensor, samples: tl.tensor, n: tl.tensor, padded: tl.tensor, SAMPLES: tl.constexpr
+) -> None:
+    """A block copies one sampled row of the factor, scaled, to fp16. That holds fast precision's entries exactly."""
+    block = tl.program_id(0)
+    row, at = sampled_rows(block % SAMPLES, (n + SAMPLES - 1) // SAMPLES), block // SAMPLES * n * n
+    scale = diagonal_scales(source + at, n, row)
+    for k in range(0, padded, 4096):
+        columns = k + tl.arange(0, 4096)
+        entries = tl.load(factor + at + row * n + columns, (columns < n) & (row < n), 0.0)
+        tl.store(samples + block * padded + columns, (entries * scale).to(tl.float16), columns < padded)
+
+
+@device_function
+def loose_check(
+    source: tl.tensor,
+    factor: tl.tensor,
+    samples: tl.tensor,
+    redo_list: tl.tensor,
+    redo_count: tl.tensor,
+    redo_marks: tl.tensor,
+    n: tl.tensor,
+    padded: tl.tensor,
+    tolerance: tl.tensor,
+    SAMPLES: tl.constexpr,
+    SPREAD: tl.constexpr,
+) -> None:
+    """A block takes a row of tiles, the longest first, and estimates the residual's sum along each row.
+
+    That must be at most `tolerance` times the matrix's norm, and the norm at least SPREAD times the diagonal entry.
+    Sums are in the units of the last row once it is scaled, whose own sum is the lower bound on the norm.
+    """
+    tiles = (padded // 128).to(tl.int32)
+    member, top = tl.program_id(0) // tiles, 128 * (tiles - 1 - tl.program_id(0) % tiles)
+    matrix, lower, stride = source + member * n * n, factor + member * n * n, (n + SAMPLES - 1) // SAMPLES
+    unit, sums = diagonal_scales(matrix, n, n - 1), tl.full([4096], 0, tl.float32)
+    for start in range(0, n, 4096):
+        along = start + tl.arange(0, 4096)
+        sums += tl.abs(tl.load(matrix + (n - 1) * n + along, along < n, 0.0)) * unit * unit
+    norm = tl.sum(sums)
+    norm = tl.where(norm < float("inf"), norm, 0.0)
+    rows = top + tl.arange(0, 128)
+    scales = diagonal_scales(matrix, n, rows)
+    product, squares = tl.full([128, SAMPLES], 0, tl.float32), tl.full([128, 32], 0, tl.float32)
+    for k in range(0, top + 128, 32):
+        depths = k + tl.arange(0, 32)
+        inside = (rows < n)[:, None] & (depths < n)[None, :]
+        own = tl.load(lower + rows[:, None] * n + depths[None, :], inside, 0.0, eviction_policy="evict_first")
+        own *= scales[:, None]
+        squares += own * own
+        others = tl.load(samples + (member * SAMPLES + tl.arange(0, SAMPLES))[:, None] * padded + depths[None, :])
+        product = tl.dot(own.to(tl.float16), others.T, product)
+    weights = unit / scales
+    diagonal = tl.load(matrix + rows * (n + 1), rows < n, 0.0) * unit * unit
+    total = tl.abs(tl.sum(squares, 1) * weights * weights - diagonal)
+    halves = column_halves(product)
+    pieces = column_halves(halves[0]) + column_halves(halves[1])
+    for index in tl.static_range(len(pieces)):
+        columns = sampled_rows(index * (SAMPLES // 4) + tl.arange(0, SAMPLES // 4), stride.to(tl.int32))
+        far, near = tl.maximum(rows[:, None], columns[None, :]), tl.minimum(rows[:, None], columns[None, :])
+        wanted = (far < n) & (far != near)
+        entries = tl.load(matrix + far * n + near, wanted, 0.0) * unit * unit
+        made = pieces[index] * weights[:, None] * (unit / diagonal_scales(matrix, n, columns))[None, :]
+        total += tl.sum(tl.where(wanted, tl.abs(made - entries), 0.0), 1) * stride.to(tl.float32)
+    suits = (total <= tolerance.to(tl.float32) * norm) & (SPREAD * diagonal <= norm)
+    if tl.max(((rows < n) & ~suits).to(tl.int32)):  # noqa: SIM102 (Triton's `and` would not skip the exchange)
+        if tl.atomic_xchg(redo_marks + member, 1) == 0:
+            tl.store(redo_list + tl.atomic_add(redo_count, 1), member)
+
+
+def serves_loose(problem: Problem, card: Card) -> bool:
+    """Elsewhere `loose` is fast precision."""
+    return problem.n >= LOOSE_FROM and problem.dtype == "float32" and has_wide_products(card)
+
+
+def _loose_rates(dataflow: Dataflow) -> UpdateRates:
+    return UpdateRates(wide_tiling(dataflow.card, 1).count, dataflow.card.multiprocessors, 0.8, 12, narrowest=6)
+
+
+def _loose_update_launch(update: Update, card: Card, scratch: Address, limits: LooseLimits) -> Launch:
+    tiling = replace(wide_tiling(card, 1), stages=4)  # a stage is twice as deep, and as many bytes
+    floats, length = matrix_types(update.aligned)
+    types = (floats, floats, "*fp8e4nv:16", "i64", length, "i64:128", "i64:128", length, "i64")
+    constants = (("ROWS", tiling.rows), ("COLUMNS", tiling.columns), ("WEAK", limits.weak))
+    kernel = TritonKernel(loose_update, types, constants, tiling.warps, tiling.stages, tiling.shared_bytes, 2)
+    tiles = tiling.count(update.n - update.first, update.end - update.first)
+    sizes = {name: getattr(update, name) for name in ("batch", "n", "padded", "first", "end")}
+    blocks = min(update.batch * tiles, card.multiprocessors)
+    return kernel.launch(blocks, scratch, source=INPUT, target=OUTPUT, operands=update.operands, **sizes, tiles=tiles)
+
+
+def _loose_check_launches(dataflow: Dataflow, samples: Address, limits: LooseLimits) -> list[Launch]:
+    problem = dataflow.problem
+    floats, length = matrix_types(problem.rows_aligned)
+    given, sizes = (
+        {"source": INPUT, "factor": OUTPUT, "samples": samples},
+        {"n": problem.n, "padded": TILE * dataflow.tiles},
+    )
+    gather = TritonKernel(
+        loose_gather, (floats, floats, "*fp16:16", length, "i64:128"), (("SAMPLES", _SAMPLES),), 8, 1, 16384
+    )
+    types = (floats, floats, "*fp16:16", "*i32", "*i32", "*i32", length, "i64:128", "fp64")
+    check = TritonKernel(loose_check, types, (("SAMPLES", _SAMPLES), ("SPREAD", limits.spread)), 8, 5, 160 << 10)
+    redo = {
+        "redo_list": Address(Buffer.WORKSPACE),
+        "redo_count": Address(Buffer.CONTROL, _REDO_COUNT_AT),
+        "redo_marks": Address(Buffer.CONTROL, _REDO_MARKS_AT),
+    }
+    return [
+        gather.launch(problem.batch * _SAMPLES, **given, **sizes),
+        check.launch(problem.batch * dataflow.tiles, **given, **redo, **sizes, tolerance=limits.tolerance),
+    ]
+
+
+def loose_plan(problem: Problem, card: Card, limits: LooseLimits | None = None, width: int | None = None) -> Plan:
+    """Only tests give `limits` or a `width`: no small matrix meets the real limits."""
+    limits = limits or LooseLimits(7 / 8 * 20 * problem.n * 2.0**-23)
+    problem = replace(problem, precision="fast")
+    chosen = default_dataflow(problem, card)
+    dataflow = replace(dataflow_for(problem, card, replace(chosen, band=min(chosen.band, 2))), eight_bits=True)
+    # The plane takes half the room that `panels_plan` leaves it. The descriptors, and then the samples, use the rest.
+    plane_at, padded = dataflow.operands_at + dataflow.operand_bytes(fast=True), TILE * dataflow.tiles
+    spare = Address(Buffer.WORKSPACE, plane_at + problem.batch * padded * padded)
+    widths = width or fitted_widths(dataflow, 8192, _loose_rates)
+    plan = panels_plan("", dataflow, widths, lambda update: _loose_update_launch(update, card, spare, limits))
+    *factoring, redo = plan.launches
+    launches = (*factoring, *_loose_check_launches(dataflow, spare, limits), redo)
+    return replace(plan, name="triton/panels/loose", launches=launches)
+
+
+# ======================================================================================================================
 # fastchol.routes.shipped
 #
 # The route tables: those that come with the package, and one that goes before them.
@@ -6183,6 +6439,10 @@ def _route_by(rule: Rule, problem: Problem, card: Card, routing: Routing) -> Rou
 def find_route(problem: Problem, card: Card, routing: Routing | None = None) -> Route | None:
     """The first of the user's rules, the shipped rules and the defaults that its engine can serve, if there is one."""
     routing = routing or current_routing()
+    if problem.precision == "loose":
+        if "triton" in _engines_for(problem, routing) and serves_loose(problem, card) and problem.n <= LARGEST_N:
+            return Route("triton", {}, loose_plan(problem, card))
+        problem = replace(problem, precision="fast")
     for rule in _rules_for(problem, card, routing):
         if route := _route_by(rule, problem, card, routing):
             return route
@@ -6693,7 +6953,8 @@ def describe_problem(
     flags: tuple[Any, ...] = (),
 ) -> Problem:
     """The problem that dispatch is asked about."""
-    check_precision(precision)
+    if precision != "loose":  # only the leaderboard's entry can ask for that: the API has checked its own argument
+        check_precision(precision)
     name, portable = str(dtype).removeprefix("torch."), read_settings().portable
     return Problem(batch, n, name, precision, aligned, portable, operation, right_hand_sides, flags)
 
@@ -6721,7 +6982,8 @@ def executor_for(index: int, *facts: Any) -> Executor:
 # The entry for GPU MODE's `cholesky` leaderboard.
 # ======================================================================================================================
 
-ENTRY_PRECISION = read_settings().precision or "fast"
+DEFAULT_PRECISION = "fast"  # `tools/bundle.py --precision` sets this
+ENTRY_PRECISION = read_settings().precision or DEFAULT_PRECISION
 
 
 @functools.lru_cache(maxsize=512)

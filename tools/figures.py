@@ -129,6 +129,19 @@ def settings(record: Record) -> str:
 
 
 @figure
+def loose(record: Record) -> str:
+    """The other shapes take the same routes in both precisions, so their times are those of the score."""
+    fast, rows = times(record["score"]["benchmarks"]), record["loose"]["benchmarks"]
+    cells = [
+        [shape_name(row), number(fast[shape]), number(us), f"{fast[shape] / us:.2f}×", f"{row['tolerance_share']:.0%}"]
+        for row, (shape, us) in zip(rows, times(rows).items(), strict=True)
+    ]
+    means = [statistics.geometric_mean(each.values()) for each in (fast, {**fast, **times(rows)})]
+    cells.append([f"geometric mean of all {len(fast)}", *map(number, means), f"{means[0] / means[1]:.2f}×", ""])
+    return markdown([f"on an {record['card']}", "fast, µs", "loose, µs", "gain", "share of the tolerance"], cells)
+
+
+@figure
 def sizes(record: Record) -> str:
     columns = {"us": "µs", "next_power_us": "next power of two, µs", "torch_us": "torch, µs"}
     return of_rows(record["sweeps"]["sizes"], columns)

@@ -200,6 +200,11 @@ SECTIONS: dict[str, Section] = {
     "score": Section("eval.py benchmark {submission} {shapes} {quick} --seconds 5", HARNESS),
     "score_full_precision": Section(QUICK_TABLE, HARNESS, FULL, with_torchs_times),
     "score_portable": Section(QUICK_TABLE, HARNESS, {"FASTCHOL_PORTABLE": "1"}, with_torchs_times),
+    "loose": Section(
+        "eval.py benchmark {submission} --shapes 16384,32768 --quick --no-torch",
+        HARNESS,
+        {"FASTCHOL_PRECISION": "loose"},
+    ),
     "validate": Section("eval.py validate {submission} {shapes}", (*HARNESS, "checks/validate.py")),
     "sweeps": Section("tools/sweeps.py {submission}", TIMING),
     "api": Section("tools/time_api.py --no-torch", (*TIMING, *PACKAGE)),

@@ -73,7 +73,7 @@ def suited():
 def test_a_matrix_that_suits_is_kept_and_its_neighbours_are_redone():
     """One has a strong correlation between two late rows, and one a diagonal entry too large for its last row."""
     mixing, scales = torch.eye(N), torch.ones(N)
-    mixing[500, 300], mixing[500, 500], scales[7] = 0.8, 0.5, 3
+    mixing[515, 513], mixing[515, 515], scales[7] = 0.8, 0.5, 3
     data = torch.cat([mixing @ suited() @ mixing.T, suited() * 2.0**-70, suited() * scales[:, None] * scales])
     factor = interpret(small_plan(3), poison_upper(data))
     errors = [residual(data[i], factor[i]) for i in range(3)]
