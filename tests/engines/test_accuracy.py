@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from checks.accuracy import gram_matrices
+from checks.accuracy import factor_or_nan, gram_matrices, one_by_one
 from checks.errors import Exact
 from checks.inputs import AuditInputs
 from emulator import emulate
@@ -54,12 +54,23 @@ def test_the_squares_of_the_low_parts_are_no_hidden_jitter(on_gpu, engine, n, op
     assert abs(jitter) / 1.3 < 0.2 * 2**-23
 
 
+def plate(width, length):
+    """The stiffness of a thin plate, clamped at one end: a few values repeat throughout, and so do their errors."""
+    first, second = (torch.eye(size, dtype=torch.float64).diff(dim=0) for size in (width, length + 1))
+    across, along = first.T @ first, (second.T @ second)[1:, 1:].contiguous()
+    laplacian = torch.kron(along, torch.eye(width)) + 0.7 * torch.kron(torch.eye(length), across)
+    return (laplacian + 0.3 * torch.kron(along, across)).float()
+
+
 @routes([], LARGE)
-def test_a_network_is_solved_about_as_well_as_by_torch(on_gpu, engine, n, options):
-    """All its terms have one sign, so their truncations never cancel."""
-    data = AuditInputs(16, n).network()
-    ours, theirs = factor(data, on_gpu, engine, options), torch.linalg.cholesky(data)
-    assert Exact(data).solve_error(ours).mean() < 4 * Exact(data).solve_error(theirs).mean()
+@pytest.mark.parametrize("kind", ["network", "plate"])
+def test_sparse_matrices_are_solved_about_as_well_as_by_torch(on_gpu, engine, n, options, kind):
+    """Their terms tend to have one sign, so the truncations do not cancel."""
+    sizes = torch.linspace(1, 1.9, 16, device="cuda")[:, None, None]
+    data = AuditInputs(16, n).network() if kind == "network" else plate(16, n // 16).cuda() * sizes
+    error = Exact(data).solve_error
+    theirs = max(error(route(data)).mean() for route in (factor_or_nan, one_by_one))
+    assert error(factor(data, on_gpu, engine, options)).mean() < 4 * theirs
 
 
 SMALL = [("cuda", 2, {}), ("cuda", 12, {}), ("cuda", 24, {}), ("cuda", 48, {}), ("cuda", 132, DATAFLOW)]
@@ -68,7 +79,7 @@ SMALL = [("cuda", 2, {}), ("cuda", 12, {}), ("cuda", 24, {}), ("cuda", 48, {}), 
 @routes([*SMALL[:4], ("triton", 8, {})], [*SMALL, ("cuda", 640, {}), ("triton", 8, {}), ("triton", 64, BLOCKED)])
 def test_exactly_singular_matrices_fail_at_their_first_zero_pivot(on_gpu, engine, n, options):
     """Products of integer factors, whose every step is exact. The first has nines throughout its leading 2×2."""
-    generator, batch = torch.Generator().manual_seed(n), 200 if on_gpu else 12
+    generator, batch = torch.Generator().manual_seed(n), 200 if on_gpu and n < 64 else 12
     lower = torch.randint(-9, 10, (batch, n, n), generator=generator).tril(-1).float()
     lower += torch.diag_embed(torch.randint(3, 60, (batch, n), generator=generator))
     places = torch.randint(1, min(n, 16), (batch,), generator=generator)

@@ -12,8 +12,9 @@ inline void fence_async_global() {}
 inline void fence_async_shared() { machine::fence_reads(); }
 inline bool elected() { return __syncwarp(), threadIdx.x % 32 == 0; }
 
+inline bool issues_copies() { return elected(); }
+
 inline void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& landed) {
-  if (threadIdx.x % 32) return;
   aligned(to, 16), aligned(from, 16);
   machine::require(!machine::has_unfenced_reads(to, bytes), "a bulk copy may overtake reads that had no proxy fence");
   ++landed.copies;
@@ -21,7 +22,4 @@ inline void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& lande
   machine::copies_in_flight.push_back([=, &landed] { memcpy(to, from, bytes), --landed.copies, landed.settle(); });
 }
 
-inline void bulk_commit(u32, PhaseBarrier& landed) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) landed.arrive();
-}
+inline void bulk_commit(u32, PhaseBarrier& landed) { landed.arrive(); }

@@ -20,6 +20,9 @@ void store_if(bool wanted, Real* to, std::type_identity_t<Real> value) {
   if (wanted) *to = value;
 }
 
+inline void store_if(bool wanted, float* to, const float4& four) { store_once_if(wanted, to, four); }
+inline void store_if(bool wanted, double* to, const double2& two) { store_once_if(wanted, to, two); }
+
 template <class T>
 T load_relaxed(const T* from) {
   return *aligned(from);

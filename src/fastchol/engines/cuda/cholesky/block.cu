@@ -54,10 +54,8 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   if (lane_index() < 16) shared.scales[row] = Numerics::scale_for(diagonal);
   __syncthreads();
   strip.scale(fragments, shared.scales + top, shared.scales);
-  factor_tile(
-      fragments, {}, shared.diagonal, warp, STRIPS, [](int, const Numerics::Rounded&) {}, [] {},
-      [&](int p, const Fragment<Real>&, const Numerics::Rounded& x) { strip.store<true>(p, Numerics::value(x)); });
-  strip.store<false>(warp, shared.diagonal.eliminations[warp].lower());
+  const auto keep = [&](int p, const Fragment<Real>& fragment, bool left) { strip.store(p, fragment, left); };
+  factor_tile(fragments, {}, shared.diagonal, warp, STRIPS, Keeper(keep));
   if constexpr (GATHER) {
     __syncwarp();
     copy_run(output, target, min(16, n - top) * n);

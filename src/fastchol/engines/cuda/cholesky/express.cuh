@@ -90,25 +90,28 @@ DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], Omitted& omitt
 // Reads the steps of a diagonal tile as it is factored, in place of the ring. Each warp fetches the slot of its own
 // number, a step ahead. Only the first step has a ninth slot, which falls to warp 0.
 struct ExpressSteps {
-  const Slot* step;
+  const Slot* own;  // this warp's slot of the next step
   Inbox& inbox;
   int warp;
-  Precise held;
+  Precise held = {};
 
-  DEVICE ExpressSteps(const Slot* first, Inbox& inbox, int warp) : step(first), inbox(inbox), warp(warp) {
-    fetch(warp);
+  DEVICE ExpressSteps(const Slot* first, Inbox& inbox, int warp) : own(first + warp), inbox(inbox), warp(warp) {
+    fetch();
+    if (warp == 0) {
+      Rounded ninth = peek<Rounded>(first[WORKERS]);
+      poll([&] { return unwritten(ninth); }, [&] { ninth = peek<Rounded>(first[WORKERS]); });
+      store(inbox[0][WORKERS], ninth);
+    }
   }
 
   DEVICE const Slot* take(int p) {
     Slot* slots = inbox[p % 2];
-#pragma unroll 1
-    for (int slot = warp; slot < slots_in_step(p); slot += WORKERS) {
-      if (slot != warp) fetch(slot);
-      poll([&] { return unwritten(held); }, [&] { fetch(slot); });
-      store(slots[slot], held);
+    if (warp < slots_in_step(p)) {
+      poll([&] { return unwritten(held); }, [&] { fetch(); });
+      store(slots[warp], held);
     }
-    step += slots_in_step(p);
-    if (p + 1 < TILE_STEPS && warp < slots_in_step(p + 1)) fetch(warp);
+    own += slots_in_step(p);
+    if (p + 1 < TILE_STEPS && warp < slots_in_step(p + 1)) fetch();
     barrier_sync(EXPRESS_READY, 32 * WORKERS);
     return slots;
   }
@@ -116,10 +119,9 @@ struct ExpressSteps {
   DEVICE void release() {}
 
  private:
-  DEVICE void fetch(int slot) {
+  DEVICE void fetch() {
     each<Precise::PARTS>([&](int i) {
-      const bool written = i < Rounded::PARTS || slot <= PIVOT_FRAGMENT;
-      held.parts[i] = written ? load_relaxed(step[slot].parts[i] + lane_index()) : uint4{};
+      if (i < Rounded::PARTS || warp <= PIVOT_FRAGMENT) held.parts[i] = load_relaxed(own->parts[i] + lane_index());
     });
   }
 };

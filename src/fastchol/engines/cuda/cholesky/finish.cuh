@@ -10,52 +10,74 @@ struct Accounts {
   Tally<Numerics> tally;
 };
 
-DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip,
-                            Accounts& accounts, int warp) {
-  const int lane = lane_index(), rows = int(turn.args.n) - TILE * turn.task.row, warps = min(WORKERS, (rows + 15) / 16);
-  if (lane < TILE_STEPS && (lane > warp || warp >= warps))
-    turn.mailbox().reports[lane].arrive();  // steps without this warp
-  if (warp >= warps) return;
+// One worker's listener in `factor_tile`.
+struct DiagonalPublisher {
+  static constexpr bool PUBLISHES = true;
 
-  const bool wanted = has_readers(turn.args, turn.task), stashed = STASHES && wanted;
-  const Elimination<Numerics>& pivots = turn.shared.diagonal.eliminations[warp];
+  const Turn& turn;
+  const TileStrip& strip;
+  Tally<Numerics>& tally;
+  int warp;
+  bool wanted = has_readers(turn.args, turn.task);
   Slot* step = turn.operands(turn.task.row).diagonal_step(0);
-  // Warp 0 may get here while the others still read the inbox, so its part of the stash lies at the far end.
-  auto* stash = turn.shared.express.stash + triangle(WORKERS) - triangle(warp + 1);
-  const auto solved = [&](int p, const Rounded& right) {
-    if (wanted) publish(step[slot_of_strip(p, warp)], unmistakable(right));
+
+  DEVICE void solved(int p, int strip, const Rounded& right) {
+    if (wanted) publish(step[slot_of_strip(p, strip)], unmistakable(right));
     turn.report(p);
     step += slots_in_step(p);
-  };
-  const auto factored = [&] {
-    stamp(turn, STEP + warp);
-    if (wanted) publish(step[INVERSE], unmistakable(pivots.inverse()));
-    if (wanted) publish(step[PIVOT_FRAGMENT], unmistakable(pivots.negated_lower()));
-    turn.report(warp);
-  };
-  const auto write = [&](int p, const Entries& fragment) {
-    if (stashed)
-      each<Entries::PIECES>([&](int i) { stash[p][i][lane] = fragment.piece(i); });
-    else
-      strip.store<false>(p, fragment);
-  };
-  const auto keep = [&](int p, const Entries& b, const Rounded& x) {
-    write(p, Numerics::value(x));
-    const auto lower = [&] { return turn.shared.diagonal.eliminations[p].negated_lower(); };
-    accounts.tally.add<1>(turn, p, {accounts.tally.residual(b, x, lower)}, {strip});
-  };
-  factor_tile(fragments, accounts.omitted, turn.shared.diagonal, warp, warps, solved, factored, keep);
-  write(warp, pivots.lower());
+  }
 
-  if (stashed) {
+  DEVICE Entries factored() {
+    Elimination<Numerics>& own = turn.shared.diagonal.eliminations[warp];
+    stamp(turn, STEP + warp);
+    if (warp > 0) step += slots_in_step(warp - 1);  // the warp above has published that one
+    if (wanted) publish(step[INVERSE], unmistakable(own.inverse()));
+    __syncwarp();  // keeps the reads below from delaying that
+    const Entries lower = own.lower();
+    const Precise negated = Numerics::negated(Numerics::precise(lower));
+    if (wanted) publish(step[PIVOT_FRAGMENT], unmistakable(negated));
+    tally.offer(own, negated);
+    turn.report(warp);
+    return lower;
+  }
+
+  DEVICE void check(int p, const Entries& b, const Rounded& x) {
+    tally.add<1>(turn, p, {b}, {x}, [&] { return tally.offered(turn.shared.diagonal.eliminations[p]); }, {strip});
+  }
+
+  DEVICE void keep(int p, const Entries& fragment, bool left) const {
+    if (STASHES && wanted)
+      each<Entries::PIECES>([&](int i) { stashed(p, i) = fragment.piece(i); });
+    else
+      strip.store(p, fragment, left);
+  }
+
+  DEVICE void empty_stash() const {
+    if (!STASHES || !wanted) return;
     turn.wait(turn.mailbox().published);
 #pragma unroll 1
     for (int p = 0; p <= warp; ++p) {
       Entries fragment;
-      each<Entries::PIECES>([&](int i) { fragment.set_piece(i, stash[p][i][lane]); });
-      strip.store<false>(p, fragment);
+      each<Entries::PIECES>([&](int i) { fragment.set_piece(i, stashed(p, i)); });
+      strip.store(p, fragment, p < warp);
     }
   }
+
+  // Warp 0 may get here while the others still read the inbox, so its part of the stash lies at the far end.
+  DEVICE Piece<Real>& stashed(int p, int piece) const {
+    return turn.shared.express.stash[triangle(WORKERS) - triangle(warp + 1) + p][piece][lane_index()];
+  }
+};
+
+DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip,
+                            Accounts& accounts, int warp) {
+  const int lane = lane_index(), rows = int(turn.args.n) - TILE * turn.task.row, warps = min(WORKERS, (rows + 15) / 16);
+  // The steps that go on without this warp.
+  if (lane < TILE_STEPS && (lane > warp || warp >= warps)) turn.mailbox().reports[lane].arrive();
+  if (warp >= warps) return;
+  const DiagonalPublisher publisher{turn, strip, accounts.tally, warp};
+  factor_tile(fragments, accounts.omitted, turn.shared.diagonal, warp, warps, publisher);
+  publisher.empty_stash();
   if constexpr (Numerics::NEEDS_GUARD) check_pivots(turn, warp, rows);
 }
 
@@ -117,8 +139,6 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
     if (p == TILE_STEPS - 1 && saves_omitted) accounts.omitted.save(turn.omitted_of(warp));
     turn.report(p);
     stamp(turn, STEP + p, warp == 0);
-    Entries residuals[HEIGHT];
-    each<HEIGHT>([&](int h) { residuals[h] = accounts.tally.residual(fragments[h][0], left[h], lower); });
     each<HEIGHT>([&](int h) {
       if (!Variant::panels || task.row + h < turn.args.end) return;
       if constexpr (Variant::eight_bits)
@@ -126,10 +146,12 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
       else
         export_to_planes(turn, task.row + h, warp, p, left[h]);
     });
+    Entries unsolved[HEIGHT];
+    each<HEIGHT>([&](int h) { unsolved[h] = fragments[h][0]; });
+    accounts.tally.add(turn, p, unsolved, left, lower, strips);
     each<HEIGHT>(
         [&](int h) { advance<Numerics>(fragments[h], TILE_STEPS - 1 - p, left[h], step + slot_of_strip(0, 1)); });
     steps.release();
-    each<HEIGHT>([&](int h) { strips[h].template store<true>(p, Numerics::value(left[h])); });
-    accounts.tally.add(turn, p, residuals, strips);
+    each<HEIGHT>([&](int h) { strips[h].store(p, Numerics::value(left[h]), true); });
   }
 }

@@ -64,18 +64,13 @@ struct Tally {
   float rows = 0;    // the sum of all this lane's entries
   float column = 0;  // the most that it has in any one column
 
-  template <class Lower>
-  static DEVICE Entries residual(const Entries& b, const Rounded& x, Lower lower) {
-    if constexpr (Numerics::NEEDS_GUARD)
-      return Numerics::residual(b, x, lower());
-    else
-      return b;
-  }
-
-  // Adds the residuals of step p in each of the task's tiles.
-  template <int HEIGHT>
-  DEVICE void add(const Turn& turn, int p, const Entries (&residuals)[HEIGHT], const TileStrip (&strips)[HEIGHT]) {
+  // Adds the residuals of step p in each of the task's tiles, where `b` was solved to `x`.
+  template <int HEIGHT, class Lower>
+  DEVICE void add(const Turn& turn, int p, const Entries (&b)[HEIGHT], const Rounded (&x)[HEIGHT], Lower lower,
+                  const TileStrip (&strips)[HEIGHT]) {
     if constexpr (Numerics::NEEDS_GUARD) {
+      Entries residuals[HEIGHT];
+      each<HEIGHT>([&](int h) { residuals[h] = Numerics::residual(b[h], x[h], lower()); });
       const float4 weights = piece_at(turn.briefing().column_weights + 16 * p + Entries::column(0));
       each<4>([&](int c) {
         float sum = fabs(residuals[0].at(0, c)) * strips[0].unscale[0];
@@ -86,6 +81,18 @@ struct Tally {
         rows += sum, column = fmaxf(column, sum);
       });
     }
+  }
+
+  // In a diagonal tile, the warp that has factored a pivot fragment offers it to those below.
+  static DEVICE void offer(Elimination<Numerics>& own, const Precise& lower) {
+    if constexpr (Numerics::NEEDS_GUARD) each<2>([&](int part) { own.spare(part) = lower.parts[part]; });
+  }
+
+  static DEVICE Precise offered(Elimination<Numerics>& above) {
+    if constexpr (Numerics::NEEDS_GUARD)
+      return {above.spare(HIGH), above.spare(LOW)};
+    else
+      return {};
   }
 
   // Four lanes share a row, and eight a column.

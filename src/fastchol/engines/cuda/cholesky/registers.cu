@@ -4,6 +4,7 @@
 // Compile-time parameters: DOUBLE, SIZE, WARPS (per block), RESIDENT (blocks to fit on a multiprocessor),
 // ALIGNED (rows start on 16 bytes), SHARED_BYTES.
 #include "ptx/copies.cuh"
+#include "ptx/memory.cuh"
 #include "tile/pivots.cuh"
 
 using Real = Either<DOUBLE, double, float>;
@@ -28,27 +29,24 @@ struct Arguments {
   u64 batch, n;
 };
 
-// Calls visit(matrix, row, column, offset in global memory) for this lane's share of the warp's matrices.
-template <class Visit>
-DEVICE void for_each_move(int matrices, int n, Visit visit) {
-  constexpr int ACROSS = SIZE / WIDTH, DOWN = 32 / ACROSS;
-  const int column = lane_index() % ACROSS * WIDTH;
-#pragma unroll
-  for (int top = 0; top < MATRICES * SIZE; top += DOWN) {
-    const int matrix = (top + lane_index() / ACROSS) / SIZE, row = (top + lane_index() / ACROSS) % SIZE;
-    if (matrix < matrices && row < n && column < n) visit(matrix, row, column, (matrix * n + row) * n + column);
-  }
-}
+// A lane's share of the warp's matrices, in MOVES moves between global and shared memory.
+struct Move {
+  static constexpr int ACROSS = SIZE / WIDTH, DOWN = 32 / ACROSS;
+  int matrix, row, column;
 
-DEVICE void stage_matrices(Staged& staged, const Real* input, int matrices, int n) {
-  for_each_move(matrices, n, [&](int matrix, int row, int column, int offset) {
-    if (column <= row) copy_async<sizeof(Real) * WIDTH>(&staged[matrix][row * PITCH + column], input + offset);
-  });
-  wait_for_copies();
-  __syncwarp();
-}
+  DEVICE explicit Move(int i)
+      : matrix((i * DOWN + lane_index() / ACROSS) / SIZE),
+        row((i * DOWN + lane_index() / ACROSS) % SIZE),
+        column(lane_index() % ACROSS * WIDTH) {}
 
-// Factors a lane's `own` matrix where it lies. Returns whether some pivot of the warp has all but cancelled.
+  DEVICE bool inside(int matrices, int n) const { return matrix < matrices && row < n && column < n; }
+  DEVICE int offset(int n) const { return (matrix * n + row) * n + column; }
+  DEVICE Real* place(Staged& staged) const { return &staged[matrix][row * PITCH + column]; }
+};
+constexpr int MOVES = MATRICES * SIZE / Move::DOWN;
+
+// Factors a lane's `own` matrix where it lies. The quick way takes denormal pivots for zero, and returns whether any
+// pivot has failed or all but cancelled.
 template <bool EXACT>
 DEVICE bool factor(Real* own, int n) {
   const int row = threadIdx.x % SIZE;
@@ -57,22 +55,26 @@ DEVICE bool factor(Real* own, int n) {
 #pragma unroll
   for (int k = 0; k < SIZE; k += PIECE<Real>) load_piece(a + k, own + row * PITCH + k);
   __syncwarp();
-  eliminate<SIZE, PITCH, EXACT, true>(a, diagonal, first_pivot, own);
+  eliminate<SIZE, PITCH, EXACT, EXACT>(a, diagonal, first_pivot, own);
+  const Real root = own[row * (PITCH + 1)];
+  __syncwarp();
 
 #pragma unroll
   for (int k = 0; k < SIZE; k += PIECE<Real>)
     piece_at(own + row * PITCH + k) = piece_of<Real>([&](int c) { return k + c <= row ? a[k + c] : Real(0); });
   __syncwarp();
-  const Real root = own[row * (PITCH + 1)];
-  return !EXACT && __any_sync(ALL_LANES, row < n && root * root < diagonal * DOUBTFUL_SHARE);
+  const bool sound = root * root >= diagonal * DOUBTFUL_SHARE && root * 0 == 0;
+  return !EXACT && __any_sync(ALL_LANES, row < n && !sound);
 }
 
 // With exact divisions. It works in shared memory, so that it takes no registers from the usual path.
-RARELY_CALLED void factor_again(Staged& staged, const Real* input, int n) {
-  __syncwarp();
-  stage_matrices(staged, input, 1, n);
+DEVICE void factor_again(Real* matrix, const Real* input, int n) {
   const int row = lane_index();
-  Real *matrix = staged[0], *own = matrix + row * PITCH;
+  Real* own = matrix + row * PITCH;
+#pragma unroll 4
+  for (int i = 0; i < n; ++i)
+    if (row <= i) matrix[i * PITCH + row] = input[i * n + row];
+  __syncwarp();
 #pragma unroll 1
   for (int j = 0; j < n; ++j) {
     Real entry = own[j];
@@ -93,14 +95,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_regi
   Real* output = args.output + first * n * n;
   Staged& staged = shared_memory<Staging>().matrix[warp];
 
-  // Only a warp with a single matrix tries the quick division first, so that no result depends on its neighbour.
-  stage_matrices(staged, input, matrices, n);
-  if (factor<(MATRICES > 1)>(staged[lane_index() / SIZE], n)) factor_again(staged, input, n);
-  for_each_move(matrices, n, [&](int matrix, int row, int column, int offset) {
-    const Real* from = &staged[matrix][row * PITCH + column];
-    if constexpr (ALIGNED)
-      piece_at(output + offset) = piece_at(from);
-    else
-      output[offset] = *from;
+  each<MOVES>([&](int i) {
+    if (const Move move(i); move.inside(matrices, n) && move.column <= move.row)
+      copy_async<sizeof(Real) * WIDTH>(move.place(staged), input + move.offset(n));
   });
+  wait_for_copies();
+  __syncwarp();
+
+  // Only a warp with a single matrix tries the quick way first, so that no result depends on its neighbour.
+  if (__builtin_expect(factor<(MATRICES > 1)>(staged[lane_index() / SIZE], n), 0)) factor_again(staged[0], input, n);
+
+  // All reads come first, since each would otherwise queue behind other warps' eliminations in turn.
+  Either<ALIGNED, Piece<Real>, Real> moved[MOVES];
+  each<MOVES>([&](int i) { moved[i] = *reinterpret_cast<decltype(&*moved)>(Move(i).place(staged)); });
+  each<MOVES>([&](int i) { store_if(Move(i).inside(matrices, n), output + Move(i).offset(n), moved[i]); });
 }

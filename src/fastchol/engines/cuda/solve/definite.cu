@@ -40,17 +40,14 @@ DEVICE void factor(const Arguments& args, Shared& shared, int warp) {
   __syncthreads();
   Strip<Real, true> strip;
   strip.scale(fragments, shared.scales + top, shared.scales);
-  const auto keep = [&](int p, const Entries& fragment) {
+  const auto keep = [&](int p, const Entries& fragment, bool) {
     Real* to = &shared.entry(top + right_row(0), 16 * p + first_column());
     each<8>([&](int i) {
       const int half = i / 4, c = i % 4;
       to[2 * half * Square::PITCH + c] = top + right_row(half) < n ? fragment.at(half, c) * strip.unscale[half] : 0;
     });
   };
-  factor_tile(
-      fragments, {}, shared.diagonal, warp, STRIPS, [](int, const Numerics::Rounded&) {}, [] {},
-      [&](int p, const Entries&, const Numerics::Rounded& x) { keep(p, Numerics::value(x)); });
-  keep(warp, shared.diagonal.eliminations[warp].lower());
+  factor_tile(fragments, {}, shared.diagonal, warp, STRIPS, Keeper(keep));
   __syncthreads();
 }
 

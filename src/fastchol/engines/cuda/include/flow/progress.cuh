@@ -20,7 +20,7 @@ DEVICE u32 draw_ticket(u32* drawn) {
 struct Watch {
   const u32* counter;
   u32 seen;
-  bool expired = false;
+  u32 patience = POLL_LIMIT;
 
   // Each lane may name its own.
   DEVICE void follow(const u32* own) { counter = own, seen = 0; }
@@ -29,13 +29,12 @@ struct Watch {
   // block never waits again.
   DEVICE bool await(u32 steps) {
     dawdle();
-    if (seen >= steps) return true;
+    if (__builtin_expect(seen >= steps, 1)) return true;
     u32 polls = 0;
 #pragma unroll 1
-    do {
-      seen = __reduce_min_sync(ALL_LANES, load_acquire(counter));
-      if (++polls == POLL_LIMIT) expired = true;
-    } while (seen < steps && !expired);
+    do seen = __reduce_min_sync(ALL_LANES, load_acquire(counter));
+    while (seen < steps && ++polls < patience);
+    if (seen < steps) patience = 0;
     __syncwarp();
     fence_async_global();
     return seen >= steps;

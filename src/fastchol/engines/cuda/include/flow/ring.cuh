@@ -33,8 +33,8 @@ struct Cursor {
     ring.emptied[index()].wait(lap() ^ 1);
     Stage& stage = ring.stages[index()];
     PhaseBarrier& filled = ring.filled[index()];
-    if (watch.await(steps)) {
-      bulk_commit(copy(stage, filled), filled);
+    if (__builtin_expect(watch.await(steps), 1)) {
+      if (issues_copies()) bulk_commit(copy(stage, filled), filled);
     } else {
 #pragma unroll 1
       for (u32 i = lane_index(); i < sizeof(Stage) / 4; i += 32) reinterpret_cast<u32*>(&stage)[i] = ~0u;

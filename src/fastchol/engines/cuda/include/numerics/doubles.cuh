@@ -63,19 +63,23 @@ struct DoubleNumerics {
   static DEVICE Precise precise(const Doubles& fragment) { return rounded(fragment); }
   static DEVICE Precise right_hand_side(const Doubles& b) { return rounded(b); }
 
-  // The inverse of an ill-conditioned L amplifies rounding errors, so there the residual is solved once more.
+  // Where the columns of L are strongly coupled, its inverse amplifies rounding errors, so the residual is solved once
+  // more.
   template <class Lower>
   static DEVICE Doubles solve(const Doubles& b, const Precise& right_hand_side, const Precise& inverse, Lower lower) {
     const Doubles x = updated({}, right_hand_side, inverse);
-    if (__builtin_expect(!amplifies(inverse), 1)) return x;
+    if (__builtin_expect(!is_coupled(inverse), 1)) return x;
     return updated(x, rounded(updated(b, rounded(x), lower())), inverse);
   }
 
  private:
-  // Whether any entry reaches 2, which sets the top bit of its exponent.
-  static DEVICE bool amplifies(const Precise& inverse) {
+  // Whether any entry off the diagonal reaches 2, which sets the top bit of its exponent.
+  static DEVICE bool is_coupled(const Precise& inverse) {
+    const Doubles entries = value(inverse);
     u32 high_words = 0;
-    each<4>([&](int i) { high_words |= inverse.parts[i].y | inverse.parts[i].w; });
+    each<8>([&](int i) {
+      if (Doubles::row(i / 4) != Doubles::column(i % 4)) high_words |= __double2hiint(entries.at(i / 4, i % 4));
+    });
     return __any_sync(ALL_LANES, high_words & 1u << 30);
   }
 };

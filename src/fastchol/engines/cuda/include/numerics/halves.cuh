@@ -95,12 +95,15 @@ struct FullNumerics : HalfNumerics {
 
   static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE), SOLVE_EXCESS); }
 
-  // The inverse of an ill-conditioned L amplifies rounding errors, so there the residual is solved once more.
+  // Where the columns of L are strongly coupled, its inverse amplifies rounding errors, and in a sparse matrix they
+  // tend to have one sign. There the residual is solved once more. Large matrices, which show the bias, form it
+  // exactly.
   template <class Lower>
   static DEVICE Floats solve(const Floats& b, const Split& right_hand_side, const Split& inverse, Lower lower) {
     const Floats x = prompt_product<FOURTH>(right_hand_side, inverse);
-    if (__builtin_expect(!amplifies(inverse.parts[HIGH]), 1)) return x;
-    const Split left = split(x), factor = lower();
+    if (__builtin_expect(!is_coupled(inverse.parts[HIGH]), 1)) return x;
+    const Split left = FOUR ? split(x) : split_on_grid(x);
+    const Split factor = FOUR ? lower() : flipped(split_on_grid(value(flipped(lower()))));
     Floats residual = b;  // the large terms cancel first, so that little is left to truncate
     multiply_add(residual, left.parts[HIGH], factor.parts[HIGH]);
     multiply_add(residual, left.parts[HIGH], factor.parts[LOW]);
@@ -110,10 +113,17 @@ struct FullNumerics : HalfNumerics {
   }
 
  private:
-  // Whether any entry of a scaled inverse reaches 4. Adding 0x3c00 carries such an fp16 magnitude into the sign bit.
-  static DEVICE bool amplifies(const uint4& inverse) {
-    const auto carry = [](u32 pair) { return (pair & 0x7fff7fff) + 0x3c003c00; };
-    return __any_sync(ALL_LANES,
-                      (carry(inverse.x) | carry(inverse.y) | carry(inverse.z) | carry(inverse.w)) & 0x80008000);
+  // Whether any entry off the diagonal of a scaled inverse reaches 1, which is about the least on it. Small matrices,
+  // with their fourth product and fewer terms, can bear 4. The addition carries such an fp16 magnitude into the sign
+  // bit.
+  static DEVICE bool is_coupled(const uint4& inverse) {
+    constexpr u32 BOTH = 0x7fff7fff, TO_SIGN = FOUR ? 0x3c003c00 : 0x44004400;
+    const u32 off_diagonal = Floats::row(0) == Floats::column(0)   ? 0x7fff0000
+                             : Floats::row(0) == Floats::column(1) ? 0x7fff
+                                                                   : BOTH;
+    const auto carry = [](u32 magnitudes) { return magnitudes + TO_SIGN; };
+    const u32 carries = carry(inverse.x & off_diagonal) | carry(inverse.y & BOTH) | carry(inverse.z & BOTH) |
+                        carry(inverse.w & off_diagonal);
+    return __any_sync(ALL_LANES, carries & 0x80008000);
   }
 };

@@ -30,6 +30,21 @@ DEVICE Floats widened(const uint4& part) {
   return {x.x, x.y, y.x, y.y, z.x, z.y, w.x, w.y};
 }
 
+// A split whose high parts, in each row, are multiples of 2^-12 times its largest entry's power of two. The tensor
+// cores add up products of such parts without cutting any off.
+DEVICE Split split_on_grid(const Floats& fragment) {
+  Floats coarse;
+  each<2>([&](int half) {
+    float largest = 0;
+    each<4>([&](int c) { largest = fmaxf(largest, fabs(fragment.at(half, c))); });
+    each<2>([&](int i) { largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1 + i)); });
+    const float rounder = __uint_as_float(__float_as_uint(largest) & 0x7f800000) * 0x1.8p11f;
+    each<4>([&](int c) { coarse.at(half, c) = fragment.at(half, c) + rounder - rounder; });
+  });
+  const uint4 high = split(coarse).parts[HIGH];
+  return {high, split(fragment + widened(high) * -1.0f).parts[HIGH]};
+}
+
 // sum += left times right transposed.
 DEVICE void multiply_add(Floats& sum, const uint4& left, const uint4& right) {
   mma(sum.v, left, right.x, right.y);

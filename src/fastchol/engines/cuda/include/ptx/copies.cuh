@@ -13,8 +13,8 @@ DEVICE void copy_async(void* to, const void* from) {
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// A whole warp calls `bulk_copy` any number of times, then `bulk_commit` with the sum of the bytes. That makes one
-// arrival on `landed`, whose phase ends when the bytes are there.
+// Those lanes of a warp for which `issues_copies()` holds call `bulk_copy` any number of times, then `bulk_commit` with
+// the sum of the bytes. That makes one arrival on `landed`, whose phase ends when the bytes are there.
 #if __CUDA_ARCH__ >= 900
 // Orders plain accesses before bulk copies and wgmma. Naming the space avoids a device-wide memory barrier.
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
@@ -26,23 +26,24 @@ DEVICE bool elected() {
   return chosen;
 }
 
+DEVICE bool issues_copies() { return elected(); }
+
 DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& landed) {
-  if (elected())
-    asm volatile(
-        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
-        "l"(from), "r"(bytes), "r"(shared_address(&landed))
-        : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&landed))
+      : "memory");
 }
 
 DEVICE void bulk_commit(u32 bytes, PhaseBarrier& landed) {
-  if (elected())
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes)
-                 : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes)
+               : "memory");
 }
 #else
 DEVICE void fence_async_global() {}
 DEVICE void fence_async_shared() {}
 DEVICE bool elected() { return threadIdx.x % 32 == 0; }
+DEVICE bool issues_copies() { return true; }
 
 DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier&) {
   for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512)

@@ -16,7 +16,7 @@ DEVICE uint4 load_matrices(const void* row) {
   return m;
 }
 
-// ---- Global memory that is touched once. Predicated here, since the compiler would branch.
+// ---- Stores that are predicated here, since the compiler would branch. Those made `once` leave the caches first.
 
 DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2,%3,%4,%5}; }" ::"r"(u32(wanted)),
@@ -26,6 +26,16 @@ DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
 DEVICE void store_once_if(bool wanted, double* to, const double2& two) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v2.f64 [%1], {%2,%3}; }" ::"r"(u32(wanted)),
                "l"(to), "d"(two.x), "d"(two.y));
+}
+
+DEVICE void store_if(bool wanted, float* to, const float4& four) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.f32 [%1], {%2,%3,%4,%5}; }" ::"r"(u32(wanted)),
+               "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
+}
+
+DEVICE void store_if(bool wanted, double* to, const double2& two) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f64 [%1], {%2,%3}; }" ::"r"(u32(wanted)), "l"(to),
+               "d"(two.x), "d"(two.y));
 }
 
 DEVICE void store_if(bool wanted, double* to, double value) {

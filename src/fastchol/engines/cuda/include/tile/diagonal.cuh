@@ -34,12 +34,11 @@ struct Elimination {
     });
   }
 
-  DEVICE void factor(const Fragment<Real>& fragment) {
-    const u32 least = pass<false>(fragment);
-    if constexpr (Numerics::DOUBTFUL_PIVOT > 0) {
-      if (__builtin_expect(__any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT)), 0))
-        factor_exactly(fragment);
-    }
+  // `backup` is room for 256 entries, from which a doubtful elimination starts again.
+  DEVICE void factor(const Fragment<Real>& fragment, Real* backup) {
+    const u32 least = pass<false>(fragment, backup);
+    if (DOUBTS && __builtin_expect(__any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT)), 0))
+      factor_exactly(backup);
   }
 
   DEVICE Real diagonal(int i) const { return cell[i * (COLUMN_PITCH + 1)]; }
@@ -60,15 +59,23 @@ struct Elimination {
   }
   DEVICE Precise negated_lower() const { return Numerics::negated(Numerics::precise(lower())); }
 
+  // Floats leave room beside the columns for one operand, to spare other warps the making of it.
+  DEVICE uint4& spare(int part) {
+    static_assert(Precise::PARTS == 2 && COLUMN_PITCH == 48);
+    return *reinterpret_cast<uint4*>(cell + Fragment<Real>::row(part) * COLUMN_PITCH + 32 + Fragment<Real>::column(0));
+  }
+
  private:
+  static constexpr bool DOUBTS = Numerics::DOUBTFUL_PIVOT > 0;
+
   // Out of line, so that it takes no registers from the usual path.
-  RARELY_CALLED void factor_exactly(Fragment<Real> fragment) {
+  RARELY_CALLED void factor_exactly(Real* backup) {
     prepare();
-    pass<true>(fragment);
+    pass<true>(Fragment<Real>::read(backup, 16), backup);
   }
 
   template <bool EXACT>
-  DEVICE u32 pass(const Fragment<Real>& fragment) {
+  DEVICE u32 pass(const Fragment<Real>& fragment, Real* backup) {
     fragment.write(cell, ROW_PITCH);
     __syncwarp();
     const Real first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
@@ -76,6 +83,7 @@ struct Elimination {
 #pragma unroll
     for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
     __syncwarp();
+    if constexpr (DOUBTS && !EXACT) fragment.write(backup, 16);
     return eliminate<32, COLUMN_PITCH, EXACT, false>(a, diagonal, first_pivot, cell);
   }
 };
@@ -88,7 +96,7 @@ DEVICE void advance(Entries (&fragments)[COUNT], int remaining, const Rounded& l
   constexpr int TOGETHER = Rounded::PARTS == 1 ? 4 : 2;
 #pragma unroll
   for (int q = 1; q < COUNT; ++q) {
-    if (q % TOGETHER == 1 && q > remaining) break;
+    if (q % TOGETHER == 1 && q > 1 && q > remaining) break;
     fragments[q - 1] = Numerics::updated(fragments[q], left, load<Rounded>(right[q - 1]));
   }
 }
@@ -97,47 +105,83 @@ template <class Numerics, int STRIP_COUNT>
 struct DiagonalScratch {
   Elimination<Numerics> eliminations[STRIP_COUNT];
   Stored<Numerics> panel[STRIP_COUNT];  // step p keeps the fragment of warp p + 1 + i at i
+
+  // No step needs the panel's last slot, and one warp eliminates at a time.
+  DEVICE auto* backup() { return reinterpret_cast<typename Numerics::Real*>(panel + STRIP_COUNT - 1); }
+};
+
+// What `factor_tile` tells a caller that only wants the result: each finished fragment p, by `keep(p, fragment, left)`,
+// where `left` is false for the one on the diagonal.
+template <class Keep>
+struct Keeper {
+  static constexpr bool PUBLISHES = false;
+  Keep keep;
+
+  DEVICE Keeper(Keep keep) : keep(keep) {}
 };
 
 // The first `warps` warps call this, each after `prepare()` on its own Elimination, and with what earlier updates have
-// `omitted`. For each fragment that a warp finishes, `solved(p, the right operand -X)` or, on the diagonal,
-// `factored()` runs as soon as can be. When the chain can spare the time, `keep(p, B, the left operand X)` follows for
-// a fragment below the diagonal. The warp's pivot fragment stays in its Elimination.
-template <class Numerics, int STRIP_COUNT, class Entries, class Solved, class Factored, class Keep>
+// `omitted`. The listener is a Keeper or, if it PUBLISHES, also has these, which run as soon as can be:
+//
+//   factored()           the warp's Elimination is done; returns its lower()
+//   solved(p, strip, X)  a fragment, as the right operand -X; the chain's own comes through the warp above it
+//   check(p, B, X)       the same before and after its solve, once warp p has returned from `factored`
+template <class Numerics, int STRIP_COUNT, class Entries, class Listener>
 DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Omitted omitted,
-                        DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Solved solved,
-                        Factored factored, Keep keep) {
-  typename Numerics::Rounded left = {};
+                        DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Listener listener) {
+  using Rounded = typename Numerics::Rounded;
+  constexpr bool PUBLISHES = Listener::PUBLISHES;
+  // Threads at the barriers of step p. To publish, a warp stays on for one step after its own.
+  const auto at_pivots = [&](int p) { return 32 * (warps - p + (PUBLISHES && p > 0)); };
+  const auto at_panel = [&](int p) { return 32 * (warps - p - !PUBLISHES); };
+
+  Rounded left = {};
   Entries unsolved = {};
+  const auto solve_and_share = [&](int p) {
+    const Elimination<Numerics>& pivots = scratch.eliminations[p];
+    const auto b = Numerics::right_hand_side(fragments[0]);
+    // The count depends on `b` by a term that is always zero, as the assembler would otherwise put off making `b` until
+    // after the wait, where it would lengthen the chain.
+    const uint4& last = b.parts[b.PARTS - 1];
+    barrier_sync(PIVOTS_READY, at_pivots(p) + ((last.x | last.y | last.z | last.w) & warp >> 5));
+    left =
+        Numerics::rounded(Numerics::solve(fragments[0], b, pivots.inverse(), [&] { return pivots.negated_lower(); }));
+    store(scratch.panel[warp - p - 1], Numerics::negated(left));
+    omitted.add(left);
+  };
   if constexpr (STRIP_COUNT > 1) {
 #pragma unroll 1
-    for (int p = 0; p < warp; ++p) {
-      const Elimination<Numerics>& pivots = scratch.eliminations[p];
+    for (int p = 0; STRIP_COUNT > 2 && p < warp - 1; ++p) {
+      solve_and_share(p);
+      if constexpr (PUBLISHES) listener.solved(p, warp, Numerics::negated(left));
+      listener.keep(p, Numerics::value(left), true);
+      barrier_sync(PANEL_READY, at_panel(p));
+      if constexpr (PUBLISHES) listener.check(p, fragments[0], left);
+      advance<Numerics>(fragments, warp - p, left, scratch.panel);
+    }
+    if (warp > 0) {  // from here on, this warp is the chain
+      solve_and_share(warp - 1);
       unsolved = fragments[0];
-      const auto b = Numerics::right_hand_side(unsolved);
-      // The count depends on `b` by a term that is always zero, as the assembler would otherwise put off making `b`
-      // until after the wait, where it would lengthen the chain.
-      const uint4& last = b.parts[b.PARTS - 1];
-      barrier_sync(PIVOTS_READY, 32 * (warps - p) + ((last.x | last.y | last.z | last.w) & warp >> 5));
-      left = Numerics::rounded(Numerics::solve(unsolved, b, pivots.inverse(), [&] { return pivots.negated_lower(); }));
-      const auto right = Numerics::negated(left);
-      store(scratch.panel[warp - p - 1], right);
-      omitted.add(left);
-      if (warp == p + 1) {
-        fragments[0] = Numerics::updated_promptly(fragments[1], left, right);
-        barrier_arrive(PANEL_READY, 32 * (warps - p - 1));
-        solved(p, right);
-      } else {
-        solved(p, right);
-        keep(p, unsolved, left);
-        barrier_sync(PANEL_READY, 32 * (warps - p - 1));
-        advance<Numerics>(fragments, warp - p, left, scratch.panel);
-      }
+      fragments[0] = Numerics::updated_promptly(fragments[1], left, Numerics::negated(left));
+      barrier_arrive(PANEL_READY, at_panel(warp - 1));
     }
   }
   omitted.subtract_from(fragments[0]);
-  scratch.eliminations[warp].factor(fragments[0]);
-  barrier_arrive(PIVOTS_READY, 32 * (warps - warp));
-  factored();
-  if (warp > 0) keep(warp - 1, unsolved, left);
+  scratch.eliminations[warp].factor(fragments[0], scratch.backup());
+
+  Entries lower = {};
+  if constexpr (PUBLISHES) {
+    barrier_sync(PIVOTS_READY, at_pivots(warp));
+    lower = listener.factored();
+    if (warp + 1 < warps) {
+      barrier_sync(PANEL_READY, at_panel(warp));
+      listener.solved(warp, warp + 1, load<Rounded>(scratch.panel[0]));
+      barrier_arrive(PIVOTS_READY, at_pivots(warp + 1));
+    }
+    if (warp > 0) listener.check(warp - 1, unsolved, left);
+  } else {
+    barrier_arrive(PIVOTS_READY, at_pivots(warp));
+  }
+  if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
+  listener.keep(warp, PUBLISHES ? lower : scratch.eliminations[warp].lower(), false);
 }

@@ -80,14 +80,13 @@ struct Strip {
 
   DEVICE void store_zeros(int first, int end) const {
 #pragma unroll 1
-    for (int q = first; q < end; ++q) write<true>(q, Entries{});
+    for (int q = first; q < end; ++q) write(q, Entries{}, false);
   }
 
-  // Writes fragment q of the factor. One that lies LEFT of the diagonal cannot reach past the last column.
-  template <bool LEFT>
-  DEVICE void store(int q, Entries fragment) const {
+  // Writes fragment q of the factor. One that lies `left` of the diagonal cannot reach past the last column.
+  DEVICE void store(int q, Entries fragment, bool left) const {
     each<8>([&](int i) { fragment.at(i / 4, i % 4) *= unscale[i / 4]; });
-    write<!LEFT>(q, BY_PIECE ? fragment : unsorted(fragment));
+    write(q, BY_PIECE ? fragment : unsorted(fragment), left);
   }
 
  private:
@@ -100,11 +99,10 @@ struct Strip {
   static DEVICE int own_column() { return BY_PIECE ? Entries::column(0) : lane_index() % 16; }
   DEVICE int own_offset() const { return own_row() * n + own_column(); }
 
-  template <bool CUT>
-  DEVICE void write(int q, const Entries& fragment) const {
+  DEVICE void write(int q, const Entries& fragment, bool left) const {
 #pragma unroll
     for (int i = 0; i < MOVES; ++i) {
-      const bool inside = down(i) < rows && (!CUT || 16 * q + across(i) < columns);
+      const bool inside = down(i) < rows && (left || 16 * q + across(i) < columns);
       Real* to = output + 16 * q + across(i) + down(i) * n;
       if constexpr (BY_PIECE)
         store_once_if(inside, to, fragment.piece(i));
