@@ -506,10 +506,8 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   if (lane_index() < 16) shared.scales[row] = Numerics::scale_for(diagonal);
   __syncthreads();
   strip.scale(fragments, shared.scales + top, shared.scales);
-  factor_tile(
-      fragments, {}, shared.diagonal, warp, STRIPS, [](int, const Numerics::Rounded&) {}, [] {},
-      [&](int p, const Fragment<Real>&, const Numerics::Rounded& x) { strip.store<true>(p, Numerics::value(x)); });
-  strip.store<false>(warp, shared.diagonal.eliminations[warp].lower());
+  const auto keep = [&](int p, const Fragment<Real>& fragment, bool left) { strip.store(p, fragment, left); };
+  factor_tile(fragments, {}, shared.diagonal, warp, STRIPS, Keeper(keep));
   if constexpr (GATHER) {
     __syncwarp();
     copy_run(output, target, min(16, n - top) * n);
@@ -731,25 +729,28 @@ DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], Omitted& omitt
 // Reads the steps of a diagonal tile as it is factored, in place of the ring. Each warp fetches the slot of its own
 // number, a step ahead. Only the first step has a ninth slot, which falls to warp 0.
 struct ExpressSteps {
-  const Slot* step;
+  const Slot* own;  // this warp's slot of the next step
   Inbox& inbox;
   int warp;
-  Precise held;
+  Precise held = {};
 
-  DEVICE ExpressSteps(const Slot* first, Inbox& inbox, int warp) : step(first), inbox(inbox), warp(warp) {
-    fetch(warp);
+  DEVICE ExpressSteps(const Slot* first, Inbox& inbox, int warp) : own(first + warp), inbox(inbox), warp(warp) {
+    fetch();
+    if (warp == 0) {
+      Rounded ninth = peek<Rounded>(first[WORKERS]);
+      poll([&] { return unwritten(ninth); }, [&] { ninth = peek<Rounded>(first[WORKERS]); });
+      store(inbox[0][WORKERS], ninth);
+    }
   }
 
   DEVICE const Slot* take(int p) {
     Slot* slots = inbox[p % 2];
-#pragma unroll 1
-    for (int slot = warp; slot < slots_in_step(p); slot += WORKERS) {
-      if (slot != warp) fetch(slot);
-      poll([&] { return unwritten(held); }, [&] { fetch(slot); });
-      store(slots[slot], held);
+    if (warp < slots_in_step(p)) {
+      poll([&] { return unwritten(held); }, [&] { fetch(); });
+      store(slots[warp], held);
     }
-    step += slots_in_step(p);
-    if (p + 1 < TILE_STEPS && warp < slots_in_step(p + 1)) fetch(warp);
+    own += slots_in_step(p);
+    if (p + 1 < TILE_STEPS && warp < slots_in_step(p + 1)) fetch();
     barrier_sync(EXPRESS_READY, 32 * WORKERS);
     return slots;
   }
@@ -757,10 +758,9 @@ struct ExpressSteps {
   DEVICE void release() {}
 
  private:
-  DEVICE void fetch(int slot) {
+  DEVICE void fetch() {
     each<Precise::PARTS>([&](int i) {
-      const bool written = i < Rounded::PARTS || slot <= PIVOT_FRAGMENT;
-      held.parts[i] = written ? load_relaxed(step[slot].parts[i] + lane_index()) : uint4{};
+      if (i < Rounded::PARTS || warp <= PIVOT_FRAGMENT) held.parts[i] = load_relaxed(own->parts[i] + lane_index());
     });
   }
 };
@@ -777,52 +777,74 @@ struct Accounts {
   Tally<Numerics> tally;
 };
 
-DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip,
-                            Accounts& accounts, int warp) {
-  const int lane = lane_index(), rows = int(turn.args.n) - TILE * turn.task.row, warps = min(WORKERS, (rows + 15) / 16);
-  if (lane < TILE_STEPS && (lane > warp || warp >= warps))
-    turn.mailbox().reports[lane].arrive();  // steps without this warp
-  if (warp >= warps) return;
+// One worker's listener in `factor_tile`.
+struct DiagonalPublisher {
+  static constexpr bool PUBLISHES = true;
 
-  const bool wanted = has_readers(turn.args, turn.task), stashed = STASHES && wanted;
-  const Elimination<Numerics>& pivots = turn.shared.diagonal.eliminations[warp];
+  const Turn& turn;
+  const TileStrip& strip;
+  Tally<Numerics>& tally;
+  int warp;
+  bool wanted = has_readers(turn.args, turn.task);
   Slot* step = turn.operands(turn.task.row).diagonal_step(0);
-  // Warp 0 may get here while the others still read the inbox, so its part of the stash lies at the far end.
-  auto* stash = turn.shared.express.stash + triangle(WORKERS) - triangle(warp + 1);
-  const auto solved = [&](int p, const Rounded& right) {
-    if (wanted) publish(step[slot_of_strip(p, warp)], unmistakable(right));
+
+  DEVICE void solved(int p, int strip, const Rounded& right) {
+    if (wanted) publish(step[slot_of_strip(p, strip)], unmistakable(right));
     turn.report(p);
     step += slots_in_step(p);
-  };
-  const auto factored = [&] {
-    stamp(turn, STEP + warp);
-    if (wanted) publish(step[INVERSE], unmistakable(pivots.inverse()));
-    if (wanted) publish(step[PIVOT_FRAGMENT], unmistakable(pivots.negated_lower()));
-    turn.report(warp);
-  };
-  const auto write = [&](int p, const Entries& fragment) {
-    if (stashed)
-      each<Entries::PIECES>([&](int i) { stash[p][i][lane] = fragment.piece(i); });
-    else
-      strip.store<false>(p, fragment);
-  };
-  const auto keep = [&](int p, const Entries& b, const Rounded& x) {
-    write(p, Numerics::value(x));
-    const auto lower = [&] { return turn.shared.diagonal.eliminations[p].negated_lower(); };
-    accounts.tally.add<1>(turn, p, {accounts.tally.residual(b, x, lower)}, {strip});
-  };
-  factor_tile(fragments, accounts.omitted, turn.shared.diagonal, warp, warps, solved, factored, keep);
-  write(warp, pivots.lower());
+  }
 
-  if (stashed) {
+  DEVICE Entries factored() {
+    Elimination<Numerics>& own = turn.shared.diagonal.eliminations[warp];
+    stamp(turn, STEP + warp);
+    if (warp > 0) step += slots_in_step(warp - 1);  // the warp above has published that one
+    if (wanted) publish(step[INVERSE], unmistakable(own.inverse()));
+    __syncwarp();  // keeps the reads below from delaying that
+    const Entries lower = own.lower();
+    const Precise negated = Numerics::negated(Numerics::precise(lower));
+    if (wanted) publish(step[PIVOT_FRAGMENT], unmistakable(negated));
+    tally.offer(own, negated);
+    turn.report(warp);
+    return lower;
+  }
+
+  DEVICE void check(int p, const Entries& b, const Rounded& x) {
+    tally.add<1>(turn, p, {b}, {x}, [&] { return tally.offered(turn.shared.diagonal.eliminations[p]); }, {strip});
+  }
+
+  DEVICE void keep(int p, const Entries& fragment, bool left) const {
+    if (STASHES && wanted)
+      each<Entries::PIECES>([&](int i) { stashed(p, i) = fragment.piece(i); });
+    else
+      strip.store(p, fragment, left);
+  }
+
+  DEVICE void empty_stash() const {
+    if (!STASHES || !wanted) return;
     turn.wait(turn.mailbox().published);
 #pragma unroll 1
     for (int p = 0; p <= warp; ++p) {
       Entries fragment;
-      each<Entries::PIECES>([&](int i) { fragment.set_piece(i, stash[p][i][lane]); });
-      strip.store<false>(p, fragment);
+      each<Entries::PIECES>([&](int i) { fragment.set_piece(i, stashed(p, i)); });
+      strip.store(p, fragment, p < warp);
     }
   }
+
+  // Warp 0 may get here while the others still read the inbox, so its part of the stash lies at the far end.
+  DEVICE Piece<Real>& stashed(int p, int piece) const {
+    return turn.shared.express.stash[triangle(WORKERS) - triangle(warp + 1) + p][piece][lane_index()];
+  }
+};
+
+DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip,
+                            Accounts& accounts, int warp) {
+  const int lane = lane_index(), rows = int(turn.args.n) - TILE * turn.task.row, warps = min(WORKERS, (rows + 15) / 16);
+  // The steps that go on without this warp.
+  if (lane < TILE_STEPS && (lane > warp || warp >= warps)) turn.mailbox().reports[lane].arrive();
+  if (warp >= warps) return;
+  const DiagonalPublisher publisher{turn, strip, accounts.tally, warp};
+  factor_tile(fragments, accounts.omitted, turn.shared.diagonal, warp, warps, publisher);
+  publisher.empty_stash();
   if constexpr (Numerics::NEEDS_GUARD) check_pivots(turn, warp, rows);
 }
 
@@ -884,8 +906,6 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
     if (p == TILE_STEPS - 1 && saves_omitted) accounts.omitted.save(turn.omitted_of(warp));
     turn.report(p);
     stamp(turn, STEP + p, warp == 0);
-    Entries residuals[HEIGHT];
-    each<HEIGHT>([&](int h) { residuals[h] = accounts.tally.residual(fragments[h][0], left[h], lower); });
     each<HEIGHT>([&](int h) {
       if (!Variant::panels || task.row + h < turn.args.end) return;
       if constexpr (Variant::eight_bits)
@@ -893,11 +913,13 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
       else
         export_to_planes(turn, task.row + h, warp, p, left[h]);
     });
+    Entries unsolved[HEIGHT];
+    each<HEIGHT>([&](int h) { unsolved[h] = fragments[h][0]; });
+    accounts.tally.add(turn, p, unsolved, left, lower, strips);
     each<HEIGHT>(
         [&](int h) { advance<Numerics>(fragments[h], TILE_STEPS - 1 - p, left[h], step + slot_of_strip(0, 1)); });
     steps.release();
-    each<HEIGHT>([&](int h) { strips[h].template store<true>(p, Numerics::value(left[h])); });
-    accounts.tally.add(turn, p, residuals, strips);
+    each<HEIGHT>([&](int h) { strips[h].store(p, Numerics::value(left[h]), true); });
   }
 }
 """,
@@ -967,18 +989,13 @@ struct Tally {
   float rows = 0;    // the sum of all this lane's entries
   float column = 0;  // the most that it has in any one column
 
-  template <class Lower>
-  static DEVICE Entries residual(const Entries& b, const Rounded& x, Lower lower) {
-    if constexpr (Numerics::NEEDS_GUARD)
-      return Numerics::residual(b, x, lower());
-    else
-      return b;
-  }
-
-  // Adds the residuals of step p in each of the task's tiles.
-  template <int HEIGHT>
-  DEVICE void add(const Turn& turn, int p, const Entries (&residuals)[HEIGHT], const TileStrip (&strips)[HEIGHT]) {
+  // Adds the residuals of step p in each of the task's tiles, where `b` was solved to `x`.
+  template <int HEIGHT, class Lower>
+  DEVICE void add(const Turn& turn, int p, const Entries (&b)[HEIGHT], const Rounded (&x)[HEIGHT], Lower lower,
+                  const TileStrip (&strips)[HEIGHT]) {
     if constexpr (Numerics::NEEDS_GUARD) {
+      Entries residuals[HEIGHT];
+      each<HEIGHT>([&](int h) { residuals[h] = Numerics::residual(b[h], x[h], lower()); });
       const float4 weights = piece_at(turn.briefing().column_weights + 16 * p + Entries::column(0));
       each<4>([&](int c) {
         float sum = fabs(residuals[0].at(0, c)) * strips[0].unscale[0];
@@ -989,6 +1006,18 @@ struct Tally {
         rows += sum, column = fmaxf(column, sum);
       });
     }
+  }
+
+  // In a diagonal tile, the warp that has factored a pivot fragment offers it to those below.
+  static DEVICE void offer(Elimination<Numerics>& own, const Precise& lower) {
+    if constexpr (Numerics::NEEDS_GUARD) each<2>([&](int part) { own.spare(part) = lower.parts[part]; });
+  }
+
+  static DEVICE Precise offered(Elimination<Numerics>& above) {
+    if constexpr (Numerics::NEEDS_GUARD)
+      return {above.spare(HIGH), above.spare(LOW)};
+    else
+      return {};
   }
 
   // Four lanes share a row, and eight a column.
@@ -1230,6 +1259,7 @@ DEVICE void request_redo(Control* control, u32* redo_list, int matrix) {
 // Compile-time parameters: DOUBLE, SIZE, WARPS (per block), RESIDENT (blocks to fit on a multiprocessor),
 // ALIGNED (rows start on 16 bytes), SHARED_BYTES.
 #include "ptx/copies.cuh"
+#include "ptx/memory.cuh"
 #include "tile/pivots.cuh"
 
 using Real = Either<DOUBLE, double, float>;
@@ -1254,27 +1284,24 @@ struct Arguments {
   u64 batch, n;
 };
 
-// Calls visit(matrix, row, column, offset in global memory) for this lane's share of the warp's matrices.
-template <class Visit>
-DEVICE void for_each_move(int matrices, int n, Visit visit) {
-  constexpr int ACROSS = SIZE / WIDTH, DOWN = 32 / ACROSS;
-  const int column = lane_index() % ACROSS * WIDTH;
-#pragma unroll
-  for (int top = 0; top < MATRICES * SIZE; top += DOWN) {
-    const int matrix = (top + lane_index() / ACROSS) / SIZE, row = (top + lane_index() / ACROSS) % SIZE;
-    if (matrix < matrices && row < n && column < n) visit(matrix, row, column, (matrix * n + row) * n + column);
-  }
-}
+// A lane's share of the warp's matrices, in MOVES moves between global and shared memory.
+struct Move {
+  static constexpr int ACROSS = SIZE / WIDTH, DOWN = 32 / ACROSS;
+  int matrix, row, column;
 
-DEVICE void stage_matrices(Staged& staged, const Real* input, int matrices, int n) {
-  for_each_move(matrices, n, [&](int matrix, int row, int column, int offset) {
-    if (column <= row) copy_async<sizeof(Real) * WIDTH>(&staged[matrix][row * PITCH + column], input + offset);
-  });
-  wait_for_copies();
-  __syncwarp();
-}
+  DEVICE explicit Move(int i)
+      : matrix((i * DOWN + lane_index() / ACROSS) / SIZE),
+        row((i * DOWN + lane_index() / ACROSS) % SIZE),
+        column(lane_index() % ACROSS * WIDTH) {}
 
-// Factors a lane's `own` matrix where it lies. Returns whether some pivot of the warp has all but cancelled.
+  DEVICE bool inside(int matrices, int n) const { return matrix < matrices && row < n && column < n; }
+  DEVICE int offset(int n) const { return (matrix * n + row) * n + column; }
+  DEVICE Real* place(Staged& staged) const { return &staged[matrix][row * PITCH + column]; }
+};
+constexpr int MOVES = MATRICES * SIZE / Move::DOWN;
+
+// Factors a lane's `own` matrix where it lies. The quick way takes denormal pivots for zero, and returns whether any
+// pivot has failed or all but cancelled.
 template <bool EXACT>
 DEVICE bool factor(Real* own, int n) {
   const int row = threadIdx.x % SIZE;
@@ -1283,22 +1310,26 @@ DEVICE bool factor(Real* own, int n) {
 #pragma unroll
   for (int k = 0; k < SIZE; k += PIECE<Real>) load_piece(a + k, own + row * PITCH + k);
   __syncwarp();
-  eliminate<SIZE, PITCH, EXACT, true>(a, diagonal, first_pivot, own);
+  eliminate<SIZE, PITCH, EXACT, EXACT>(a, diagonal, first_pivot, own);
+  const Real root = own[row * (PITCH + 1)];
+  __syncwarp();
 
 #pragma unroll
   for (int k = 0; k < SIZE; k += PIECE<Real>)
     piece_at(own + row * PITCH + k) = piece_of<Real>([&](int c) { return k + c <= row ? a[k + c] : Real(0); });
   __syncwarp();
-  const Real root = own[row * (PITCH + 1)];
-  return !EXACT && __any_sync(ALL_LANES, row < n && root * root < diagonal * DOUBTFUL_SHARE);
+  const bool sound = root * root >= diagonal * DOUBTFUL_SHARE && root * 0 == 0;
+  return !EXACT && __any_sync(ALL_LANES, row < n && !sound);
 }
 
 // With exact divisions. It works in shared memory, so that it takes no registers from the usual path.
-RARELY_CALLED void factor_again(Staged& staged, const Real* input, int n) {
-  __syncwarp();
-  stage_matrices(staged, input, 1, n);
+DEVICE void factor_again(Real* matrix, const Real* input, int n) {
   const int row = lane_index();
-  Real *matrix = staged[0], *own = matrix + row * PITCH;
+  Real* own = matrix + row * PITCH;
+#pragma unroll 4
+  for (int i = 0; i < n; ++i)
+    if (row <= i) matrix[i * PITCH + row] = input[i * n + row];
+  __syncwarp();
 #pragma unroll 1
   for (int j = 0; j < n; ++j) {
     Real entry = own[j];
@@ -1319,16 +1350,20 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_regi
   Real* output = args.output + first * n * n;
   Staged& staged = shared_memory<Staging>().matrix[warp];
 
-  // Only a warp with a single matrix tries the quick division first, so that no result depends on its neighbour.
-  stage_matrices(staged, input, matrices, n);
-  if (factor<(MATRICES > 1)>(staged[lane_index() / SIZE], n)) factor_again(staged, input, n);
-  for_each_move(matrices, n, [&](int matrix, int row, int column, int offset) {
-    const Real* from = &staged[matrix][row * PITCH + column];
-    if constexpr (ALIGNED)
-      piece_at(output + offset) = piece_at(from);
-    else
-      output[offset] = *from;
+  each<MOVES>([&](int i) {
+    if (const Move move(i); move.inside(matrices, n) && move.column <= move.row)
+      copy_async<sizeof(Real) * WIDTH>(move.place(staged), input + move.offset(n));
   });
+  wait_for_copies();
+  __syncwarp();
+
+  // Only a warp with a single matrix tries the quick way first, so that no result depends on its neighbour.
+  if (__builtin_expect(factor<(MATRICES > 1)>(staged[lane_index() / SIZE], n), 0)) factor_again(staged[0], input, n);
+
+  // All reads come first, since each would otherwise queue behind other warps' eliminations in turn.
+  Either<ALIGNED, Piece<Real>, Real> moved[MOVES];
+  each<MOVES>([&](int i) { moved[i] = *reinterpret_cast<decltype(&*moved)>(Move(i).place(staged)); });
+  each<MOVES>([&](int i) { store_if(Move(i).inside(matrices, n), output + Move(i).offset(n), moved[i]); });
 }
 """,
     "cholesky/schedule.cuh": r"""// The order of a launch's tasks. `Dataflow.tickets` in dataflow.py counts them the same way.
@@ -1713,10 +1748,10 @@ struct Turns {
   DEVICE void wait(PhaseBarrier& barrier) const { barrier.wait(parity()); }
 
   // For the loader, before it draws a task. Nobody else is sure to wait for every report, yet a barrier's next phase
-  // may begin only after some thread has seen the last one end.
+  // may begin only after some thread has seen the last one end. They all have by now, so one test sees that.
   DEVICE void await_vacancy() const {
     mailbox().vacated.wait(parity() ^ 1);
-    mailbox().reports[min(lane_index(), REPORT_COUNT - 1)].wait(parity() ^ 1);
+    mailbox().reports[min(lane_index(), REPORT_COUNT - 1)].passed(parity() ^ 1);
     __syncwarp();
   }
 
@@ -1773,7 +1808,7 @@ DEVICE u32 draw_ticket(u32* drawn) {
 struct Watch {
   const u32* counter;
   u32 seen;
-  bool expired = false;
+  u32 patience = POLL_LIMIT;
 
   // Each lane may name its own.
   DEVICE void follow(const u32* own) { counter = own, seen = 0; }
@@ -1782,13 +1817,12 @@ struct Watch {
   // block never waits again.
   DEVICE bool await(u32 steps) {
     dawdle();
-    if (seen >= steps) return true;
+    if (__builtin_expect(seen >= steps, 1)) return true;
     u32 polls = 0;
 #pragma unroll 1
-    do {
-      seen = __reduce_min_sync(ALL_LANES, load_acquire(counter));
-      if (++polls == POLL_LIMIT) expired = true;
-    } while (seen < steps && !expired);
+    do seen = __reduce_min_sync(ALL_LANES, load_acquire(counter));
+    while (seen < steps && ++polls < patience);
+    if (seen < steps) patience = 0;
     __syncwarp();
     fence_async_global();
     return seen >= steps;
@@ -1838,8 +1872,8 @@ struct Cursor {
     ring.emptied[index()].wait(lap() ^ 1);
     Stage& stage = ring.stages[index()];
     PhaseBarrier& filled = ring.filled[index()];
-    if (watch.await(steps)) {
-      bulk_commit(copy(stage, filled), filled);
+    if (__builtin_expect(watch.await(steps), 1)) {
+      if (issues_copies()) bulk_commit(copy(stage, filled), filled);
     } else {
 #pragma unroll 1
       for (u32 i = lane_index(); i < sizeof(Stage) / 4; i += 32) reinterpret_cast<u32*>(&stage)[i] = ~0u;
@@ -1977,19 +2011,23 @@ struct DoubleNumerics {
   static DEVICE Precise precise(const Doubles& fragment) { return rounded(fragment); }
   static DEVICE Precise right_hand_side(const Doubles& b) { return rounded(b); }
 
-  // The inverse of an ill-conditioned L amplifies rounding errors, so there the residual is solved once more.
+  // Where the columns of L are strongly coupled, its inverse amplifies rounding errors, so the residual is solved once
+  // more.
   template <class Lower>
   static DEVICE Doubles solve(const Doubles& b, const Precise& right_hand_side, const Precise& inverse, Lower lower) {
     const Doubles x = updated({}, right_hand_side, inverse);
-    if (__builtin_expect(!amplifies(inverse), 1)) return x;
+    if (__builtin_expect(!is_coupled(inverse), 1)) return x;
     return updated(x, rounded(updated(b, rounded(x), lower())), inverse);
   }
 
  private:
-  // Whether any entry reaches 2, which sets the top bit of its exponent.
-  static DEVICE bool amplifies(const Precise& inverse) {
+  // Whether any entry off the diagonal reaches 2, which sets the top bit of its exponent.
+  static DEVICE bool is_coupled(const Precise& inverse) {
+    const Doubles entries = value(inverse);
     u32 high_words = 0;
-    each<4>([&](int i) { high_words |= inverse.parts[i].y | inverse.parts[i].w; });
+    each<8>([&](int i) {
+      if (Doubles::row(i / 4) != Doubles::column(i % 4)) high_words |= __double2hiint(entries.at(i / 4, i % 4));
+    });
     return __any_sync(ALL_LANES, high_words & 1u << 30);
   }
 };
@@ -2091,12 +2129,15 @@ struct FullNumerics : HalfNumerics {
 
   static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE), SOLVE_EXCESS); }
 
-  // The inverse of an ill-conditioned L amplifies rounding errors, so there the residual is solved once more.
+  // Where the columns of L are strongly coupled, its inverse amplifies rounding errors, and in a sparse matrix they
+  // tend to have one sign. There the residual is solved once more. Large matrices, which show the bias, form it
+  // exactly.
   template <class Lower>
   static DEVICE Floats solve(const Floats& b, const Split& right_hand_side, const Split& inverse, Lower lower) {
     const Floats x = prompt_product<FOURTH>(right_hand_side, inverse);
-    if (__builtin_expect(!amplifies(inverse.parts[HIGH]), 1)) return x;
-    const Split left = split(x), factor = lower();
+    if (__builtin_expect(!is_coupled(inverse.parts[HIGH]), 1)) return x;
+    const Split left = FOUR ? split(x) : split_on_grid(x);
+    const Split factor = FOUR ? lower() : flipped(split_on_grid(value(flipped(lower()))));
     Floats residual = b;  // the large terms cancel first, so that little is left to truncate
     multiply_add(residual, left.parts[HIGH], factor.parts[HIGH]);
     multiply_add(residual, left.parts[HIGH], factor.parts[LOW]);
@@ -2106,11 +2147,18 @@ struct FullNumerics : HalfNumerics {
   }
 
  private:
-  // Whether any entry of a scaled inverse reaches 4. Adding 0x3c00 carries such an fp16 magnitude into the sign bit.
-  static DEVICE bool amplifies(const uint4& inverse) {
-    const auto carry = [](u32 pair) { return (pair & 0x7fff7fff) + 0x3c003c00; };
-    return __any_sync(ALL_LANES,
-                      (carry(inverse.x) | carry(inverse.y) | carry(inverse.z) | carry(inverse.w)) & 0x80008000);
+  // Whether any entry off the diagonal of a scaled inverse reaches 1, which is about the least on it. Small matrices,
+  // with their fourth product and fewer terms, can bear 4. The addition carries such an fp16 magnitude into the sign
+  // bit.
+  static DEVICE bool is_coupled(const uint4& inverse) {
+    constexpr u32 BOTH = 0x7fff7fff, TO_SIGN = FOUR ? 0x3c003c00 : 0x44004400;
+    const u32 off_diagonal = Floats::row(0) == Floats::column(0)   ? 0x7fff0000
+                             : Floats::row(0) == Floats::column(1) ? 0x7fff
+                                                                   : BOTH;
+    const auto carry = [](u32 magnitudes) { return magnitudes + TO_SIGN; };
+    const u32 carries = carry(inverse.x & off_diagonal) | carry(inverse.y & BOTH) | carry(inverse.z & BOTH) |
+                        carry(inverse.w & off_diagonal);
+    return __any_sync(ALL_LANES, carries & 0x80008000);
   }
 };
 """,
@@ -2171,6 +2219,21 @@ DEVICE Floats widened(const uint4& part) {
   const float2 x = unpack_halves(part.x), y = unpack_halves(part.y), z = unpack_halves(part.z),
                w = unpack_halves(part.w);
   return {x.x, x.y, y.x, y.y, z.x, z.y, w.x, w.y};
+}
+
+// A split whose high parts, in each row, are multiples of 2^-12 times its largest entry's power of two. The tensor
+// cores add up products of such parts without cutting any off.
+DEVICE Split split_on_grid(const Floats& fragment) {
+  Floats coarse;
+  each<2>([&](int half) {
+    float largest = 0;
+    each<4>([&](int c) { largest = fmaxf(largest, fabs(fragment.at(half, c))); });
+    each<2>([&](int i) { largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1 + i)); });
+    const float rounder = __uint_as_float(__float_as_uint(largest) & 0x7f800000) * 0x1.8p11f;
+    each<4>([&](int c) { coarse.at(half, c) = fragment.at(half, c) + rounder - rounder; });
+  });
+  const uint4 high = split(coarse).parts[HIGH];
+  return {high, split(fragment + widened(high) * -1.0f).parts[HIGH]};
 }
 
 // sum += left times right transposed.
@@ -2652,6 +2715,19 @@ DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// `barrier_sync` or, without WAIT, `barrier_arrive`, under a predicate that is the same in every lane.
+template <bool WAIT>
+DEVICE void barrier_if(bool wanted, int name, int threads) {
+  if constexpr (WAIT)
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p bar.sync %1, %2; }" ::"r"(u32(wanted)), "r"(name),
+                 "r"(threads)
+                 : "memory");
+  else
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p bar.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
+                 "r"(threads)
+                 : "memory");
+}
+
 // An mbarrier. Some thread must see each phase end before anyone arrives for the next.
 struct PhaseBarrier {
   u64 state;
@@ -2749,8 +2825,8 @@ DEVICE void copy_async(void* to, const void* from) {
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// A whole warp calls `bulk_copy` any number of times, then `bulk_commit` with the sum of the bytes. That makes one
-// arrival on `landed`, whose phase ends when the bytes are there.
+// Those lanes of a warp for which `issues_copies()` holds call `bulk_copy` any number of times, then `bulk_commit` with
+// the sum of the bytes. That makes one arrival on `landed`, whose phase ends when the bytes are there.
 #if __CUDA_ARCH__ >= 900
 // Orders plain accesses before bulk copies and wgmma. Naming the space avoids a device-wide memory barrier.
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
@@ -2762,23 +2838,24 @@ DEVICE bool elected() {
   return chosen;
 }
 
+DEVICE bool issues_copies() { return elected(); }
+
 DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier& landed) {
-  if (elected())
-    asm volatile(
-        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
-        "l"(from), "r"(bytes), "r"(shared_address(&landed))
-        : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&landed))
+      : "memory");
 }
 
 DEVICE void bulk_commit(u32 bytes, PhaseBarrier& landed) {
-  if (elected())
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes)
-                 : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes)
+               : "memory");
 }
 #else
 DEVICE void fence_async_global() {}
 DEVICE void fence_async_shared() {}
 DEVICE bool elected() { return threadIdx.x % 32 == 0; }
+DEVICE bool issues_copies() { return true; }
 
 DEVICE void bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier&) {
   for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512)
@@ -2810,7 +2887,7 @@ DEVICE uint4 load_matrices(const void* row) {
   return m;
 }
 
-// ---- Global memory that is touched once. Predicated here, since the compiler would branch.
+// ---- Stores that are predicated here, since the compiler would branch. Those made `once` leave the caches first.
 
 DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2,%3,%4,%5}; }" ::"r"(u32(wanted)),
@@ -2820,6 +2897,16 @@ DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
 DEVICE void store_once_if(bool wanted, double* to, const double2& two) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v2.f64 [%1], {%2,%3}; }" ::"r"(u32(wanted)),
                "l"(to), "d"(two.x), "d"(two.y));
+}
+
+DEVICE void store_if(bool wanted, float* to, const float4& four) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.f32 [%1], {%2,%3,%4,%5}; }" ::"r"(u32(wanted)),
+               "l"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
+}
+
+DEVICE void store_if(bool wanted, double* to, const double2& two) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f64 [%1], {%2,%3}; }" ::"r"(u32(wanted)), "l"(to),
+               "d"(two.x), "d"(two.y));
 }
 
 DEVICE void store_if(bool wanted, double* to, double value) {
@@ -3023,12 +3110,16 @@ struct Elimination {
     });
   }
 
-  DEVICE void factor(const Fragment<Real>& fragment) {
-    const u32 least = pass<false>(fragment);
-    if constexpr (Numerics::DOUBTFUL_PIVOT > 0) {
-      if (__builtin_expect(__any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT)), 0))
-        factor_exactly(fragment);
-    }
+  // Returns whether the result is doubtful. `backup` is room for 256 entries, from which `factor_exactly` then starts.
+  DEVICE bool factor(const Fragment<Real>& fragment, Real* backup) {
+    const u32 least = pass<false>(fragment, backup);
+    return DOUBTS && __any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT));
+  }
+
+  // Out of line, so that it takes no registers from the usual path.
+  RARELY_CALLED void factor_exactly(Real* backup) {
+    prepare();
+    pass<true>(Fragment<Real>::read(backup, 16), backup);
   }
 
   DEVICE Real diagonal(int i) const { return cell[i * (COLUMN_PITCH + 1)]; }
@@ -3049,15 +3140,17 @@ struct Elimination {
   }
   DEVICE Precise negated_lower() const { return Numerics::negated(Numerics::precise(lower())); }
 
- private:
-  // Out of line, so that it takes no registers from the usual path.
-  RARELY_CALLED void factor_exactly(Fragment<Real> fragment) {
-    prepare();
-    pass<true>(fragment);
+  // Floats leave room beside the columns for one operand, to spare other warps the making of it.
+  DEVICE uint4& spare(int part) {
+    static_assert(Precise::PARTS == 2 && COLUMN_PITCH == 48);
+    return *reinterpret_cast<uint4*>(cell + Fragment<Real>::row(part) * COLUMN_PITCH + 32 + Fragment<Real>::column(0));
   }
 
+ private:
+  static constexpr bool DOUBTS = Numerics::DOUBTFUL_PIVOT > 0;
+
   template <bool EXACT>
-  DEVICE u32 pass(const Fragment<Real>& fragment) {
+  DEVICE u32 pass(const Fragment<Real>& fragment, Real* backup) {
     fragment.write(cell, ROW_PITCH);
     __syncwarp();
     const Real first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
@@ -3065,6 +3158,7 @@ struct Elimination {
 #pragma unroll
     for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
     __syncwarp();
+    if constexpr (DOUBTS && !EXACT) fragment.write(backup, 16);
     return eliminate<32, COLUMN_PITCH, EXACT, false>(a, diagonal, first_pivot, cell);
   }
 };
@@ -3077,7 +3171,7 @@ DEVICE void advance(Entries (&fragments)[COUNT], int remaining, const Rounded& l
   constexpr int TOGETHER = Rounded::PARTS == 1 ? 4 : 2;
 #pragma unroll
   for (int q = 1; q < COUNT; ++q) {
-    if (q % TOGETHER == 1 && q > remaining) break;
+    if (q % TOGETHER == 1 && q > 1 && q > remaining) break;
     fragments[q - 1] = Numerics::updated(fragments[q], left, load<Rounded>(right[q - 1]));
   }
 }
@@ -3086,49 +3180,87 @@ template <class Numerics, int STRIP_COUNT>
 struct DiagonalScratch {
   Elimination<Numerics> eliminations[STRIP_COUNT];
   Stored<Numerics> panel[STRIP_COUNT];  // step p keeps the fragment of warp p + 1 + i at i
+
+  // No step needs the panel's last slot, and one warp eliminates at a time.
+  DEVICE auto* backup() { return reinterpret_cast<typename Numerics::Real*>(panel + STRIP_COUNT - 1); }
+};
+
+// What `factor_tile` tells a caller that only wants the result: each finished fragment p, by `keep(p, fragment, left)`,
+// where `left` is false for the one on the diagonal.
+template <class Keep>
+struct Keeper {
+  static constexpr bool PUBLISHES = false;
+  Keep keep;
+
+  DEVICE Keeper(Keep keep) : keep(keep) {}
 };
 
 // The first `warps` warps call this, each after `prepare()` on its own Elimination, and with what earlier updates have
-// `omitted`. For each fragment that a warp finishes, `solved(p, the right operand -X)` or, on the diagonal,
-// `factored()` runs as soon as can be. When the chain can spare the time, `keep(p, B, the left operand X)` follows for
-// a fragment below the diagonal. The warp's pivot fragment stays in its Elimination.
-template <class Numerics, int STRIP_COUNT, class Entries, class Solved, class Factored, class Keep>
+// `omitted`. The listener is a Keeper or, if it PUBLISHES, also has these, which run as soon as can be:
+//
+//   factored()           the warp's Elimination is done; returns its lower()
+//   solved(p, strip, X)  a fragment, as the right operand -X; the chain's own comes through the warp above it
+//   check(p, B, X)       the same before and after its solve, once warp p has returned from `factored`
+template <class Numerics, int STRIP_COUNT, class Entries, class Listener>
 DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Omitted omitted,
-                        DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Solved solved,
-                        Factored factored, Keep keep) {
-  typename Numerics::Rounded left = {};
+                        DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Listener listener) {
+  using Rounded = typename Numerics::Rounded;
+  constexpr bool PUBLISHES = Listener::PUBLISHES;
+  // Threads at the barriers of step p. To publish, a warp stays on for one step after its own.
+  const auto at_pivots = [&](int p) { return 32 * (warps - p + (PUBLISHES && p > 0)); };
+  const auto at_panel = [&](int p) { return 32 * (warps - p - !PUBLISHES); };
+
+  Rounded left = {};
   Entries unsolved = {};
+  const auto solve_and_share = [&](int p) {
+    const Elimination<Numerics>& pivots = scratch.eliminations[p];
+    const auto b = Numerics::right_hand_side(fragments[0]);
+    // The count depends on `b` by a term that is always zero, as the assembler would otherwise put off making `b` until
+    // after the wait, where it would lengthen the chain.
+    const uint4& last = b.parts[b.PARTS - 1];
+    barrier_sync(PIVOTS_READY, at_pivots(p) + ((last.x | last.y | last.z | last.w) & warp >> 5));
+    left =
+        Numerics::rounded(Numerics::solve(fragments[0], b, pivots.inverse(), [&] { return pivots.negated_lower(); }));
+    store(scratch.panel[warp - p - 1], Numerics::negated(left));
+    omitted.add(left);
+  };
   if constexpr (STRIP_COUNT > 1) {
 #pragma unroll 1
-    for (int p = 0; p < warp; ++p) {
-      const Elimination<Numerics>& pivots = scratch.eliminations[p];
+    for (int p = 0; STRIP_COUNT > 2 && p < warp - 1; ++p) {
+      solve_and_share(p);
+      if constexpr (PUBLISHES) listener.solved(p, warp, Numerics::negated(left));
+      listener.keep(p, Numerics::value(left), true);
+      barrier_sync(PANEL_READY, at_panel(p));
+      if constexpr (PUBLISHES) listener.check(p, fragments[0], left);
+      advance<Numerics>(fragments, warp - p, left, scratch.panel);
+    }
+    if (warp > 0) {  // from here on, this warp is the chain
+      solve_and_share(warp - 1);
       unsolved = fragments[0];
-      const auto b = Numerics::right_hand_side(unsolved);
-      // The count depends on `b` by a term that is always zero, as the assembler would otherwise put off making `b`
-      // until after the wait, where it would lengthen the chain.
-      const uint4& last = b.parts[b.PARTS - 1];
-      barrier_sync(PIVOTS_READY, 32 * (warps - p) + ((last.x | last.y | last.z | last.w) & warp >> 5));
-      left = Numerics::rounded(Numerics::solve(unsolved, b, pivots.inverse(), [&] { return pivots.negated_lower(); }));
-      const auto right = Numerics::negated(left);
-      store(scratch.panel[warp - p - 1], right);
-      omitted.add(left);
-      if (warp == p + 1) {
-        fragments[0] = Numerics::updated_promptly(fragments[1], left, right);
-        barrier_arrive(PANEL_READY, 32 * (warps - p - 1));
-        solved(p, right);
-      } else {
-        solved(p, right);
-        keep(p, unsolved, left);
-        barrier_sync(PANEL_READY, 32 * (warps - p - 1));
-        advance<Numerics>(fragments, warp - p, left, scratch.panel);
-      }
+      fragments[0] = Numerics::updated_promptly(fragments[1], left, Numerics::negated(left));
+      barrier_arrive(PANEL_READY, at_panel(warp - 1));
     }
   }
   omitted.subtract_from(fragments[0]);
-  scratch.eliminations[warp].factor(fragments[0]);
-  barrier_arrive(PIVOTS_READY, 32 * (warps - warp));
-  factored();
-  if (warp > 0) keep(warp - 1, unsolved, left);
+  const bool doubtful = scratch.eliminations[warp].factor(fragments[0], scratch.backup());
+  barrier_if<PUBLISHES>(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
+  if (__builtin_expect(doubtful, 0)) {
+    scratch.eliminations[warp].factor_exactly(scratch.backup());
+    barrier_if<PUBLISHES>(true, PIVOTS_READY, at_pivots(warp));
+  }
+
+  Entries lower = {};
+  if constexpr (PUBLISHES) {
+    lower = listener.factored();
+    if (warp + 1 < warps) {
+      barrier_sync(PANEL_READY, at_panel(warp));
+      listener.solved(warp, warp + 1, load<Rounded>(scratch.panel[0]));
+      barrier_arrive(PIVOTS_READY, at_pivots(warp + 1));
+    }
+    if (warp > 0) listener.check(warp - 1, unsolved, left);
+  }
+  if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
+  listener.keep(warp, PUBLISHES ? lower : scratch.eliminations[warp].lower(), false);
 }
 """,
     "tile/fragment.cuh": r"""// A fragment is 16x16 entries in the registers of one warp, as tensor cores lay out their sums: each lane has four
@@ -3470,14 +3602,13 @@ struct Strip {
 
   DEVICE void store_zeros(int first, int end) const {
 #pragma unroll 1
-    for (int q = first; q < end; ++q) write<true>(q, Entries{});
+    for (int q = first; q < end; ++q) write(q, Entries{}, false);
   }
 
-  // Writes fragment q of the factor. One that lies LEFT of the diagonal cannot reach past the last column.
-  template <bool LEFT>
-  DEVICE void store(int q, Entries fragment) const {
+  // Writes fragment q of the factor. One that lies `left` of the diagonal cannot reach past the last column.
+  DEVICE void store(int q, Entries fragment, bool left) const {
     each<8>([&](int i) { fragment.at(i / 4, i % 4) *= unscale[i / 4]; });
-    write<!LEFT>(q, BY_PIECE ? fragment : unsorted(fragment));
+    write(q, BY_PIECE ? fragment : unsorted(fragment), left);
   }
 
  private:
@@ -3490,11 +3621,10 @@ struct Strip {
   static DEVICE int own_column() { return BY_PIECE ? Entries::column(0) : lane_index() % 16; }
   DEVICE int own_offset() const { return own_row() * n + own_column(); }
 
-  template <bool CUT>
-  DEVICE void write(int q, const Entries& fragment) const {
+  DEVICE void write(int q, const Entries& fragment, bool left) const {
 #pragma unroll
     for (int i = 0; i < MOVES; ++i) {
-      const bool inside = down(i) < rows && (!CUT || 16 * q + across(i) < columns);
+      const bool inside = down(i) < rows && (left || 16 * q + across(i) < columns);
       Real* to = output + 16 * q + across(i) + down(i) * n;
       if constexpr (BY_PIECE)
         store_once_if(inside, to, fragment.piece(i));

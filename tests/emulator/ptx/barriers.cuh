@@ -4,6 +4,11 @@
 inline void barrier_sync(int name, int threads) { machine::meet(name, threads, true); }
 inline void barrier_arrive(int name, int threads) { machine::meet(name, threads, false); }
 
+template <bool WAIT>
+void barrier_if(bool wanted, int name, int threads) {
+  if (wanted) machine::meet(name, threads, WAIT);
+}
+
 struct alignas(8) PhaseBarrier {
   unsigned phase;
   unsigned arrivals : 12, pending : 12, copies : 7;

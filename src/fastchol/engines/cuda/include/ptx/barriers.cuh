@@ -10,6 +10,19 @@ DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// `barrier_sync` or, without WAIT, `barrier_arrive`, under a predicate that is the same in every lane.
+template <bool WAIT>
+DEVICE void barrier_if(bool wanted, int name, int threads) {
+  if constexpr (WAIT)
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p bar.sync %1, %2; }" ::"r"(u32(wanted)), "r"(name),
+                 "r"(threads)
+                 : "memory");
+  else
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p bar.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
+                 "r"(threads)
+                 : "memory");
+}
+
 // An mbarrier. Some thread must see each phase end before anyone arrives for the next.
 struct PhaseBarrier {
   u64 state;

@@ -34,11 +34,16 @@ struct Elimination {
     });
   }
 
-  // `backup` is room for 256 entries, from which a doubtful elimination starts again.
-  DEVICE void factor(const Fragment<Real>& fragment, Real* backup) {
+  // Returns whether the result is doubtful. `backup` is room for 256 entries, from which `factor_exactly` then starts.
+  DEVICE bool factor(const Fragment<Real>& fragment, Real* backup) {
     const u32 least = pass<false>(fragment, backup);
-    if (DOUBTS && __builtin_expect(__any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT)), 0))
-      factor_exactly(backup);
+    return DOUBTS && __any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT));
+  }
+
+  // Out of line, so that it takes no registers from the usual path.
+  RARELY_CALLED void factor_exactly(Real* backup) {
+    prepare();
+    pass<true>(Fragment<Real>::read(backup, 16), backup);
   }
 
   DEVICE Real diagonal(int i) const { return cell[i * (COLUMN_PITCH + 1)]; }
@@ -67,12 +72,6 @@ struct Elimination {
 
  private:
   static constexpr bool DOUBTS = Numerics::DOUBTFUL_PIVOT > 0;
-
-  // Out of line, so that it takes no registers from the usual path.
-  RARELY_CALLED void factor_exactly(Real* backup) {
-    prepare();
-    pass<true>(Fragment<Real>::read(backup, 16), backup);
-  }
 
   template <bool EXACT>
   DEVICE u32 pass(const Fragment<Real>& fragment, Real* backup) {
@@ -167,11 +166,15 @@ DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Om
     }
   }
   omitted.subtract_from(fragments[0]);
-  scratch.eliminations[warp].factor(fragments[0], scratch.backup());
+  const bool doubtful = scratch.eliminations[warp].factor(fragments[0], scratch.backup());
+  barrier_if<PUBLISHES>(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
+  if (__builtin_expect(doubtful, 0)) {
+    scratch.eliminations[warp].factor_exactly(scratch.backup());
+    barrier_if<PUBLISHES>(true, PIVOTS_READY, at_pivots(warp));
+  }
 
   Entries lower = {};
   if constexpr (PUBLISHES) {
-    barrier_sync(PIVOTS_READY, at_pivots(warp));
     lower = listener.factored();
     if (warp + 1 < warps) {
       barrier_sync(PANEL_READY, at_panel(warp));
@@ -179,8 +182,6 @@ DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Om
       barrier_arrive(PIVOTS_READY, at_pivots(warp + 1));
     }
     if (warp > 0) listener.check(warp - 1, unsolved, left);
-  } else {
-    barrier_arrive(PIVOTS_READY, at_pivots(warp));
   }
   if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
   listener.keep(warp, PUBLISHES ? lower : scratch.eliminations[warp].lower(), false);
