@@ -35,6 +35,7 @@ inline int __double2loint(double x) { return __builtin_bit_cast(long long, x); }
 inline double __hiloint2double(unsigned high, unsigned low) {
   return __builtin_bit_cast(double, uint64_t(high) << 32 | low);
 }
+inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 
 template <class T>
@@ -87,4 +88,11 @@ inline unsigned __ballot_sync(unsigned, bool value) {
   unsigned mask = 0;
   for (int lane = 0; lane < 32; ++lane) mask |= unsigned(votes(lane)) << lane;
   return mask;
+}
+
+inline unsigned __reduce_add_sync(unsigned, unsigned value) {
+  const auto values = machine::exchange(value);
+  unsigned sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += values(lane);
+  return sum;
 }

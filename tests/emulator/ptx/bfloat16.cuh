@@ -1,7 +1,7 @@
 #pragma once
 #include <array>
 
-#include "ptx/warpgroup.cuh"
+#include "ptx/arithmetic.cuh"
 
 inline u32 pack_bfloat16(float first, float second) {
   const auto rounded = [](float x) {
@@ -10,8 +10,6 @@ inline u32 pack_bfloat16(float first, float second) {
   };
   return rounded(first) | rounded(second) << 16;
 }
-
-inline void pin(uint4&) {}
 
 // `tensor_sum` for eight pairs of bfloat16, whose products need the range of a double.
 inline float bfloat16_sum(float start, const u32* a, const u32* b) {
@@ -39,17 +37,4 @@ inline void mma_bfloat16(float* d, const uint4& a, u32 b0, u32 b1) {
   gather_rows(rows, of);
   for (int i = 0; i < 16; ++i) columns[i / 8][i % 8] = of(threadIdx.x % 4 * 8 + i / 8 * 4 + i % 4)[4 + i % 8 / 4];
   for (int i = 0; i < 4; ++i) d[i] = bfloat16_sum(d[i], rows[i / 2], columns[i % 2]);
-}
-
-template <bool ADD, int PITCH>
-void warpgroup_mma_bfloat16(float* d, const uint4& left, u32 right) {
-  u32 rows[2][8];
-  gather_rows(rows, machine::exchange(std::array<u32, 4>{left.x, left.y, left.z, left.w}));
-  machine::fiber->open_group.push_back([=] {
-    for (int i = 0; i < 64; ++i) {
-      const u32* core = &shared_memory<u32>() + 4 * right + i / 4 * PITCH / 4 + (threadIdx.x % 4 * 2 + i % 2) * 4;
-      const u32 column[8] = {core[0], core[1], core[2], core[3], core[32], core[33], core[34], core[35]};
-      d[i] = bfloat16_sum(ADD ? d[i] : 0, rows[i / 2 % 2], column);
-    }
-  });
 }

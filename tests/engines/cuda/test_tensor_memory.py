@@ -92,7 +92,7 @@ def test_the_solves_give_the_bits_of_the_warps_products(case, resident):
     inputs = case.inputs()
     result = emulate(case.plan(B200, tensor_memory=1), *inputs, resident=resident, seed=resident)
     case.check(inputs, result)
-    assert torch.equal(result, emulate(case.plan(B200), *inputs))
+    assert torch.equal(result, emulate(case.plan(B200, narrow=0), *inputs))
 
 
 def test_the_descriptors_are_those_of_the_cute_dsl():

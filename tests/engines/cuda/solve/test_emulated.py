@@ -28,7 +28,14 @@ def shapes_of(operation):
         return [("threads", 6, 0), ("strips", 20, 0), ("strips", 31, 0)]
     if operation == "spd_solve":
         return [("threads", 6, 3), ("definite", 36, 5), ("definite", 63, 1)]
-    return [("threads", 6, 1), ("threads", 6, 131), ("vectors", 70, 1), ("strips", 20, 35), ("strips", 31, 9)]
+    return [
+        ("threads", 6, 1),
+        ("threads", 6, 131),
+        ("vectors", 70, 1),
+        ("vectors", 68, 1),
+        ("strips", 20, 35),
+        ("strips", 31, 9),
+    ]
 
 
 @pytest.mark.parametrize("operation", FLAGS_READ)
@@ -73,13 +80,35 @@ def test_hard_matrices(kind):
         run(Case(operation, 1, 100, kind=kind), "strips")
 
 
-@pytest.mark.parametrize("size", [1e-37, 1e36])
-def test_lines_at_the_ends_of_the_range_beside_plain_ones(size):
-    case = Case("solve_triangular", 1, 144, 20)
+@pytest.mark.parametrize("scale", [1, 1e-28, 1e28])
+def test_lines_at_the_ends_of_the_range_beside_plain_ones(scale):
+    """Unknowns and right-hand sides both reach from 1e-37 to 1e36, through narrow tiles and folded steps."""
+    case = Case("solve_triangular", 1, 256, 18, kind="easy")
     triangle, sides = case.inputs()
-    sides /= sides.abs().amax(1)
-    sides[..., ::2] *= size
-    run(case, "tiles", [triangle, sides])
+    sizes = torch.tensor([1e-37 * max(scale, 1), 1, 1e36 * min(scale, 1)]).repeat(6)
+    run(case, "tiles", [triangle * scale, sides / sides.abs().amax(1) * sizes])
+
+
+@pytest.mark.parametrize(
+    ("small", "by", "narrow"),
+    [((0, 0), 1, True), ((200, slice(128)), 1e-6, False), ((slice(128, None), 7), 1e-6, False), ((200, 7), 0, False)],
+    ids=["none", "a row", "a column", "a zero"],
+)
+def test_only_a_tile_without_small_entries_is_narrow(small, by, narrow):
+    """Unknown 7 dwarfs the others, so their products would be lost wherever it meets a small entry."""
+    case = Case("solve_triangular", 1, 256, 17, kind="easy")
+    triangle, sides = case.inputs()
+    triangle[0][small] *= by
+    triangle[0, 8:128, 7], sides[0, 7] = 0, sides[0, 7] * 1e9
+    result = run(case, "tiles", [triangle, sides], card=B200)
+    assert torch.equal(result, emulate(case.plan(B200, narrow=0), triangle, sides)) != narrow
+
+
+@pytest.mark.parametrize("kind", ["easy", "rows", "rbf"])
+def test_only_pivots_near_the_identity_are_folded(kind):
+    case = Case("solve_triangular", 1, 129, 17, kind=kind)
+    results = [run(case, "tiles", fold=fold)[0, :16] for fold in (0, 1)]
+    assert torch.equal(*results) == (kind != "easy")
 
 
 EVERY_FAMILY = [(6, 3), (70, 1), (140, 2), (20, 35), (132, 17)]

@@ -64,7 +64,8 @@ DEVICE void sweep_line(Shared& shared, Quad* unknowns, int n) {
     Real& own = unknowns[index / 4].v[index % 4];
     Real x[1] = {own};
 #pragma unroll 1
-    for (int k = 0; k < i; ++k) update<TURNED>(x, square(i, k), [&](int, int q) { return unknowns[8 * k + q]; });
+    for (int k = 0; k < i; ++k)
+      update(x, square(i, k).template own_row<TURNED>(), [&](int, int q) { return unknowns[8 * k + q]; });
     substitute<TURNED>(x, square(i, i), reciprocal);
     own = x[0];
     __syncwarp();

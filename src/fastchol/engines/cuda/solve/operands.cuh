@@ -1,6 +1,6 @@
 // How 16x16 fragments enter the tensor cores: as a left operand in registers, and as a right operand in memory.
 //
-// Nothing bounds the entries of a general triangular matrix or of its solutions, so no scaling would make them fit
+// Nothing bounds the entries of a general triangular matrix or of its solutions, so no scaling makes them always fit
 // fp16. A float32 is therefore cut into three bfloat16 parts, which keep all its bits and its range.
 #pragma once
 #include "ptx/memory.cuh"
@@ -63,7 +63,7 @@ DEVICE Parts parts_of(Entries rest) {
   return all;
 }
 
-struct LeftOperand : Parts {
+struct Scales {
   float scales[2];  // by which the products of this lane's two rows count
 
   DEVICE Entries added(Entries sum, const Entries& terms) const {
@@ -71,6 +71,8 @@ struct LeftOperand : Parts {
     return sum;
   }
 };
+
+struct LeftOperand : Parts, Scales {};
 
 // The last part of a number under 2^-110 would underflow, so rows with nothing but tiny numbers are lifted first.
 DEVICE LeftOperand left_operand(Entries x) {
@@ -86,14 +88,15 @@ DEVICE LeftOperand left_operand(Entries x) {
 }
 
 // 8x8 core matrices, for ldmatrix and wgmma alike.
-struct alignas(16) RightOperand {
-  u32 cores[2][3][2][32];  // by half of the rows, part, and half of the depth
+template <int PARTS>
+struct alignas(16) Cores {
+  u32 cores[2][PARTS][2][32];  // by half of the rows, part, and half of the depth
 
-  DEVICE void store(const Entries& fragment) {
-    const Parts split = parts_of(fragment);
+  // From the parts of a left operand.
+  DEVICE void store_parts(const uint4 (&parts)[PARTS]) {
 #pragma unroll
-    for (int part = 0; part < 3; ++part) {
-      const uint4& pairs = split.parts[part];
+    for (int part = 0; part < PARTS; ++part) {
+      const uint4& pairs = parts[part];
       cores[0][part][0][lane_index()] = pairs.x, cores[1][part][0][lane_index()] = pairs.y;
       cores[0][part][1][lane_index()] = pairs.z, cores[1][part][1][lane_index()] = pairs.w;
     }
@@ -102,6 +105,10 @@ struct alignas(16) RightOperand {
   DEVICE uint4 load(int part) const {
     return load_matrices(&cores[lane_index() / 16][part][lane_index() / 8 % 2][lane_index() % 8 * 4]);
   }
+};
+
+struct RightOperand : Cores<3> {
+  DEVICE void store(const Entries& fragment) { store_parts(parts_of(fragment).parts); }
 };
 
 // Calls multiply(left part, right part) for the six products that reach float32's last bit. Tensor cores truncate as

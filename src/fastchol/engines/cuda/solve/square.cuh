@@ -2,6 +2,12 @@
 #pragma once
 #include "solve/view.cuh"
 
+// Turns `entry(k)` into a function that gives four entries from 4 * q on.
+template <class Entry>
+DEVICE auto quads_by(Entry entry) {
+  return [=](int q) { return Quad{entry(4 * q), entry(4 * q + 1), entry(4 * q + 2), entry(4 * q + 3)}; };
+}
+
 // 32x32 entries of T in shared memory.
 struct Square {
   static constexpr int PITCH = 33;  // rows and columns alike are free of bank conflicts
@@ -12,23 +18,26 @@ struct Square {
   DEVICE Real at(int row, int column) const {
     return TURNED ? cell[(31 - column) * PITCH + 31 - row] : cell[row * PITCH + column];
   }
+
+  template <bool TURNED>
+  DEVICE auto own_row() const {
+    return quads_by([this](int k) { return at<TURNED>(lane_index(), k); });
+  }
 };
 
-// Subtracts a square times the unknowns that it multiplies, of which `known(line, q)` gives four from 4 * q on.
-// Short sums keep the rounding errors small.
-template <bool TURNED, int COUNT, class Known>
-DEVICE void update(Real (&x)[COUNT], const Square& square, Known known) {
+// Subtracts this lane's row of a square times the unknowns that it multiplies. `row(q)` and `known(line, q)` give four
+// of them from 4 * q on. Short sums keep the rounding errors small.
+template <int COUNT, class Row, class Known>
+DEVICE void update(Real (&x)[COUNT], Row row, Known known) {
   Real sums[COUNT][2] = {};
-#pragma unroll
-  for (int q = 0; q < 8; ++q)
-#pragma unroll
-    for (int l = 0; l < COUNT; ++l) {
-      const Quad four = known(l, q);
-#pragma unroll
-      for (int c = 0; c < 4; ++c) sums[l][c % 2] += square.at<TURNED>(lane_index(), 4 * q + c) * four.v[c];
-    }
-#pragma unroll
-  for (int l = 0; l < COUNT; ++l) x[l] -= sums[l][0] + sums[l][1];
+  each<8>([&](int q) {
+    const Quad entries = row(q);
+    each<COUNT>([&](int l) {
+      const Quad unknowns = known(l, q);
+      each<4>([&](int c) { sums[l][c % 2] += entries.v[c] * unknowns.v[c]; });
+    });
+  });
+  each<COUNT>([&](int l) { x[l] -= sums[l][0] + sums[l][1]; });
 }
 
 // Solves with a square on the diagonal. Every lane solves the next four unknowns for itself, so that the chain waits

@@ -5,13 +5,7 @@
 // Compile-time parameters: STEPS (even), RESIDENT (blocks to fit on a multiprocessor), SHARED_BYTES, DOUBLE.
 #include "solve/sweep.cuh"
 
-// The blocks of T lie column after column, each column from its diagonal down.
-DEVICE constexpr int column_start(int p) { return p * STEPS - p * (p - 1) / 2; }
-
-struct Shared {
-  RightOperand blocks[column_start(STEPS)];
-  Pivots pivots[STEPS];
-};
+using Shared = Triangle<STEPS>;
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 struct Pass {
@@ -27,17 +21,16 @@ struct Arguments {
 };
 
 DEVICE void prepare(Shared& shared, const Pass& pass, bool unit, i64 matrix, int warp) {
-  read_rows<STEPS>(
-      pass.triangle, matrix, 16 * warp, 0, pass.sweep.n,
-      [&](int p, const Entries& block) { shared.blocks[column_start(p) + warp - p].store(block); },
-      [&](int p, const Entries& block) {
-        if (pass.sweep.multiply) shared.blocks[column_start(p)].store(block * Real(-1));
-        shared.pivots[p].store(block, unit);
-      });
+  Entries blocks[STEPS];
+  load_rows(blocks, pass.triangle, matrix, 16 * warp, 0, pass.sweep.n);
+  shared.pivots[warp].store(pick(blocks, warp), unit);
+  each<STEPS>([&](int p) {
+    if (p < warp + int(pass.sweep.multiply)) shared.column(p)[warp - p].store(blocks[p] * Real(-1));
+  });
 }
 
 // The other factor is read a step ahead.
-DEVICE void multiply_strip(const Shared& shared, const Sweep& sweep, i64 matrix, int warp) {
+DEVICE void multiply_strip(Shared& shared, const Sweep& sweep, i64 matrix, int warp) {
   Entries strip[STEPS] = {}, given[1];
   sweep.window(sweep.sides, matrix, 16 * warp, 0).load(given);
   __syncthreads();
@@ -45,12 +38,12 @@ DEVICE void multiply_strip(const Shared& shared, const Sweep& sweep, i64 matrix,
   for (int p = 0; p <= warp; ++p) {
     const Entries x = given[0];
     sweep.window(sweep.sides, matrix, 16 * warp, 16 * (p + 1)).load(given);
-    const Entries result = finish_step(strip, x, shared.blocks + column_start(p), warp - p, true);
+    const Entries result = finish_step(strip, x, shared.column(p), warp - p, true) * Real(-0.5);
     Results(sweep, matrix, 16 * warp, 0).store(p, result);
   }
 }
 
-DEVICE void solve_strip(const Shared& shared, const Sweep& sweep, i64 matrix, i64 top, int warp) {
+DEVICE void solve_strip(Shared& shared, const Sweep& sweep, i64 matrix, i64 top, int warp) {
   const int first = sweep.extent == FROM_DIAGONAL ? warp : 0;
   const int end = sweep.extent == TO_DIAGONAL ? warp + 1 : (u32(sweep.n) + 15) / 16;
   Entries strip[STEPS];
@@ -62,7 +55,7 @@ DEVICE void solve_strip(const Shared& shared, const Sweep& sweep, i64 matrix, i6
   for (int p = first; p < end; ++p) {
     const Entries x = shared.pivots[p].solve(strip[0]);
     results.store(p, x);
-    if (p + 1 < end) finish_step(strip, x, shared.blocks + column_start(p), end - 1 - p, false);
+    if (p + 1 < end) finish_step(strip, x, shared.column(p), end - 1 - p, false);
   }
 #pragma unroll 1
   for (int p = 0; p < first && sweep.zeros; ++p) results.straight.store(p, Entries{});
@@ -72,6 +65,9 @@ extern "C" __global__ void __launch_bounds__(32 * STEPS, RESIDENT) solve_strips(
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
   const u32 matrix = blockIdx.x / u32(args.parts), strip = blockIdx.x % u32(args.parts) * STEPS + warp;
+#ifndef NO_PREFETCH
+  args.passes[0].sweep.prefetch(matrix, 16ll * (strip - warp), 0, 16 * STEPS, threadIdx.x, 32 * STEPS);
+#endif
 #pragma unroll 1
   for (int index = 0; index < int(args.count); ++index) {
     const Pass& pass = args.passes[index];

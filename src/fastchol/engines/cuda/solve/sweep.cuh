@@ -3,6 +3,7 @@
 // A step solves 16 unknowns by plain substitution, which needs no inverse and so no refinement, and then updates the
 // rest of the strip on the tensor cores.
 #pragma once
+#include "ptx/prefetch.cuh"
 #include "solve/window.cuh"
 
 // Which unknowns of a line a sweep is about.
@@ -21,6 +22,21 @@ struct Sweep {
   // A lane's lines are eight apart, so that neighbouring lanes touch neighbouring lines.
   DEVICE Window window(const View& view, i64 matrix, i64 top, int left) const {
     return Window(view, matrix, top + lane_index() / 4, 8, lines, left, n, extent == TO_DIAGONAL);
+  }
+
+  // One of `helpers` threads does its share of fetching the sides of `size` lines and unknowns into L2.
+  DEVICE void prefetch(i64 matrix, i64 top, int left, int size, int helper, int helpers) const {
+    constexpr int RUN = 128 / sizeof(Real);
+    if (extent == FROM_DIAGONAL) return;
+    const bool along_lines = sides.across == 1 || sides.across == -1;
+#pragma unroll 1
+    for (int i = helper; i < size * size / RUN; i += helpers) {
+      const int outer = i % size, inner = i / size * RUN;
+      const i64 line = top + (along_lines ? outer : inner);
+      const int unknown = left + (along_lines ? inner : outer);
+      if (line < lines && unknown < (extent == TO_DIAGONAL ? line + 1 : n))
+        prefetch_to_l2(sides.at(matrix, line, unknown));
+    }
   }
 
   // What a strip holds before any update.
@@ -69,6 +85,8 @@ struct Pivots {
     }
   }
 
+  DEVICE Real reciprocal(int row) const { return quads[row / 4][row % 4][row / 4].v[row % 4]; }
+
   // Four lanes share a line, four unknowns each. They take turns to solve theirs and to tell the lanes after them.
   DEVICE Entries solve(Entries rest) const {
     const int own = lane_index() % 4;
@@ -101,31 +119,38 @@ struct Pivots {
   }
 };
 
-// A warp reads 16 rows of T from column `left` on, as far as the diagonal. It calls below(q, -block) or, for the block
-// on the diagonal, diagonal(q, block).
-template <int COUNT, class Below, class Diagonal>
-DEVICE void read_rows(const View& triangle, i64 matrix, int top, int left, int n, Below below, Diagonal diagonal) {
-  Entries blocks[COUNT];
+// A tile on the diagonal. Its blocks of -T lie column after column, each column from the diagonal down.
+template <int SIZE>
+struct Triangle {
+  RightOperand blocks[SIZE * (SIZE + 1) / 2];
+  Pivots pivots[SIZE];
+
+  DEVICE RightOperand* column(int p) { return blocks + p * SIZE - p * (p - 1) / 2; }
+};
+
+// A warp reads 16 rows of T from column `left` on, with zeros past the diagonal.
+template <int COUNT>
+DEVICE void load_rows(Entries (&blocks)[COUNT], const View& triangle, i64 matrix, int top, int left, int n) {
   Window(triangle, matrix, top + right_row(0), 2, n, left, n, true).load(blocks);
-  const int count = (top - left) / 16;
-  Entries last = blocks[0];
-#pragma unroll
-  for (int q = 0; q < COUNT; ++q) {
-    if (q >= count) break;
-    below(q, blocks[q] * Real(-1));
-    if (q + 1 < COUNT) last = blocks[q + 1];
-  }
-  if (count < COUNT) diagonal(count, last);
 }
 
-// Ends a step whose unknowns are x, and returns its result. `column` is that of -T from the diagonal down; a solve does
-// not read the first block. The strip drops its first fragment and moves the `remaining` others up, so that loops over
-// steps stay rolled. Fragments go two to a branch: one past the end may be updated too, from whatever `column` holds.
+// blocks[index], which registers do not allow.
+template <int COUNT>
+DEVICE Entries pick(const Entries (&blocks)[COUNT], int index) {
+  Entries chosen = blocks[0];
+  each<COUNT>([&](int q) { each<8>([&](int i) { chosen.v[i] = q == index ? blocks[q].v[i] : chosen.v[i]; }); });
+  return chosen;
+}
+
+// Ends a step whose unknowns are x. `column` is that of -T from the diagonal down. The strip drops its first fragment
+// and moves the `remaining` others up, so that loops over steps stay rolled. Returns x or, if the column counts
+// `whole`, that first fragment with its own update. Fragments go two to a branch: one past the end may be updated too,
+// from whatever `column` holds.
 template <int COUNT>
 DEVICE Entries finish_step(Entries (&strip)[COUNT], const Entries& x, const RightOperand* column, int remaining,
-                           bool multiply) {
+                           bool whole) {
   const LeftOperand left = left_operand(x);
-  const Entries result = multiply ? updated(strip[0], left, column[0]) * Real(-0.5) : x;
+  const Entries result = whole ? updated(strip[0], left, column[0]) : x;
 #pragma unroll
   for (int q = 1; q < COUNT; ++q) {
     if (q % 2 == 1 && q > remaining) break;

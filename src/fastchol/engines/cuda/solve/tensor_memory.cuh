@@ -1,6 +1,6 @@
 // The tile product of tiles.cu by Blackwell's tcgen05, for float32. The workers cut a step's unknowns into parts and
 // put those in tensor memory, beside the buffer for that step's sums. The issuer multiplies them with the stage's
-// column of blocks, while the workers add up the step before.
+// column of blocks, while the workers add up the step before. The plan packs no narrow tiles for it.
 #pragma once
 #include "product/sums.cuh"
 
@@ -23,7 +23,8 @@ struct RingCursor : Cursor<ProductRing> {
 };
 
 // `warp` must be the warp's `reachable_strip`.
-DEVICE void accumulate(Entries (&strip)[TILE_STEPS], RingCursor& cursor, int steps, int warp) {
+DEVICE void accumulate(Fragments& strip, RingCursor& cursor, const PackedTile*, int count, int warp) {
+  const int steps = TILE_STEPS * count;
   if (steps == 0) return;
   // The products that last read this room are done, since the warp has drained their sums.
   const auto supply = [&](u32 ahead) {

@@ -4,6 +4,7 @@
 //
 // The loader warp draws tickets, waits on the bundle's counter and fills the ring. Eight worker warps hold a strip
 // each. The herald warp raises the counter as they finish their steps, and writes the zeros of a triangular inverse.
+// The scout warp fetches the right-hand sides of the next task into L2.
 //
 // Compile-time parameters: STAGES (the ring's length), WARPGROUPS and TENSOR_MEMORY (product.cuh), DOUBLE.
 #include "flow/mailbox.cuh"
@@ -26,8 +27,8 @@ struct Task {
   DEVICE bool exists() const { return bundle >= 0; }
   DEVICE i64 top(int warp) const { return i64(TILE) * row + 16 * warp; }
 
-  // The steps before the tile's own whose unknowns are not zeros start here.
-  DEVICE int first_step(const Sweep& sweep) const { return sweep.extent == FROM_DIAGONAL ? TILE_STEPS * row : 0; }
+  // The first column of tiles whose unknowns are not zeros.
+  DEVICE int first_column(const Sweep& sweep) const { return sweep.extent == FROM_DIAGONAL ? row : 0; }
   DEVICE int own_steps(const Sweep& sweep) const { return min(TILE_STEPS, (int(sweep.n) - TILE * column + 15) / 16); }
 
   DEVICE bool has_readers(const Arguments& args) const {
@@ -62,34 +63,66 @@ DEVICE Task draw(const Arguments& args) {
   }
 }
 
-DEVICE void run_loader(const Arguments& args, Turn turn, RingCursor cursor) {
-  const Task& task = turn.task;
-  const Packed& packed = args.packed;
+// Fills the ring with the steps of the tiles left of the diagonal, as the bundle's unknowns appear.
+DEVICE void load_updates(const Arguments& args, const Task& task, RingCursor& cursor, Watch& watch) {
+  const int first = task.first_column(args.sweep);
+  const PackedTile* tile = args.packed.tile(task.matrix, task.column, first);
+  const StoredFragment* unknowns = args.packed.fragments(task.bundle, TILE_STEPS * first);
+  watch.follow(args.counters + 1 + task.bundle);
+  Real unit = unit_of(tile);
+#pragma unroll 1
+  for (int k = first; k < task.column; ++k, ++tile) {
+    const u32 bytes = unit != 0 ? sizeof(Stage::column) / 3 * 2 : sizeof(Stage::column);
+    unit = unit_of(tile + 1);
+#pragma unroll 1
+    for (int p = 0; p < TILE_STEPS; ++p, unknowns += WORKERS)
+      cursor.fill(watch, args.sweep.multiply ? 0 : TILE_STEPS * k + p + 1, [&](Stage& stage, PhaseBarrier& filled) {
+        bulk_copy(stage.column, reinterpret_cast<const char*>(tile) + p * bytes, bytes, filled);
+        bulk_copy(stage.unknowns, unknowns, sizeof(stage.unknowns), filled);
+        return bytes + u32(sizeof(stage.unknowns));
+      });
+  }
+}
+
+DEVICE void load_own_steps(const Arguments& args, const Task& task, RingCursor& cursor, Watch& watch) {
   const bool multiply = args.sweep.multiply;
+  auto& diagonal = args.packed.diagonal(task.matrix, task.column, multiply)->diagonal;
+  const StoredFragment* factors = args.packed.fragments(task.bundle, TILE_STEPS * task.column);
+#pragma unroll 1
+  for (int p = 0; p < task.own_steps(args.sweep); ++p)
+    cursor.fill(watch, 0, [&](Stage& stage, PhaseBarrier& filled) {
+      const u32 bytes = (TILE_STEPS - p) * sizeof(RightOperand),
+                more = multiply ? sizeof(stage.unknowns) : sizeof(Pivots);
+      bulk_copy(stage.column, diagonal.column(p), bytes, filled);
+      if (multiply)
+        bulk_copy(stage.unknowns, factors + p * WORKERS, more, filled);
+      else
+        bulk_copy(&stage.pivots, diagonal.pivots + p, more, filled);
+      return bytes + more;
+    });
+}
+
+DEVICE void run_loader(const Arguments& args, Turn turn, RingCursor cursor) {
   Watch watch;
   for (;; ++turn.count) {
     turn.await_vacancy();
     turn.task = draw(args);
     turn.post();
-    if (!task.exists()) return;
-    watch.follow(args.counters + 1 + task.bundle);
-    const int own = TILE_STEPS * task.column, end = own + task.own_steps(args.sweep);
-#pragma unroll 1
-    for (int step = task.first_step(args.sweep); step < end; ++step) {
-      const bool solving = step >= own && !multiply;
-      cursor.fill(watch, solving || multiply ? 0 : step + 1, [&](Stage& stage, PhaseBarrier& filled) {
-        const int skipped = max(step - own, 0);  // the blocks above the diagonal
-        const u32 column_bytes = (TILE_STEPS - skipped) * sizeof(RightOperand);
-        bulk_copy(stage.column + skipped, packed.blocks(task.matrix, task.column, step) + skipped, column_bytes,
-                  filled);
-        if (solving)
-          bulk_copy(&stage.pivots, packed.pivots(task.matrix, step), sizeof(Pivots), filled);
-        else
-          bulk_copy(stage.unknowns, packed.fragments(task.bundle, step), sizeof(stage.unknowns), filled);
-        return column_bytes + u32(solving ? sizeof(Pivots) : sizeof(stage.unknowns));
-      });
-    }
+    if (!turn.task.exists()) return;
+    load_updates(args, turn.task, cursor, watch);
+    load_own_steps(args, turn.task, cursor, watch);
   }
+}
+
+// A task is posted well before the workers start on it.
+DEVICE void run_scout(const Arguments& args, Turn turn) {
+  const Task& task = turn.task;
+  for (; turn.receive(); turn.vacate())
+#ifdef NO_PREFETCH
+    if (false)
+#endif
+      if (!args.sweep.multiply)
+        args.sweep.prefetch(task.matrix, task.top(0), TILE * task.column, TILE, lane_index(), 32);
 }
 
 DEVICE void run_herald(const Arguments& args, Turn turn) {
@@ -114,35 +147,56 @@ DEVICE void run_herald(const Arguments& args, Turn turn) {
   }
 }
 
+// The steps through the tile on T's diagonal. Lane p has the fold of step p.
+DEVICE void take_own_steps(const Arguments& args, const Turn& turn, RingCursor& cursor, Fragments& strip, Real folds,
+                           int warp) {
+  const Task& task = turn.task;
+  const Sweep& sweep = args.sweep;
+  const int steps = task.own_steps(sweep);
+  const int end = sweep.extent == TO_DIAGONAL && task.row == task.column ? min(steps, (warp | 3) + 1) : steps;
+  const Results results(sweep, task.matrix, task.top(warp), TILE * task.column);
+  StoredFragment* published = args.packed.fragments(task.bundle, TILE_STEPS * task.column) + warp;
+  Entries result = {};
+#pragma unroll 1
+  for (int p = 0; p < end; ++p) {
+    const Real fold = __shfl_sync(ALL_LANES, folds, p);
+    const Stage& stage = cursor.take();
+    Entries x;
+    if (sweep.multiply)
+      x = stage.unknowns[warp].load();
+    else if (fold != 0)
+      x = strip[0] * fold, strip[0] = {};
+    else
+      x = stage.pivots.solve(strip[0]);
+    result = finish_own_step(strip, x, stage, end - 1 - p, sweep.multiply || fold != 0, [&] {
+      if (p > 0) results.store(p - 1, result);
+    });
+    if (WARPGROUPS && fold != 0)
+      cursor.release_after_wgmma();
+    else
+      cursor.release();
+    if (sweep.multiply) result = result * Real(-0.5);
+    if (task.has_readers(args)) published[p * WORKERS].store(result), warp_arrive(turn.mailbox().reports[p]);
+  }
+  results.store(end - 1, result);
+#pragma unroll 1
+  for (int p = end; p < steps; ++p) cursor.take(), cursor.release();
+}
+
 DEVICE void run_worker(const Arguments& args, Turn turn, RingCursor cursor, int warp) {
   const Task& task = turn.task;
   const Sweep& sweep = args.sweep;
   for (; turn.receive(); turn.vacate()) {
-    const int own = TILE_STEPS * task.column, steps = task.own_steps(sweep);
-    const bool read = task.has_readers(args);
-    Entries strip[TILE_STEPS];
+    const int first = task.first_column(sweep);
+    const PackedTile* tiles = args.packed.tile(task.matrix, task.column, 0);
+    const Real folds = sweep.multiply ? 0 : __ldg(tiles[task.column].folds + lane_index() % TILE_STEPS);
+    Fragments strip;
     sweep.start(strip, task.matrix, task.top(warp), TILE * task.column);
     // Only steps that others read are reported one by one.
-    if (lane_index() <= TILE_STEPS && (lane_index() == TILE_STEPS || !read))
+    if (lane_index() <= TILE_STEPS && (lane_index() == TILE_STEPS || !task.has_readers(args)))
       turn.mailbox().reports[lane_index()].arrive();
-    accumulate(strip, cursor, own - task.first_step(sweep), warp);
-
-    const int end = sweep.extent == TO_DIAGONAL && task.row == task.column ? min(steps, warp + 1) : steps;
-    const Results results(sweep, task.matrix, task.top(warp), TILE * task.column);
-    StoredFragment* published = args.packed.fragments(task.bundle, own) + warp;
-#pragma unroll 1
-    for (int p = 0; p < steps; ++p) {
-      const Stage& stage = cursor.take();
-      if (p >= end) {
-        cursor.release();
-        continue;
-      }
-      const Entries x = sweep.multiply ? stage.unknowns[warp].load() : stage.pivots.solve(strip[0]);
-      if (read) published[p * WORKERS].store(x), warp_arrive(turn.mailbox().reports[p]);
-      const Entries result = finish_step(strip, x, stage.column + p, end - 1 - p, sweep.multiply);
-      cursor.release();
-      results.store(p, result);
-    }
+    accumulate(strip, cursor, tiles + first, task.column - first, warp);
+    take_own_steps(args, turn, cursor, strip, folds, warp);
   }
 }
 
@@ -150,12 +204,12 @@ DEVICE void run_worker(const Arguments& args, Turn turn, RingCursor cursor, int 
 DEVICE void run_issuer(const Arguments& args, Turn turn, RingCursor cursor) {
   const Task& task = turn.task;
   for (; turn.receive(); turn.vacate())
-    issue(cursor, TILE_STEPS * task.column - task.first_step(args.sweep), task.own_steps(args.sweep));
+    issue(cursor, TILE_STEPS * (task.column - task.first_column(args.sweep)), task.own_steps(args.sweep));
   cursor.sums.close();
 }
 #endif
 
-enum Helper { LOADER, HERALD, BUSY_HELPERS };
+enum Helper { LOADER, HERALD, SCOUT, BUSY_HELPERS };
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) solve_tiles(const Arguments args) {
   Shared& shared = shared_memory<Shared>();
@@ -171,6 +225,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) solve_tiles(const
       [&](int helper) {
         if (helper == LOADER) run_loader(args, turn, cursor);
         if (helper == HERALD) run_herald(args, turn);
+        if (helper == SCOUT) run_scout(args, turn);
 #if TENSOR_MEMORY
         if (helper == ISSUER) run_issuer(args, turn, cursor);
 #endif

@@ -21,11 +21,13 @@ SPARE_BYTES = 63 << 20  # of the 64 MiB that a workspace may have beyond twice i
 
 @dataclass(frozen=True, kw_only=True)
 class TilesConfiguration(Configuration):
-    """The order of the tasks, which changes no result, and the kind of product."""
+    """The order of the tasks, which changes no result, and the kinds of product."""
 
     family = "tiles"
     group: Annotated[int, range(1, 1 << 31)]  # bundles of 128 lines whose tiles take turns
     band: Annotated[int, range(1, 2049)]  # columns of tiles that go through a group together
+    narrow: bool = True  # fp16 parts for the tiles that allow them (narrow.cuh)
+    fold: bool = True  # inverses for the steps that allow them (pack.cu)
     tensor_memory: bool = False  # Blackwell's tcgen05 products. They have never run, so no default takes them.
 
 
@@ -36,12 +38,18 @@ def default_tiles(problem: Problem, card: Card) -> TilesConfiguration:
     return TilesConfiguration(group=-(-bundles // groups), band=2 if problem.n >= 48 * _TILE else 1)
 
 
+def _packed_tiles(problem: Problem) -> int:
+    """Those of the triangle, and for a backward pass its diagonal once more."""
+    tiles = -(-problem.n // _TILE)
+    return tiles * (tiles + 1) // 2 + tiles * (problem.operation == "cholesky_backward")
+
+
 def _workspace_parts(problem: Problem) -> tuple[int, list[int]]:
-    """The columns of tiles that a bundle keeps; a matrix's bytes of triangles, diagonals, bundles and counters."""
+    """The columns of tiles that a bundle keeps; a matrix's bytes of triangles, bundles and counters."""
     tiles, rows, fragment = -(-problem.n // _TILE), -(-line_count(problem) // _TILE), 256 * real_bytes(problem)
     kept = tiles if problem.operation == "cholesky_backward" else tiles - 1
-    triangles = tiles * (tiles + 1) // 2 * _STEPS**2 * operand_bytes(problem)
-    return kept, [triangles, tiles * _STEPS * fragment, rows * kept * _STEPS**2 * fragment, 3 * 4 * (1 + rows)]
+    triangles = _packed_tiles(problem) * (_STEPS**2 * operand_bytes(problem) + 128)
+    return kept, [triangles, rows * kept * _STEPS**2 * fragment, 3 * 4 * (1 + rows)]
 
 
 def _launches(problem: Problem, card: Card, chosen: TilesConfiguration, first: int, count: int) -> Iterator[Launch]:
@@ -49,25 +57,27 @@ def _launches(problem: Problem, card: Card, chosen: TilesConfiguration, first: i
     double, tiles = problem.dtype == "float64", -(-problem.n // _TILE)
     bundles = count * -(-line_count(problem) // _TILE)
     kept, parts = _workspace_parts(problem)
-    diagonals_at, bundles_at, counters_at, _ = itertools.accumulate(count * part for part in parts)
+    bundles_at, counters_at, _ = itertools.accumulate(count * part for part in parts)
     packed: dict[str, Argument] = {
         "packed.triangles": Address(Buffer.WORKSPACE),
-        "packed.diagonals": Address(Buffer.WORKSPACE, diagonals_at),
         "packed.bundles": Address(Buffer.WORKSPACE, bundles_at),
         "packed.tiles": tiles,
+        "packed.each": _packed_tiles(problem),
         "packed.kept": kept,
     }
     stage_bytes = _STEPS * (operand_bytes(problem) + 256 * real_bytes(problem))
     stages = min(_RING_BYTES, card.shared_bytes - _BARRIER_BYTES) // stage_bytes
     shared = stages * stage_bytes + _BARRIER_BYTES
     warpgroups = card.capability == (9, 0) and not problem.portable and not double
-    pack = cuda_kernel("pack_triangle", "solve/pack.cu", DOUBLE=double)
+    tensor_memory = chosen.tensor_memory and card.is_like_b200 and not double
+    pack_bytes = stage_bytes + 128
+    pack = cuda_kernel("pack_triangle", "solve/pack.cu", SHARED_BYTES=pack_bytes, DOUBLE=double)
     solve = cuda_kernel(
         "solve_tiles",
         "solve/tiles.cu",
         STAGES=stages,
         WARPGROUPS=warpgroups,
-        TENSOR_MEMORY=chosen.tensor_memory and card.is_like_b200 and not double,
+        TENSOR_MEMORY=tensor_memory,
         SHARED_BYTES=shared,
         DOUBLE=double,
     )
@@ -78,7 +88,10 @@ def _launches(problem: Problem, card: Card, chosen: TilesConfiguration, first: i
         arguments = {**sweep.arguments(), **packed, **counters}
         if index == 0 or sweep.triangle != sweeps[index - 1].triangle:
             more = {"words": (len(sweeps) - index) * (1 + bundles), "unit": int(is_unit(problem))}
-            yield Launch(pack, count * tiles**2, 256, 0, {**sweep.triangle.arguments("triangle"), **arguments, **more})
+            more |= {"narrow": int(chosen.narrow and not tensor_memory), "fold": int(chosen.fold)}
+            yield Launch(
+                pack, count * tiles**2, 256, pack_bytes, {**sweep.triangle.arguments("triangle"), **arguments, **more}
+            )
         yield Launch(solve, min(bundles * tiles, card.multiprocessors), 384, shared, {**arguments, **order})
 
 

@@ -13,16 +13,9 @@
 #include "debug.cuh"
 #include "ptx/copy_groups.cuh"
 #include "solve/square.cuh"
+#include "tile/piece.cuh"
 
 constexpr int WARPS = 4;
-
-struct Shared {
-  Quad known[LINES][WARPS * 8];  // the unknowns of square k are at 8 * (k % WARPS)
-  u32 ticket;
-  alignas(16) Square squares[1];  // for each warp, that on the diagonal and then a ring
-
-  DEVICE Real& unknown(int line, u32 index) { return known[line][index / 4 % (WARPS * 8)].v[index % 4]; }
-};
 
 struct Arguments {
   View triangle, sides, result;  // the first sweep reads `sides`, and the last writes `result`
@@ -65,44 +58,87 @@ struct Letter {
   }
 };
 
-// Copies a warp's squares. Lanes lie along whichever way is contiguous in T.
-struct Fetcher {
-  const Real* first;   // this lane's entry of the first square
-  int stride, across;  // to its next entry, and to the next column
-  int rows;            // from the warp's first to the end of T
-  bool by_rows;
+// A square left of the diagonal, whose rows are the runs that are contiguous in T. Where whole pieces of a run are
+// copied against the order of the sweep, entry i lies at i ^ flip, in both directions, and so do the known unknowns.
+union Slot {
+  static constexpr int PITCH = 32 + PIECE<Real>;  // a lane's pieces are free of bank conflicts
+  alignas(16) Real cell[32 * PITCH];
+  Square diagonal;
+};
 
-  DEVICE Fetcher(const View& triangle, u64 matrix, int n, int top) : across(triangle.across), rows(n - top) {
-    by_rows = across == 1 || across == -1;
-    first = triangle.at(matrix, top, 0) + lane_index() * (by_rows ? across : int(triangle.down));
-    stride = by_rows ? triangle.down : across;
+struct Shared {
+  Quad known[LINES][WARPS * 8];  // the unknowns of square k are at 8 * (k % WARPS)
+  u32 ticket;
+  Slot slots[1];  // for each warp, that on the diagonal and then a ring
+
+  DEVICE Real& unknown(int line, u32 index) { return known[line][index / 4 % (WARPS * 8)].v[index % 4]; }
+};
+
+// How a sweep's triangle lies in memory.
+struct Layout {
+  View triangle;
+  int along, stride;  // to the next entry of a run, which is 1 or -1, and to the next run
+  bool by_rows;       // runs are rows
+  bool by_pieces;     // they start on 16 bytes
+  int flip;
+
+  DEVICE Layout(const View& first, int n, int sweep) : triangle(first) {
+    if (sweep > 0) triangle = {first.at(0, n - 1, n - 1), first.member, -first.across, -first.down};
+    by_rows = triangle.across == 1 || triangle.across == -1;
+    along = by_rows ? triangle.across : triangle.down, stride = by_rows ? triangle.down : triangle.across;
+    by_pieces = reinterpret_cast<u64>(triangle.origin + (along < 0)) % 16 == 0 && n % PIECE<Real> == 0;
+    flip = by_pieces && along < 0 ? PIECE<Real> - 1 : 0;
+  }
+};
+
+// A warp's squares.
+struct Walk : Layout {
+  const Real* corner;  // of the first
+  int rows;            // from the warp's first to the end of T
+
+  DEVICE Walk(const Layout& layout, u64 matrix, int n, int top)
+      : Layout(layout), corner(triangle.at(matrix, top, 0)), rows(n - top) {}
+
+  // Only what lies below the diagonal.
+  DEVICE void fetch_diagonal(Square& square, int k) const {
+    const int lane = lane_index(), begin = by_rows ? lane + 1 : 0, end = by_rows ? rows : lane < rows ? lane : 0;
+    const Real* from = corner + 32 * k * triangle.across + lane * along;
+    Real* to = square.cell + (by_rows ? lane : lane * Square::PITCH);
+    const u32 count = max(end - begin, 0);
+    each<32>([&](int i) {
+      copy_async_if<sizeof(Real)>(u32(i - begin) < count, to + i * (by_rows ? Square::PITCH : 1),
+                                  from + i64(i) * stride);
+    });
   }
 
-  // Of a square on the diagonal, only what lies below it.
-  DEVICE void fetch(Square& square, int k, bool diagonal) const {
-    const Real* from = first + i64(32 * k) * across;
-    const int lane = lane_index();
-    if (rows < 32 || diagonal) {
-      const int begin = by_rows && diagonal ? lane + 1 : 0, end = by_rows        ? rows
-                                                                  : lane >= rows ? 0
-                                                                  : diagonal     ? lane
-                                                                                 : 32;
-      copy(square, from, [&](int i) { return begin <= i && i < end; });
-    } else {
-      copy(square, from, [](int) { return true; });
-    }
+  DEVICE void fetch(Slot& slot, int k) const {
+    if (by_pieces)
+      copy<PIECE<Real>>(slot, k);
+    else
+      copy<1>(slot, k);
+  }
+
+  // Subtracts a square times the unknowns that it multiplies.
+  template <class Known>
+  DEVICE void subtract(Real (&x)[LINES], const Slot& slot, Known known) const {
+    const int own = lane_index() ^ flip;
+    if (by_rows)
+      update(x, [&](int q) { return reinterpret_cast<const Quad*>(slot.cell + own * Slot::PITCH)[q]; }, known);
+    else
+      update(x, quads_by([&](int k) { return slot.cell[k * Slot::PITCH + own]; }), known);
   }
 
  private:
-  template <class Wanted>
-  DEVICE void copy(Square& square, const Real* from, Wanted wanted) const {
-    const auto run = [&](Real* to, int step) {
-      each<32>([&](int i) { copy_async_if<sizeof(Real)>(wanted(i), to + i * step, from + i64(i) * stride); });
-    };
-    if (by_rows)
-      run(square.cell + lane_index(), Square::PITCH);
-    else
-      run(square.cell + lane_index() * Square::PITCH, 1);
+  // The warp copies WIDTH runs at a time.
+  template <int WIDTH>
+  DEVICE void copy(Slot& slot, int k) const {
+    const int run = lane_index() / (32 / WIDTH), start = lane_index() % (32 / WIDTH) * WIDTH;
+    const int runs = by_rows ? rows - run : start < rows ? 32 : 0;
+    const Real* from = corner + 32 * k * triangle.across + run * stride + start * along - flip;
+    Real* to = slot.cell + (run ^ flip) * Slot::PITCH + start;
+#pragma unroll 8
+    for (int i = 0; i < 32; i += WIDTH)
+      copy_async_if<WIDTH * sizeof(Real)>(i < runs, to + i * Slot::PITCH, from + i64(i) * stride);
   }
 };
 
@@ -114,6 +150,7 @@ DEVICE void run_courier(const Arguments& args, Shared& shared, const Task& task)
       if (i >= skipped) letters[i].read(task, args.n, task.sweep, 32 * (k + i) + lane_index());
     });
   };
+  const int flip = Layout(args.triangle, args.n, task.sweep).flip;
   u32 patience = POLL_LIMIT;
   if (task.first > 0) read(next, 0, 0);
 #pragma unroll 1
@@ -123,7 +160,7 @@ DEVICE void run_courier(const Arguments& args, Shared& shared, const Task& task)
     each<WARPS>([&](int i) {
 #pragma unroll 1
       for (; !now[i].is_whole() && patience > 0; --patience) read(now, k, i);
-      each<LINES>([&](int l) { shared.unknown(l, 32 * i + lane_index()) = now[i].x[l]; });
+      each<LINES>([&](int l) { shared.unknown(l, (32 * i + lane_index()) ^ flip) = now[i].x[l]; });
       task.meet();
     });
   }
@@ -132,7 +169,8 @@ DEVICE void run_courier(const Arguments& args, Shared& shared, const Task& task)
 }
 
 // The second sweep's right-hand sides: the first sweep's unknowns, from the other end.
-DEVICE void take_over(Real (&x)[LINES], Shared& shared, const Task& task, int n, int index) {
+DEVICE void take_over(Real (&x)[LINES], const Arguments& args, Shared& shared, const Task& task, int index) {
+  const int n = args.n;
   if constexpr (CHAINED) {
     Letter letter;
     u32 patience = POLL_LIMIT;
@@ -141,7 +179,8 @@ DEVICE void take_over(Real (&x)[LINES], Shared& shared, const Task& task, int n,
     while (!letter.is_whole() && --patience > 0);
     each<LINES>([&](int l) { x[l] = letter.x[l]; });
   } else {
-    each<LINES>([&](int l) { x[l] = shared.unknown(l, n - 1 - index); });
+    const int flip = Layout(args.triangle, n, 0).flip;
+    each<LINES>([&](int l) { x[l] = shared.unknown(l, (n - 1 - index) ^ flip); });
     task.meet();
   }
 }
@@ -149,30 +188,26 @@ DEVICE void take_over(Real (&x)[LINES], Shared& shared, const Task& task, int n,
 // One warp's sweep.
 DEVICE void run_worker(const Arguments& args, Shared& shared, const Task& task, int warp) {
   const int n = args.n, own = task.first + warp, index = 32 * own + lane_index(), clamped = min(index, n - 1);
-  View triangle = args.triangle;
-  if (task.sweep > 0) triangle = {triangle.at(0, n - 1, n - 1), triangle.member, -triangle.across, -triangle.down};
-  Square& diagonal = shared.squares[CHAINED ? warp * (1 + STAGES) : warp * (warp + 1) / 2];
-  Square* ring = &diagonal + 1;
-  const Real pivot = args.unit ? 1 : __ldg(triangle.at(task.matrix, clamped, clamped));
+  const Walk walk(Layout(args.triangle, n, task.sweep), task.matrix, n, 32 * own);
+  Slot* ring = shared.slots + (CHAINED ? warp * (1 + STAGES) : warp * (warp + 1) / 2) + 1;
+  Square& diagonal = ring[-1].diagonal;
+  const Real pivot = args.unit ? 1 : __ldg(walk.triangle.at(task.matrix, clamped, clamped));
   Real x[LINES];
   each<LINES>([&](int l) {
     x[l] = task.sweep == 0 && l < task.lines ? __ldg(args.sides.at(task.matrix, task.line + l, clamped)) : 0;
   });
-  const Fetcher fetcher(triangle, task.matrix, n, 32 * own);
+  walk.fetch_diagonal(diagonal, own);
+  commit_copies();
 #pragma unroll 1
-  for (int k = -1; k < STAGES; ++k) {
-    if (k < own) fetcher.fetch(ring[k], k < 0 ? own : k, k < 0);
+  for (int k = 0; k < STAGES; ++k) {
+    if (k < own) walk.fetch(ring[k], k);
     commit_copies();
   }
   const Real reciprocal = 1 / pivot;
   wait_for_groups<STAGES>();
   __syncwarp();
-#ifdef NO_INVERSE
-  const bool inverted = false;
-#else
-  const bool inverted = CHAINED && fetcher.rows >= 32 && invert_if_harmless(diagonal, reciprocal);
-#endif
-  if (task.sweep > 0) take_over(x, shared, task, n, clamped);
+  const bool inverted = CHAINED && walk.rows >= 32 && invert_if_harmless(diagonal, reciprocal);
+  if (task.sweep > 0) take_over(x, args, shared, task, clamped);
 
   const auto known = [&](int k) {
     return [&shared, k](int l, int q) { return shared.known[l][u32(k) % WARPS * 8 + q]; };
@@ -181,9 +216,9 @@ DEVICE void run_worker(const Arguments& args, Shared& shared, const Task& task, 
   for (int k = 0, stage = 0; k < min(own, task.end); ++k, stage = stage + 1 < STAGES ? stage + 1 : 0) {
     wait_for_groups<STAGES - 1>();
     task.meet();
-    update<false>(x, ring[stage], known(k));
+    walk.subtract(x, ring[stage], known(k));
     __syncwarp();
-    if (CHAINED && k + STAGES < own) fetcher.fetch(ring[stage], k + STAGES, false);
+    if (CHAINED && k + STAGES < own) walk.fetch(ring[stage], k + STAGES);
     commit_copies();
   }
   if (own >= task.end) return;  // it has met the others at every barrier
@@ -191,7 +226,7 @@ DEVICE void run_worker(const Arguments& args, Shared& shared, const Task& task, 
   if (inverted) {
     each<LINES>([&](int l) { shared.unknown(l, index) = x[l], x[l] = 0; });
     __syncwarp();
-    update<false>(x, diagonal, known(own));
+    update(x, diagonal.own_row<false>(), known(own));
     __syncwarp();
   } else {
     substitute<false>(x, diagonal, reciprocal);
@@ -199,7 +234,7 @@ DEVICE void run_worker(const Arguments& args, Shared& shared, const Task& task, 
   each<LINES>([&](int l) {
     if (CHAINED && index < n)
       *task.mail(n, task.sweep, l, index) = is_blank(x[l]) ? Real(__uint_as_float(0x7fc00000)) : x[l];
-    shared.unknown(l, index) = x[l];
+    shared.unknown(l, index ^ walk.flip) = x[l];
   });
 #pragma unroll 1
   for (int k = own; k < task.end; ++k) task.meet();

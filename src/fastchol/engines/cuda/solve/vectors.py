@@ -36,7 +36,7 @@ def vectors_plan(problem: Problem, card: Card) -> Plan:
         "unit": int(is_unit(problem)),
         "sweeps": len(sweeps),
     }
-    square_bytes, fixed_bytes = 32 * 33 * size, 16 + size * lines * _WARPS * 32
+    square_bytes, fixed_bytes = 32 * (32 * size + 16), 16 + size * lines * _WARPS * 32
     stages = 3 if size == 4 or not chained else min(2, (card.shared_bytes - fixed_bytes) // (_WARPS * square_bytes) - 1)
     shared = fixed_bytes + square_bytes * (_WARPS * (1 + stages) if chained else warps * (warps + 1) // 2)
     kernel = cuda_kernel(
@@ -44,6 +44,8 @@ def vectors_plan(problem: Problem, card: Card) -> Plan:
     )
     if not chained:
         return plan_of(problem, "vectors", [Launch(kernel, chains, 32 * warps, shared, arguments)])
+    if chains * links <= card.multiprocessors:
+        shared = max(shared, card.shared_bytes // 2)  # so that no two links of a sweep share a multiprocessor
     count = 1 + -(-chains * len(sweeps) * lines * n * size // 16)
     blank = cuda_kernel("blank_mailbox", "solve/blank.cu")
     launches = [

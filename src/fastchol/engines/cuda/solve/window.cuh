@@ -6,11 +6,12 @@ struct Window {
   Real* first;      // this lane's first entry
   int across, gap;  // strides: to the next column, and to the lane's second row
   int room[2];      // entries of each row from there to its end
+  int diagonal;     // the fragment in which rows end with the diagonal, or -1
   bool quads;       // whether a lane's four columns move at once
 
   // The lane's rows are `row` and `row + step`, among `rows`. They end at column n, or if `lower` with the diagonal.
   DEVICE Window(const View& view, i64 matrix, i64 row, int step, i64 rows, int left, int n, bool lower)
-      : across(view.across), gap(step * view.down) {
+      : across(view.across), gap(step * view.down), diagonal(lower ? (int(row) - left) >> 4 : -1) {
     const int column = left + first_column();
     first = view.at(matrix, row, column);
 #pragma unroll
@@ -39,24 +40,28 @@ struct Window {
   }
 
   DEVICE void store(int q, const Entries& fragment) const {
+    Real* to = first + i64(16 * q) * across;
+    if (!quads || q == diagonal) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Real* to = first + i64(16 * q) * across + half * gap;
-      const int count = room[half] - 16 * q;
-      if (quads && count >= 4) {
-        Quad quad;
-#pragma unroll
-        for (int c = 0; c < 4; ++c) quad.v[c] = across > 0 ? fragment.at(half, c) : fragment.at(half, 3 - c);
-        *reinterpret_cast<Quad*>(across > 0 ? to : to - 3) = quad;
-      } else {
-#pragma unroll
-        for (int c = 0; c < 4; ++c)
-          if (c < count) to[i64(c) * across] = fragment.at(half, c);
-      }
+      for (int c = 0; c < 4; ++c, to += across)
+        each<2>([&](int half) { store_if(16 * q + c < room[half], to + half * gap, fragment.at(half, c)); });
+    } else if (across > 0) {
+      store_quads<1>(to, q, fragment);
+    } else {
+      store_quads<-1>(to - 3, q, fragment);
     }
   }
 
  private:
+  template <int WAY>
+  DEVICE void store_quads(Real* to, int q, const Entries& fragment) const {
+    each<Entries::PIECES>([&](int i) {
+      const int half = Entries::half_of_piece(i), c = Entries::c_of_piece(i);
+      store_once_if(16 * q < room[half], to + half * gap + c,
+                    piece_of<Real>([&](int k) { return fragment.at(half, WAY > 0 ? c + k : 3 - c - k); }));
+    });
+  }
+
   template <int WAY, int COUNT>
   DEVICE void load_quads(Entries (&fragments)[COUNT]) const {
 #pragma unroll
