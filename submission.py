@@ -3658,15 +3658,7 @@ struct Strip {
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 // Every named barrier of the library, so that no two uses share a number.
-enum NamedBarrier {
-  WHOLE_BLOCK,
-  TASK_STARTED,
-  PIVOTS_READY,
-  PANEL_READY,
-  EXPRESS_READY,
-  FIRST_MAY_MULTIPLY,
-  SECOND_MAY_MULTIPLY
-};
+enum NamedBarrier { WHOLE_BLOCK, TASK_STARTED, PIVOTS_READY, PANEL_READY, EXPRESS_READY };
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 

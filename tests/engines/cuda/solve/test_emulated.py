@@ -164,3 +164,23 @@ def test_a_wait_that_runs_out_ends_in_nan(lines, counter):
     first, last = plan.launches[0], case.plan(debug=(("POLL_LIMIT", 50),)).launches[1]
     launches = (first, HostCall(steal, {counter: last.arguments[counter]}), replace(last, blocks=1))
     assert emulate(replace(plan, launches=launches), *case.inputs(), blank=0)[0, 128:].isnan().all()
+
+
+@pytest.mark.parametrize("narrow", [0, 1])
+def test_terms_of_one_sign_leave_no_bias(narrow):
+    """The unknowns grow 50 times from first to last, and so would a share that every sum loses."""
+    n, generator = 256, torch.Generator().manual_seed(0)
+    triangle = torch.eye(n) - (torch.rand(1, n, n, generator=generator) * 8 / n).tril(-1)
+    sides, case = torch.rand(1, n, 17, generator=generator), Case("solve_triangular", 1, n, 17)
+    shares = emulate(case.plan(B200, narrow=narrow), triangle, sides) / case.by_torch(triangle.double(), sides.double())
+    assert abs(shares[0, 200:].mean() - 1) < 2**-24
+
+
+@pytest.mark.parametrize("n", [100, 256])
+def test_small_integers_come_out_exact(n):
+    generator = torch.Generator().manual_seed(n)
+    unknowns = torch.randint(-99, 100, (2, n, 17), generator=generator).float()
+    triangles = torch.stack([torch.ones(n, n).tril(), torch.eye(n) * 4])
+    assert torch.equal(
+        emulate(Case("solve_triangular", 2, n, 17).plan(B200), triangles, triangles @ unknowns), unknowns
+    )

@@ -18,7 +18,7 @@ DEVICE float unit_for(float largest) { return __uint_as_float((__float_as_uint(l
 DEVICE float inverse_of_unit(float unit) { return __uint_as_float(0x7f000000 - __float_as_uint(unit)); }
 
 struct NarrowOperand : Cores<2> {
-  DEVICE void store(const Entries& scaled) { store_parts(split(scaled).parts); }
+  DEVICE void store(const Entries& scaled) { store_parts(split(scaled, TRUNCATION).parts); }
 };
 
 // The left operands of two steps.
@@ -40,10 +40,9 @@ struct NarrowPair : Scales {
     steps[0] = split(first), steps[1] = split(second);
   }
 
-  // Calls multiply(whether it is the first, step, left part, right part), the small products first.
+  // Calls multiply(left part, right part) for one step's products, the small ones first.
   template <class Multiply>
-  DEVICE void for_each_product(Multiply multiply) const {
-    each<2>([&](int step) { multiply(step == 0, step, LOW, HIGH), multiply(false, step, HIGH, LOW); });
-    each<2>([&](int step) { multiply(false, step, HIGH, HIGH); });
+  static DEVICE void for_each_product(Multiply multiply) {
+    multiply(LOW, HIGH), multiply(HIGH, LOW), multiply(HIGH, HIGH);
   }
 };

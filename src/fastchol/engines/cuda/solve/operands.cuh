@@ -50,9 +50,16 @@ struct Parts {
   uint4 parts[3];  // the largest first
 };
 
-DEVICE Parts parts_of(Entries rest) {
+// The share of a sum that the tensor cores cut off, on average. Right operands are made larger by it, or else the
+// errors of terms of one sign would add up. It is under a float's last bit, so a sum that is exact stays so.
+constexpr float TRUNCATION = 0x1.5p-25f;
+
+// Of the fragment times 1 + `excess`.
+DEVICE Parts parts_of(const Entries& whole, float excess = 0) {
+  Entries rest = whole;
   Parts all;
   each<3>([&](int part) {
+    if (part == 2 && excess != 0) each<8>([&](int i) { rest.v[i] = fmaf(whole.v[i], excess, rest.v[i]); });
     u32 pairs[4];
     each<4>([&](int i) {
       pairs[i] = pack_bfloat16(rest.v[2 * i], rest.v[2 * i + 1]);
@@ -108,7 +115,7 @@ struct alignas(16) Cores {
 };
 
 struct RightOperand : Cores<3> {
-  DEVICE void store(const Entries& fragment) { store_parts(parts_of(fragment).parts); }
+  DEVICE void store(const Entries& fragment) { store_parts(parts_of(fragment, TRUNCATION).parts); }
 };
 
 // Calls multiply(left part, right part) for the six products that reach float32's last bit. Tensor cores truncate as

@@ -45,16 +45,16 @@ DEVICE void subtract_wide(Fragments& strip, RingCursor& cursor, int warp) {
 DEVICE void subtract_narrow(Fragments& strip, RingCursor& cursor, float unit, int warp) {
   const Stage* stages[2] = {&cursor.take(), &cursor.take()};
   const NarrowPair left(stages[0]->unknowns[warp].load(), stages[1]->unknowns[warp].load(), unit);
-  each<TILE_STEPS>([&](int q) {
-    uint4 right[2][2];
-    each<4>([&](int i) { right[i / 2][i % 2] = stages[i / 2]->narrow[q].load(i % 2); });
-    Entries terms = {};
-    left.for_each_product([&](bool, int step, int mine, int theirs) {
-      multiply_add(terms, left.steps[step].parts[mine], right[step][theirs]);
+  each<2>([&](int step) {
+    each<TILE_STEPS>([&](int q) {
+      const uint4 right[2] = {stages[step]->narrow[q].load(HIGH), stages[step]->narrow[q].load(LOW)};
+      Entries terms = {};
+      left.for_each_product(
+          [&](int mine, int theirs) { multiply_add(terms, left.steps[step].parts[mine], right[theirs]); });
+      strip[q] = left.added(strip[q], terms);
     });
-    strip[q] = left.added(strip[q], terms);
+    cursor.release(1 - step);
   });
-  cursor.release(1), cursor.release();
 }
 #endif
 

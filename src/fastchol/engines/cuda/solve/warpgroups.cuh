@@ -24,20 +24,20 @@ struct Terms {
   }
 
   // These two enclose the products, of which `parts` are the left operands.
-  template <class... Parts>
-  DEVICE void begin(Parts&... parts) {
-    pin_all(parts...), warpgroup_begin();
+  template <int PARTS>
+  DEVICE void begin(uint4 (&parts)[PARTS]) {
+    pin_all(parts), warpgroup_begin();
   }
-  template <class... Parts>
-  DEVICE void end(Parts&... parts) {
-    warpgroup_wait<0>(), pin_all(parts...);
+  template <int PARTS>
+  DEVICE void end(uint4 (&parts)[PARTS]) {
+    warpgroup_wait<0>(), pin_all(parts);
   }
 
  private:
-  template <class... Parts>
-  DEVICE void pin_all(Parts&... parts) {
+  template <int PARTS>
+  DEVICE void pin_all(uint4 (&parts)[PARTS]) {
     each<8 * TILE_STEPS>([&](int i) { pin(sums[i / 8].v[i % 8]); });
-    (each<sizeof(parts) / sizeof(uint4)>([&](int i) { pin(parts[i]); }), ...);
+    each<PARTS>([&](int i) { pin(parts[i]); });
   }
 };
 
@@ -56,15 +56,18 @@ DEVICE void subtract_wide(Fragments& strip, RingCursor& cursor, int warp) {
 DEVICE void subtract_narrow(Fragments& strip, RingCursor& cursor, float unit, int warp) {
   const Stage* stages[2] = {&cursor.take(), &cursor.take()};
   NarrowPair left(stages[0]->unknowns[warp].load(), stages[1]->unknowns[warp].load(), unit);
-  Terms terms;
-  terms.begin(left.steps[0].parts, left.steps[1].parts);
-  left.for_each_product([&](bool first, int step, int mine, int theirs) {
-    terms.add<false, TILE_STEPS>(first, left.steps[step].parts[mine], stages[step]->narrow, theirs);
+  each<2>([&](int step) {
+    auto& parts = left.steps[step].parts;
+    Terms terms;
+    terms.begin(parts);
+    left.for_each_product([&](int mine, int theirs) {
+      terms.add<false, TILE_STEPS>(mine == LOW, parts[mine], stages[step]->narrow, theirs);
+    });
+    warpgroup_commit();
+    terms.end(parts);
+    cursor.release(1 - step);
+    each<TILE_STEPS>([&](int q) { strip[q] = left.added(strip[q], terms.sums[q]); });
   });
-  warpgroup_commit();
-  terms.end(left.steps[0].parts, left.steps[1].parts);
-  cursor.release(1), cursor.release();
-  each<TILE_STEPS>([&](int q) { strip[q] = left.added(strip[q], terms.sums[q]); });
 }
 
 template <int BLOCKS, class Meanwhile>
