@@ -63,7 +63,7 @@ def test_every_flag(operation):
         (Case("cholesky_solve", 2, 200, 1, dtype="float64"), "vectors", {}),
         (Case("cholesky_backward", 1, 30, dtype="float64"), "strips", {}),
         (Case("cholesky_backward", 1, 148, dtype="float64"), "tiles", {}),
-        (Case("spd_solve", 9, 3, 2, dtype="float64"), "threads", {}),
+        (Case("cholesky_backward", 30, 6, dtype="float64"), "threads", {}),
     ],
     ids=str,
 )

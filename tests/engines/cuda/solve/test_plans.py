@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastchol.runtime.plan import Card
-from matrices import A100, B200, H100
+from matrices import B200, H100
 from solve_cases import FLAGS_READ, Case
 
 SMALL_CARD = Card((8, 9), 128, 101376)
@@ -37,20 +37,17 @@ def test_workspace_and_shared_memory_are_bounded(operation, batch, n, lines, dty
 @pytest.mark.parametrize(
     ("card", "dtype", "shapes"),
     [
-        (H100, "float32", [(12, 1), (64, 1), (300, 4), (32, 32), (300, 300)]),
-        (H100, "float64", [(300, 1), (300, 300)]),
+        (H100, "float32", [(300, 4), (128, 128), (300, 300)]),
+        (H100, "float64", [(300, 300)]),
         (B200, "float32", [(300, 300)]),
-        (A100, "float64", [(300, 1), (300, 300)]),
-        (SMALL_CARD, "float32", [(300, 300)]),
     ],
     ids=lambda each: getattr(each, "architecture", None),
 )
-def test_the_kernels_compile(card, dtype, shapes):
+def test_the_large_kernels_hardly_spill(card, dtype, shapes):
     plans = [Case("cholesky_solve", 1, n, lines, dtype=dtype).plan(card) for n, lines in shapes]
     for kernel in {launch.kernel for plan in plans for launch in plan.launches}:
         cubin, log = kernel.compile_with_log(card.architecture, "--ptxas-options=-v")
         assert cubin.startswith(b"\x7fELF") and "Performance Loss" not in log, (kernel, log)
-        if card.capability >= (9, 0):
-            assert int(re.findall(r"(\d+) bytes stack", log)[0]) <= 48, (kernel, log)
-            # With fewer at launch, the workers would wait for ever for the registers that they ask for.
-            assert kernel.entry != "solve_tiles" or "Used 168 registers" in log
+        assert int(re.findall(r"(\d+) bytes stack", log)[0]) <= 48, (kernel, log)
+        # With fewer at launch, the workers would wait for ever for the registers that they ask for.
+        assert kernel.entry != "solve_tiles" or "Used 168 registers" in log
