@@ -9,7 +9,7 @@ constexpr float LEAST_NORM = 0x1p-115f;  // below this, underflow in float32 tak
 // columns has a far larger diagonal entry.
 DEVICE int row_to_sample(const Turn& turn) {
   const int last = int(turn.args.n) - 1;
-  const float last_scale = Numerics::scale_for(__ldg(turn.args.input + turn.offset(last, last)));
+  const float last_scale = Numerics::scale_for(turn.given(last, last));
   u32 least = ~0u;  // a power of two leaves its low bits free for the column
   each<4>([&](int i) {
     const int at = 32 * i + lane_index();
@@ -26,7 +26,7 @@ DEVICE float sampled_norm(const Turn& turn) {
   float sum = 0;
 #pragma unroll 8
   for (int column = first + lane_index(); column < end; column += 32)
-    sum += fabs(__ldg(turn.args.input + turn.offset(max(row, column), min(row, column))));
+    sum += fabs(turn.given(max(row, column), min(row, column)));
   return fminf(sum_over_lanes<1, 16>(sum), 0x1p127f);
 }
 

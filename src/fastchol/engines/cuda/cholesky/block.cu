@@ -1,7 +1,7 @@
 // n <= 16 * STRIPS <= 128. One block factors one matrix as a single diagonal tile, a warp for every 16 rows.
 //
 // Compile-time parameters: DOUBLE, STRIPS, RESIDENT (blocks to fit on a multiprocessor), GATHER (see below), ALIGNED
-// (rows start on 16 bytes), SHARED_BYTES.
+// (rows start on 16 bytes), SHARED_BYTES, and those of flags.py.
 #include "numerics/doubles.cuh"
 #include "numerics/halves.cuh"
 #include "tile/diagonal.cuh"
@@ -9,7 +9,7 @@
 
 using Numerics = Either<DOUBLE, DoubleNumerics, FullNumerics<true>>;
 using Real = Numerics::Real;
-using MatrixStrip = Strip<Real, ALIGNED>;
+using MatrixStrip = Strip<Real, ALIGNED, READS_COLUMNS, WRITES_COLUMNS>;
 
 struct Shared {
   DiagonalScratch<Numerics, STRIPS> diagonal;
@@ -23,6 +23,7 @@ static_assert(sizeof(Shared) - !GATHER * sizeof(Shared::gathered) <= SHARED_BYTE
 struct Arguments {
   const Real* input;
   Real* output;
+  int* info;
   u64 n;
 };
 
@@ -43,12 +44,12 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index(), n = args.n, top = 16 * warp, row = top + lane_index() % 16;
   const Real* input = args.input + blockIdx.x * args.n * args.n;
-  Real* output = args.output + blockIdx.x * args.n * args.n + top * n;
+  Real* output = args.output + blockIdx.x * args.n * args.n + place_of<WRITES_COLUMNS>(top, 0, n);
   Real* target = GATHER ? shared.gathered[warp] + misalignment(output) : output;
   const Real diagonal = row < n ? __ldg(input + row * (n + 1)) : Real(1);
   Fragment<Real> fragments[STRIPS];
   MatrixStrip strip(target, n, top, 0, shared.sorters);
-  strip.load(fragments, input + top * n);
+  strip.load(fragments, input + place_of<READS_COLUMNS>(top, 0, n));
   strip.store_zeros(warp + 1, STRIPS);
   shared.diagonal.eliminations[warp].prepare();
   if (lane_index() < 16) shared.scales[row] = Numerics::scale_for(diagonal);
@@ -56,6 +57,10 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   strip.scale(fragments, shared.scales + top, shared.scales);
   const auto keep = [&](int p, const Fragment<Real>& fragment, bool left) { strip.store(p, fragment, left); };
   factor_tile(fragments, {}, shared.diagonal, warp, STRIPS, Keeper(keep));
+  if (INFO && warp == STRIPS - 1) {
+    const int failure = shared.diagonal.first_failure(n);
+    if (lane_index() == 0) args.info[blockIdx.x] = failure < n ? failure + 1 : 0;
+  }
   if constexpr (GATHER) {
     __syncwarp();
     copy_run(output, target, min(16, n - top) * n);

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from fastchol.engines.base import Problem
 from fastchol.engines.configuration import Configuration
+from fastchol.engines.cuda.cholesky.flags import FactorFlags
 from fastchol.engines.cuda.kernels import cuda_kernel
-from fastchol.runtime.plan import INPUT, OUTPUT, Card, Launch, Plan
+from fastchol.runtime.plan import Card, Launch, Plan
 
 # By the number of strips, the most blocks on a multiprocessor that leave no spills.
 _RESIDENT = {"float32": (16, 10, 6, 5, 3, 2, 2, 2), "float64": (12, 6, 4, 2, 1, 1, 1, 1)}
@@ -26,10 +27,12 @@ def strip_bytes(problem: Problem) -> int:
 
 def block_plan(problem: Problem, card: Card) -> Plan:
     """One block a matrix, one warp for every 16 rows."""
-    strips = -(-problem.n // 16)
+    flags, strips = FactorFlags.of(problem), -(-problem.n // 16)
     shared = strips * (strip_bytes(problem) + 16 * problem.entry_bytes)
     gathered = strips * (256 * problem.entry_bytes * strips + 16)
-    gather = not problem.rows_aligned and strips > 3 and shared + gathered <= card.shared_bytes
+    gather = (
+        not (problem.rows_aligned or flags.writes_columns) and strips > 3 and shared + gathered <= card.shared_bytes
+    )
     shared += gather * gathered
     kernel = cuda_kernel(
         "cholesky_block",
@@ -40,6 +43,7 @@ def block_plan(problem: Problem, card: Card) -> Plan:
         GATHER=gather,
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
+        **flags.defines(),
     )
-    launch = Launch(kernel, problem.batch, 32 * strips, shared, {"input": INPUT, "output": OUTPUT, "n": problem.n})
-    return Plan("block", (launch,), (problem.matrices,), (problem.matrices,))
+    launch = Launch(kernel, problem.batch, 32 * strips, shared, {**flags.arguments(), "n": problem.n})
+    return Plan("block", (launch,), *flags.layouts(problem))

@@ -33,9 +33,10 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
   TileStrip strips[HEIGHT];
   each<HEIGHT>([&](int h) {
     const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
-    const u64 corner = turn.offset(top, left);
-    strips[h] = TileStrip(args.output + corner, args.n, top, left, shared.sorters);
-    strips[h].load(fragments[h], (args.resumed() ? args.output : args.input) + corner);
+    strips[h] =
+        TileStrip(args.output + turn.offset<Variant::writes_columns>(top, left), args.n, top, left, shared.sorters);
+    strips[h].load(fragments[h],
+                   (args.resumed() ? args.output : args.input) + turn.offset<Variant::reads_columns>(top, left));
   });
   if (chained && writes_express(args, task)) {
     if (diagonal)

@@ -6,8 +6,9 @@ from typing import Annotated
 from fastchol.engines.base import Options, Problem
 from fastchol.engines.configuration import Configuration
 from fastchol.engines.cuda.cholesky.block import strip_bytes
+from fastchol.engines.cuda.cholesky.flags import FactorFlags
 from fastchol.engines.cuda.kernels import cuda_kernel
-from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Launch, Plan
+from fastchol.runtime.plan import Address, Buffer, Card, Launch, Layout, Plan
 
 # Fast precision's residual can reach 2^-11 and somewhat more, and the leaderboard's tolerance grows with n.
 FAST_FROM = 512
@@ -115,7 +116,7 @@ class Dataflow(DataflowConfiguration):
 
         With `redo`, only the matrices on the redo list. `shifts` has a number for each matrix, to add to its diagonal.
         """
-        problem, card = self.problem, self.card
+        problem, card, flags = self.problem, self.card, FactorFlags.of(self.problem)
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
         tall, double = self.tall and fast, problem.dtype == "float64"
@@ -138,12 +139,14 @@ class Dataflow(DataflowConfiguration):
             STAMPS=self.stamps and not redo,
             SHARED_BYTES=shared,
             ALIGNED=problem.rows_aligned,
+            IN_PLACE=flags.in_place,
+            **flags.defines(),
             **dict(self.debug),
         )
         tickets = self.tickets(first, end, redo)
         arguments = {
-            "input": INPUT,
-            "output": OUTPUT,
+            **flags.arguments(),
+            "diagonals": Address(Buffer.INPUT, index=int(flags.in_place)),
             "operands": Address(Buffer.WORKSPACE, self.operands_at),
             "redo_list": Address(Buffer.WORKSPACE),
             "notes": Address(Buffer.WORKSPACE, self.notes_at),
@@ -167,11 +170,13 @@ class Dataflow(DataflowConfiguration):
 
     def plan(self) -> Plan:
         """The whole factorization in one launch."""
+        problem, flags = self.problem, FactorFlags.of(self.problem)
+        inputs, outputs = flags.layouts(problem)
         return Plan(
             f"dataflow/{self.label}",
             (self.launch(), *self.redo_launches()),
-            (self.problem.matrices,),
-            (self.problem.matrices,),
+            (*inputs, Layout(problem.batch, (problem.n,), problem.dtype)) if flags.in_place else inputs,
+            outputs,
             self.workspace_bytes
             + (8 * STAMP_WORDS * self.problem.batch * self.tickets(0, self.tiles) if self.stamps else 0),
             self.control_words,
@@ -179,7 +184,8 @@ class Dataflow(DataflowConfiguration):
 
 
 def _allows_fast(problem: Problem) -> bool:
-    return problem.precision == "fast" and problem.dtype == "float32" and problem.n >= FAST_FROM
+    plain = problem.dtype == "float32" and not any(FactorFlags.of(problem))
+    return problem.precision == "fast" and plain and problem.n >= FAST_FROM
 
 
 def dataflow_fits(problem: Problem, card: Card) -> bool:

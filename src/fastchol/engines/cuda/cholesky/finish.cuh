@@ -69,6 +69,16 @@ struct DiagonalPublisher {
   }
 };
 
+// Lowers the matrix's `info` to this tile's first failed pivot, if it has one. Zero stands for none.
+DEVICE void note_failure(const Turn& turn, int rows) {
+  const int failure = turn.shared.diagonal.first_failure(rows), order = TILE * turn.task.row + failure + 1;
+  if (failure == rows || lane_index() != 0) return;
+  // Each retry follows another tile's success, so there are few.
+  for (int known = 0, seen;
+       (seen = atomicCAS(turn.args.info + turn.task.matrix, known, order)) != known && seen > order;)
+    known = seen;
+}
+
 DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip,
                             Accounts& accounts, int warp) {
   const int lane = lane_index(), rows = int(turn.args.n) - TILE * turn.task.row, warps = min(WORKERS, (rows + 15) / 16);
@@ -78,6 +88,7 @@ DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], 
   const DiagonalPublisher publisher{turn, strip, accounts.tally, warp};
   factor_tile(fragments, accounts.omitted, turn.shared.diagonal, warp, warps, publisher);
   publisher.empty_stash();
+  if (Variant::info && warp == warps - 1) note_failure(turn, min(rows, TILE));
   if constexpr (Numerics::NEEDS_GUARD) check_pivots(turn, warp, rows);
 }
 

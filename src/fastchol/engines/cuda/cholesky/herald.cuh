@@ -7,17 +7,21 @@
 // Of a diagonal tile, the mirror image is the fragments above the diagonal.
 DEVICE void zero_mirror(const Turn& turn, int tile_row) {
   constexpr int WIDTH = Variant::aligned ? PIECE<Real> : 1;
+  // Lines are what lies together in memory: the mirror's rows, or its columns.
+  constexpr bool COLUMNS = Variant::writes_columns;
   const int n = turn.args.n, top = TILE * turn.task.column, left = TILE * tile_row;
-  Real* to = turn.args.output + turn.offset(top, 0);
+  const int first_line = COLUMNS ? left : top, first_place = COLUMNS ? top : left;
+  Real* to = turn.args.output + turn.offset<false>(first_line, 0);
 #pragma unroll 4
-  for (int row = top; row < top + TILE; ++row, to += n)
+  for (int line = first_line; line < first_line + TILE; ++line, to += n)
     each<TILE / 32 / WIDTH>([&](int k) {
-      const int column = left + WIDTH * (32 * k + lane_index());
+      const int place = first_place + WIDTH * (32 * k + lane_index());
+      const int row = COLUMNS ? place : line, column = COLUMNS ? line : place;
       const bool inside = column > (row | 15) && column < n;
       if constexpr (Variant::aligned)
-        store_once_if(inside, to + column, Piece<Real>{});
+        store_once_if(inside, to + place, Piece<Real>{});
       else
-        store_if(inside, to + column, Real(0));
+        store_if(inside, to + place, Real(0));
     });
 }
 

@@ -10,7 +10,8 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
   Briefing& briefing = turn.briefing();
   const auto diagonal = [&](int tile, int i) {
     const int index = min(TILE * tile + 32 * i + lane_index(), int(args.n) - 1);
-    const Real entry = __ldg(args.input + turn.offset(index, index));
+    const Real entry =
+        Variant::in_place ? __ldg(args.diagonals + task.matrix * args.n + index) : turn.given(index, index);
     return Variant::shifted ? entry + turn.shift() : entry;
   };
   Real down[4 * TALLEST], across[4];
@@ -80,6 +81,7 @@ DEVICE void run_loader(Turn turn, u32 members) {
       watch.await(TILE_STEPS * args.first + 1);
     }
     if constexpr (Numerics::NEEDS_GUARD) open_ledger(turn);
+    if (Variant::info && task.exists() && task.row == 0) args.info[task.matrix] = 0;
     turn.post();
     if (!task.exists()) return;
     brief(turn, watch);

@@ -2,10 +2,12 @@
 // Shared memory only transposes: coalesced pieces to rows on the way in, and back on the way out.
 //
 // Compile-time parameters: DOUBLE, SIZE, WARPS (per block), RESIDENT (blocks to fit on a multiprocessor),
-// ALIGNED (rows start on 16 bytes), SHARED_BYTES.
+// ALIGNED (rows start on 16 bytes), SHARED_BYTES, and those of flags.py.
 #include "ptx/copies.cuh"
 #include "ptx/memory.cuh"
+#include "tile/layouts.cuh"
 #include "tile/pivots.cuh"
+#include "tile/sound.cuh"
 
 using Real = Either<DOUBLE, double, float>;
 
@@ -26,10 +28,12 @@ static_assert(sizeof(Staging) <= SHARED_BYTES);
 struct Arguments {
   const Real* input;
   Real* output;
+  int* info;
   u64 batch, n;
 };
 
-// A lane's share of the warp's matrices, in MOVES moves between global and shared memory.
+// A lane's share of the warp's matrices, in MOVES moves between global and shared memory. Both hold a matrix the same
+// way round, so for one that lies by columns, read `row` as column and `column` as row.
 struct Move {
   static constexpr int ACROSS = SIZE / WIDTH, DOWN = 32 / ACROSS;
   int matrix, row, column;
@@ -40,6 +44,7 @@ struct Move {
         column(lane_index() % ACROSS * WIDTH) {}
 
   DEVICE bool inside(int matrices, int n) const { return matrix < matrices && row < n && column < n; }
+  DEVICE bool reaches_lower_triangle() const { return READS_COLUMNS ? column + WIDTH > row : column <= row; }
   DEVICE int offset(int n) const { return (matrix * n + row) * n + column; }
   DEVICE Real* place(Staged& staged) const { return &staged[matrix][row * PITCH + column]; }
 };
@@ -52,36 +57,42 @@ DEVICE bool factor(Real* own, int n) {
   const int row = threadIdx.x % SIZE;
   const Real first_pivot = own[0], diagonal = own[row * (PITCH + 1)];
   Real a[SIZE];
-#pragma unroll
-  for (int k = 0; k < SIZE; k += PIECE<Real>) load_piece(a + k, own + row * PITCH + k);
+  if constexpr (READS_COLUMNS)
+    each<SIZE>([&](int k) { a[k] = own[k * PITCH + row]; });
+  else
+    each<SIZE / PIECE<Real>>([&](int i) { load_piece(a + PIECE<Real> * i, own + row * PITCH + PIECE<Real> * i); });
   __syncwarp();
   eliminate<SIZE, PITCH, EXACT, EXACT>(a, diagonal, first_pivot, own);
   const Real root = own[row * (PITCH + 1)];
   __syncwarp();
 
-#pragma unroll
-  for (int k = 0; k < SIZE; k += PIECE<Real>)
-    piece_at(own + row * PITCH + k) = piece_of<Real>([&](int c) { return k + c <= row ? a[k + c] : Real(0); });
+  const auto lower = [&](int k) { return k <= row ? a[k] : Real(0); };
+  if constexpr (WRITES_COLUMNS)
+    each<SIZE>([&](int k) { own[k * PITCH + row] = lower(k); });
+  else
+    each<SIZE / PIECE<Real>>([&](int i) {
+      piece_at(own + row * PITCH + PIECE<Real> * i) = piece_of<Real>([&](int c) { return lower(PIECE<Real> * i + c); });
+    });
   __syncwarp();
-  const bool sound = root * root >= diagonal * DOUBTFUL_SHARE && root * 0 == 0;
+  const bool sound = root * root >= diagonal * DOUBTFUL_SHARE && is_sound(root);
   return !EXACT && __any_sync(ALL_LANES, row < n && !sound);
 }
 
 // With exact divisions. It works in shared memory, so that it takes no registers from the usual path.
 DEVICE void factor_again(Real* matrix, const Real* input, int n) {
   const int row = lane_index();
-  Real* own = matrix + row * PITCH;
+  const auto at = [&](int i, int k) -> Real& { return matrix[place_of<WRITES_COLUMNS>(i, k, PITCH)]; };
 #pragma unroll 4
   for (int i = 0; i < n; ++i)
-    if (row <= i) matrix[i * PITCH + row] = input[i * n + row];
+    if (row <= i) at(i, row) = input[place_of<READS_COLUMNS>(i, row, n)];
   __syncwarp();
 #pragma unroll 1
   for (int j = 0; j < n; ++j) {
-    Real entry = own[j];
+    Real entry = at(row, j);
 #pragma unroll 4
-    for (int k = 0; k < j; ++k) entry = fma(-own[k], matrix[j * PITCH + k], entry);
+    for (int k = 0; k < j; ++k) entry = fma(-at(row, k), at(j, k), entry);
     const Divider<Real, true, true> divided(__shfl_sync(ALL_LANES, entry, j));
-    own[j] = row < j ? 0 : divided(entry);
+    at(row, j) = row < j ? 0 : divided(entry);
     __syncwarp();
   }
 }
@@ -96,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_regi
   Staged& staged = shared_memory<Staging>().matrix[warp];
 
   each<MOVES>([&](int i) {
-    if (const Move move(i); move.inside(matrices, n) && move.column <= move.row)
+    if (const Move move(i); move.inside(matrices, n) && move.reaches_lower_triangle())
       copy_async<sizeof(Real) * WIDTH>(move.place(staged), input + move.offset(n));
   });
   wait_for_copies();
@@ -104,6 +115,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_regi
 
   // Only a warp with a single matrix tries the quick way first, so that no result depends on its neighbour.
   if (__builtin_expect(factor<(MATRICES > 1)>(staged[lane_index() / SIZE], n), 0)) factor_again(staged[0], input, n);
+
+  if constexpr (INFO) {
+    const int matrix = lane_index() / SIZE, row = lane_index() % SIZE;
+    int failure = row < n && !is_sound(staged[matrix][row * (PITCH + 1)]) ? row : n;
+#pragma unroll
+    for (int bit = 1; bit < SIZE; bit *= 2) failure = min(failure, __shfl_xor_sync(ALL_LANES, failure, bit));
+    if (row == 0 && matrix < matrices) args.info[first + matrix] = failure < n ? failure + 1 : 0;
+  }
 
   // All reads come first, since each would otherwise queue behind other warps' eliminations in turn.
   Either<ALIGNED, Piece<Real>, Real> moved[MOVES];

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from fastchol.engines.base import Problem
 from fastchol.engines.configuration import Configuration
+from fastchol.engines.cuda.cholesky.flags import FactorFlags
 from fastchol.engines.cuda.kernels import cuda_kernel
-from fastchol.runtime.plan import INPUT, OUTPUT, Card, Launch, Plan
+from fastchol.runtime.plan import Card, Launch, Plan
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class RegistersConfiguration(Configuration):
 def registers_plan(problem: Problem, card: Card) -> Plan:
     """One launch, in which a warp factors one or two matrices."""
     batch, n, warps, double = problem.batch, problem.n, 4, problem.dtype == "float64"
-    size = 16 if n <= 16 else 32
+    flags, size = FactorFlags.of(problem), 16 if n <= 16 else 32
     matrices = warps * 32 // size
     shared = matrices * size * ((size + 1) * problem.entry_bytes + 16)
     kernel = cuda_kernel(
@@ -30,9 +31,10 @@ def registers_plan(problem: Problem, card: Card) -> Plan:
         RESIDENT=4 if size == 16 and not double else 0,  # 0 leaves it to the assembler, whose choice spills at 16
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
+        **flags.defines(),
     )
     if size == 32 and not double and card.capability == (9, 0):
         shared = card.shared_bytes // 6 - 1024  # six blocks at a time stagger loads and stores best: 5% over seven
-    arguments = {"input": INPUT, "output": OUTPUT, "batch": batch, "n": n}
+    arguments = {**flags.arguments(), "batch": batch, "n": n}
     launch = Launch(kernel, -(-batch // matrices), 32 * warps, shared, arguments)
-    return Plan("registers", (launch,), (problem.matrices,), (problem.matrices,))
+    return Plan("registers", (launch,), *flags.layouts(problem))

@@ -6,7 +6,9 @@
 struct Arguments {
   const Real* input;
   Real* output;
-  char* operands;  // see operands.cuh
+  int* info;
+  const Real* diagonals;  // in place only: a copy of the input's, which tasks still need when it has been overwritten
+  char* operands;         // see operands.cuh
   u32* redo_list;
   char* notes;  // for each row of tiles: fast precision's ledger (guard.cuh), or full precision's LowSquares
   Control* control;

@@ -2,9 +2,11 @@
 // copies to shared memory and back in coalesced pieces; warps never wait for each other.
 //
 // Compile-time parameters: DOUBLE, SIZE, TURNS (matrices for each thread), WARPS (per block), ALIGNED (the batch starts
-// on 16 bytes), SHARED_BYTES.
+// on 16 bytes), SHARED_BYTES, and those of flags.py.
 #include "ptx/copies.cuh"
+#include "tile/layouts.cuh"
 #include "tile/pivots.cuh"
+#include "tile/sound.cuh"
 
 using Real = Either<DOUBLE, double, float>;
 
@@ -27,6 +29,7 @@ static_assert(sizeof(Staging) <= SHARED_BYTES);
 struct Arguments {
   const Real* input;
   Real* output;
+  int* info;
   u64 batch;
 };
 
@@ -45,18 +48,24 @@ DEVICE void for_each_move(int entries, Wide wide, Narrow narrow) {
   if (lane_index() < entries % WIDTH) narrow(last, staged(last));
 }
 
-DEVICE void factor(Real* matrix) {
-  alignas(16) Real a[ENTRIES];
-  each<ENTRIES / UNIT>([&](int i) { copy_entries<UNIT>(a + UNIT * i, matrix + UNIT * i); });
+// Returns LAPACK's `info`.
+DEVICE int factor(Real* matrix) {
+  alignas(16) Real given[ENTRIES], result[ENTRIES];
+  each<ENTRIES / UNIT>([&](int i) { copy_entries<UNIT>(given + UNIT * i, matrix + UNIT * i); });
+  const auto a = [&](int i, int k) -> Real& { return given[place_of<READS_COLUMNS>(i, k, SIZE)]; };
+  const auto l = [&](int i, int k) -> Real& { return result[place_of<WRITES_COLUMNS>(i, k, SIZE)]; };
+  int info = 0;
   each<SIZE>([&](int j) {
-    const Divider<Real, true, true> divided(a[j * SIZE + j]);
-    each<SIZE>([&](int i) { a[i * SIZE + j] = i < j ? 0 : i == j ? divided.root : divided(a[i * SIZE + j]); });
+    const Divider<Real, true, true> divided(a(j, j));
+    if (info == 0 && !is_sound(divided.root)) info = j + 1;
+    each<SIZE>([&](int i) { l(i, j) = i < j ? 0 : i == j ? divided.root : divided(a(i, j)); });
     each<ENTRIES>([&](int at) {
       const int i = at / SIZE, k = at % SIZE;
-      if (j < k && k <= i) a[at] = fma(-a[i * SIZE + j], a[k * SIZE + j], a[at]);
+      if (j < k && k <= i) a(i, k) = fma(-l(i, j), l(k, j), a(i, k));
     });
   });
-  each<ENTRIES / UNIT>([&](int i) { copy_entries<UNIT>(matrix + UNIT * i, a + UNIT * i); });
+  each<ENTRIES / UNIT>([&](int i) { copy_entries<UNIT>(matrix + UNIT * i, result + UNIT * i); });
+  return info;
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) cholesky_threads(const Arguments args) {
@@ -72,7 +81,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) cholesky_threads(const 
       [&](int at, int place) { copy_async<sizeof(Real)>(staged + place, input + at); });
   wait_for_copies();
   __syncwarp();
-  for (int matrix = lane_index(); matrix < matrices; matrix += 32) factor(staged + matrix * PITCH);
+  for (int matrix = lane_index(); matrix < matrices; matrix += 32) {
+    const int info = factor(staged + matrix * PITCH);
+    if (INFO) args.info[first + matrix] = info;
+  }
   __syncwarp();
   for_each_move(
       matrices * ENTRIES, [&](int at, int place) { copy_entries<WIDTH>(output + at, staged + place); },

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from fastchol.engines.base import Problem
 from fastchol.engines.configuration import Configuration
+from fastchol.engines.cuda.cholesky.flags import FactorFlags
 from fastchol.engines.cuda.kernels import cuda_kernel
-from fastchol.runtime.plan import INPUT, OUTPUT, Launch, Plan
+from fastchol.runtime.plan import Launch, Plan
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class ThreadsConfiguration(Configuration):
 
 def threads_plan(problem: Problem) -> Plan:
     """One launch, in which each lane has at least 64 bytes in flight."""
-    matrix_bytes = problem.n**2 * problem.entry_bytes
+    flags, matrix_bytes = FactorFlags.of(problem), problem.n**2 * problem.entry_bytes
     turns, warps = -(-64 // matrix_bytes), 4 if matrix_bytes <= 128 else 2
     matrices = 32 * warps * turns
     shared = matrices * (matrix_bytes + 16 * (matrix_bytes % 32 == 0))
@@ -30,7 +31,8 @@ def threads_plan(problem: Problem) -> Plan:
         WARPS=warps,
         SHARED_BYTES=shared,
         ALIGNED=problem.aligned,
+        **flags.defines(),
     )
-    arguments = {"input": INPUT, "output": OUTPUT, "batch": problem.batch}
+    arguments = {**flags.arguments(), "batch": problem.batch}
     launch = Launch(kernel, -(-problem.batch // matrices), 32 * warps, shared, arguments)
-    return Plan("threads", (launch,), (problem.matrices,), (problem.matrices,))
+    return Plan("threads", (launch,), *flags.layouts(problem))

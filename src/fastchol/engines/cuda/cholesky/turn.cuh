@@ -5,7 +5,7 @@
 #include "flow/mailbox.cuh"
 #include "tile/strip.cuh"
 
-using TileStrip = Strip<Real, Variant::aligned>;
+using TileStrip = Strip<Real, Variant::aligned, Variant::reads_columns, Variant::writes_columns>;
 
 // What the loader finds out for the workers while their loads are under way.
 struct Briefing {
@@ -61,7 +61,13 @@ struct Turn : Turns<Task, Briefing> {
 
   DEVICE OperandRow operands(int row) const { return OperandRow(args.operands, task.member, args.tiles(), row); }
   DEVICE RowState& state(int row) const { return args.state(task.member, row); }
-  DEVICE u64 offset(int row, int column) const { return (task.matrix * args.n + row) * args.n + column; }
+  template <bool COLUMNS>
+  DEVICE u64 offset(int row, int column) const {
+    return (task.matrix * args.n + (COLUMNS ? column : row)) * args.n + (COLUMNS ? row : column);
+  }
+  DEVICE Real given(int row, int column) const {
+    return __ldg(args.input + offset<Variant::reads_columns>(row, column));
+  }
   DEVICE float* omitted_of(int warp) const {
     return reinterpret_cast<float*>(args.notes) + (u64(task.member) * args.tiles() + task.row) * TILE + 16 * warp;
   }

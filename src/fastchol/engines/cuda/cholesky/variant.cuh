@@ -18,7 +18,10 @@ struct Variant {
   static constexpr bool tall = TALL;        // tasks of two tiles (schedule.cuh)
   static constexpr bool aligned = ALIGNED;  // rows start on 16 bytes
   static constexpr bool stamps = STAMPS;    // record a timeline (timeline.cuh)
-  static constexpr int stages = STAGES;     // the ring's length
+  // As in flags.py.
+  static constexpr bool info = INFO, reads_columns = READS_COLUMNS, writes_columns = WRITES_COLUMNS,
+                        in_place = IN_PLACE;
+  static constexpr int stages = STAGES;  // the ring's length
   static constexpr int shared_bytes = SHARED_BYTES;
   static constexpr bool issued = TENSOR_MEMORY;   // a helper warp starts the products (issuer.cuh)
   static constexpr bool eight_bits = EIGHT_BITS;  // the plane of a fast panel is in e4m3

@@ -1,11 +1,6 @@
 // LAPACK's `info`, read off a finished factor's diagonal.
 #pragma once
-#include "ptx/base.cuh"
-
-template <class Real>
-DEVICE bool is_sound(Real pivot) {
-  return pivot > 0 && pivot * 0 == 0;  // infinity times zero is NaN
-}
+#include "tile/sound.cuh"
 
 // The place, from 0, of the first of `n` entries that is not finite and positive, or n. They lie `stride` apart.
 // TEAM neighbouring lanes share the work, and each keeps LOADS loads in flight.

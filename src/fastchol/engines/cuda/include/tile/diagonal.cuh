@@ -10,6 +10,7 @@
 #include "ptx/barriers.cuh"
 #include "tile/operand.cuh"
 #include "tile/pivots.cuh"
+#include "tile/sound.cuh"
 
 template <class Numerics>
 using Stored = StoredOperand<Numerics::Precise::PARTS>;
@@ -104,6 +105,14 @@ template <class Numerics, int STRIP_COUNT>
 struct DiagonalScratch {
   Elimination<Numerics> eliminations[STRIP_COUNT];
   Stored<Numerics> panel[STRIP_COUNT];  // step p keeps the fragment of warp p + 1 + i at i
+
+  // For the last warp, once it has finished: the first of the tile's `rows` whose pivot failed, or `rows`.
+  DEVICE int first_failure(int rows) const {
+    u32 first = rows;
+    for (int row = lane_index(); row < first; row += 32)
+      if (!is_sound(eliminations[row / 16].diagonal(row % 16))) first = row;
+    return __reduce_min_sync(ALL_LANES, first);
+  }
 
   // No step needs the panel's last slot, and one warp eliminates at a time.
   DEVICE auto* backup() { return reinterpret_cast<typename Numerics::Real*>(panel + STRIP_COUNT - 1); }

@@ -5,7 +5,7 @@
 // entry, and are never stored.
 #pragma once
 #include "ptx/memory.cuh"
-#include "tile/fragment.cuh"
+#include "tile/layouts.cuh"
 
 DEVICE float reciprocal_of_power(float power_of_two) {
   return __uint_as_float(0x7f000000 - __float_as_uint(power_of_two));
@@ -15,46 +15,49 @@ DEVICE double reciprocal_of_power(double power_of_two) {
   return __hiloint2double(0x7fe00000 - __double2hiint(power_of_two), 0);
 }
 
-// Where rows start on 16 bytes, a lane moves its own pieces, BY_PIECE. Elsewhere it can only move single entries, and
-// neighbouring lanes should touch neighbouring addresses: entry i of a lane is then in row 2 * i + lane / 16 and column
-// lane % 16, and a fragment is put in order by a trip through shared memory.
-template <class Real, bool BY_PIECE>
+template <class Real, bool BY_PIECE, bool COLUMNS_IN = false, bool COLUMNS_OUT = false>
 struct Strip {
   using Entries = Fragment<Real>;
+  using In = Either<COLUMNS_IN, ByColumns<Real, BY_PIECE>, ByRows<Real, BY_PIECE>>;
+  using Out = Either<COLUMNS_OUT, ByColumns<Real, BY_PIECE>, ByRows<Real, BY_PIECE>>;
 
-  // Shared memory for that trip, one for each warp.
+  // Shared memory for sorting, one for each warp.
   struct Sorter {
     alignas(16) Real cell[BY_PIECE ? PIECE<Real> : 256];
   };
 
   Real* output;  // this lane's first entry of the first fragment
   int n;
-  int rows, columns;  // from there to the matrix's edges
-  int lower;          // and to the diagonal, inclusive
-  Real unscale[2];    // for this lane's two rows
+  int rows, columns;   // from there to the matrix's edges
+  int rows_in, lower;  // from its first entry of the input, to the last row and to the diagonal, inclusive
+  Real unscale[2];     // for this lane's two rows
   Sorter* sorters;
 
   Strip() = default;
 
-  // The strip from (top, left) on, to be stored at `corner` in rows of n.
+  // The strip from (top, left) on, to be stored at `corner` in a matrix of order n.
   DEVICE Strip(Real* corner, int n, int top, int left, Sorter* sorters) : n(n), sorters(sorters) {
-    const int row = top + own_row(), column = left + own_column();
-    output = corner + own_offset(), rows = n - row, columns = n - column, lower = row + 1 - column;
+    output = corner + place_of<COLUMNS_OUT>(Out::row(), Out::column(), n);
+    rows = n - (top + Out::row()), columns = n - (left + Out::column());
+    rows_in = n - (top + In::row()), lower = top + In::row() + (COLUMNS_IN ? In::WIDTH : 1) - (left + In::column());
   }
 
   // `corner` is the strip's first entry in a matrix.
   template <int COUNT>
   DEVICE void load(Entries (&fragments)[COUNT], const Real* corner) const {
+    corner += place_of<COLUMNS_IN>(In::row(), In::column(), n);
 #pragma unroll
     for (int q = 0; q < COUNT; ++q)
 #pragma unroll
-      for (int i = 0; i < MOVES; ++i) {
-        const Real* from = corner + own_offset() + down(i) * n + 16 * q + across(i);
-        const bool inside = down(i) < rows && 16 * q + across(i) < lower + down(i);
-        if constexpr (BY_PIECE)
-          fragments[q].set_piece(i, inside ? __ldcs(&piece_at(from)) : Piece<Real>{});
-        else
-          fragments[q].v[i] = inside ? __ldcs(from) : Real(0);
+      for (int i = 0; i < In::MOVES; ++i) {
+        const Real* from = step_from<In>(corner, q, i);
+        const bool inside = In::down(i) < rows_in && 16 * q + In::across(i) < lower + In::down(i);
+        if constexpr (In::WIDTH > 1) {
+          const Piece<Real> piece = inside ? __ldcs(&piece_at(from)) : Piece<Real>{};
+          each<In::WIDTH>([&](int k) { In::moved(fragments[q], i, k) = entry_of(piece, k); });
+        } else {
+          In::moved(fragments[q], i, 0) = inside ? __ldcs(from) : Real(0);
+        }
       }
   }
 
@@ -64,7 +67,7 @@ struct Strip {
                     bool scaled = false) {
     const Real of_row[2] = {row_scales[Entries::row(0)], row_scales[Entries::row(1)]};
     unscale[0] = reciprocal_of_power(of_row[0]), unscale[1] = reciprocal_of_power(of_row[1]);
-    if constexpr (!BY_PIECE) each<COUNT>([&](int q) { fragments[q] = sorted(fragments[q]); });
+    each<COUNT>([&](int q) { fragments[q] = In::sorted(fragments[q], own_cell()); });
     if (scaled) return;
 #pragma unroll
     for (int q = 0; q < COUNT; ++q) {
@@ -86,45 +89,27 @@ struct Strip {
   // Writes fragment q of the factor. One that lies `left` of the diagonal cannot reach past the last column.
   DEVICE void store(int q, Entries fragment, bool left) const {
     each<8>([&](int i) { fragment.at(i / 4, i % 4) *= unscale[i / 4]; });
-    write(q, BY_PIECE ? fragment : unsorted(fragment), left);
+    write(q, Out::unsorted(fragment, own_cell()), left);
   }
 
  private:
-  // A lane's loads or stores for one fragment, and how far each lies from its first.
-  static constexpr int MOVES = BY_PIECE ? Entries::PIECES : 8;
-  static DEVICE constexpr int down(int i) { return BY_PIECE ? Entries::row_offset(Entries::half_of_piece(i)) : 2 * i; }
-  static DEVICE constexpr int across(int i) { return BY_PIECE ? Entries::column_offset(Entries::c_of_piece(i)) : 0; }
+  DEVICE Real* own_cell() const { return BY_PIECE ? nullptr : sorters[threadIdx.x / 32].cell; }
 
-  static DEVICE int own_row() { return BY_PIECE ? Entries::row(0) : lane_index() / 16; }
-  static DEVICE int own_column() { return BY_PIECE ? Entries::column(0) : lane_index() % 16; }
-  DEVICE int own_offset() const { return own_row() * n + own_column(); }
+  template <class Way, class Pointer>
+  DEVICE Pointer step_from(Pointer first, int q, int i) const {
+    const int column = 16 * q + Way::across(i);
+    return Way::COLUMNS ? first + Way::down(i) + column * n : first + column + Way::down(i) * n;
+  }
 
-  DEVICE void write(int q, const Entries& fragment, bool left) const {
+  DEVICE void write(int q, Entries fragment, bool left) const {
 #pragma unroll
-    for (int i = 0; i < MOVES; ++i) {
-      const bool inside = down(i) < rows && (left || 16 * q + across(i) < columns);
-      Real* to = output + 16 * q + across(i) + down(i) * n;
-      if constexpr (BY_PIECE)
-        store_once_if(inside, to, fragment.piece(i));
+    for (int i = 0; i < Out::MOVES; ++i) {
+      const bool inside = Out::down(i) < rows && (left || 16 * q + Out::across(i) < columns);
+      Real* to = step_from<Out>(output, q, i);
+      if constexpr (Out::WIDTH > 1)
+        store_once_if(inside, to, piece_of<Real>([&](int k) { return Out::moved(fragment, i, k); }));
       else
-        store_if(inside, to, fragment.v[i]);
+        store_if(inside, to, Out::moved(fragment, i, 0));
     }
-  }
-
-  DEVICE Entries sorted(const Entries& loaded) const {
-    Real* cell = sorters[threadIdx.x / 32].cell;
-    __syncwarp();
-    each<8>([&](int i) { cell[32 * i + lane_index()] = loaded.v[i]; });
-    __syncwarp();
-    return Entries::read(cell, 16);
-  }
-
-  DEVICE Entries unsorted(Entries fragment) const {
-    Real* cell = sorters[threadIdx.x / 32].cell;
-    __syncwarp();
-    fragment.write(cell, 16);
-    __syncwarp();
-    each<8>([&](int i) { fragment.v[i] = cell[32 * i + lane_index()]; });
-    return fragment;
   }
 };
