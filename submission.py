@@ -366,6 +366,41 @@ def configure(options: Options, *defaults: _Chosen) -> _Chosen:
 
 
 # ======================================================================================================================
+# fastchol.engines.cuda.cholesky.flags
+#
+# What the API may ask of the CUDA engine's factorization beyond a row-major factor. Any of it means full precision.
+# ======================================================================================================================
+
+class FactorFlags(NamedTuple):
+    """Either way round, it is the lower triangle that is read, and the lower factor that is written."""
+
+    info: bool = False  # a second output has LAPACK's `info`, as int32
+    reads_columns: bool = False  # the input is column-major
+    writes_columns: bool = False
+    in_place: bool = False  # the output may be the input; a plan may then take a copy of the diagonals as second input
+
+    @staticmethod
+    def of(problem: Problem) -> "FactorFlags":
+        """Another operation that builds on the factorization has flags of its own, which mean nothing here."""
+        return problem.flags if isinstance(problem.flags, FactorFlags) else FactorFlags()
+
+    def defines(self) -> dict[str, int]:
+        """The macros that every kernel family reads."""
+        return {"INFO": self.info, "READS_COLUMNS": self.reads_columns, "WRITES_COLUMNS": self.writes_columns}
+
+    def arguments(self) -> dict[str, Argument]:
+        """The first three of every kernel family."""
+        return {"input": INPUT, "output": OUTPUT, "info": Address(Buffer.OUTPUT, index=1) if self.info else OUTPUT}
+
+    def layouts(self, problem: Problem) -> tuple[tuple[Layout, ...], tuple[Layout, ...]]:
+        """A plan's inputs and outputs."""
+        given, factors = (
+            replace(problem.matrices, column_major=way) for way in (self.reads_columns, self.writes_columns)
+        )
+        return (given,), (factors, Layout(problem.batch, (), "int32"))[: 1 + self.info]
+
+
+# ======================================================================================================================
 # fastchol.engines.cuda.includes
 #
 # Follows `#include` lines. It imports only the standard library, so that the bundler can load it without torch.
@@ -403,7 +438,7 @@ constexpr float LEAST_NORM = 0x1p-115f;  // below this, underflow in float32 tak
 // columns has a far larger diagonal entry.
 DEVICE int row_to_sample(const Turn& turn) {
   const int last = int(turn.args.n) - 1;
-  const float last_scale = Numerics::scale_for(__ldg(turn.args.input + turn.offset(last, last)));
+  const float last_scale = Numerics::scale_for(turn.given(last, last));
   u32 least = ~0u;  // a power of two leaves its low bits free for the column
   each<4>([&](int i) {
     const int at = 32 * i + lane_index();
@@ -420,7 +455,7 @@ DEVICE float sampled_norm(const Turn& turn) {
   float sum = 0;
 #pragma unroll 8
   for (int column = first + lane_index(); column < end; column += 32)
-    sum += fabs(__ldg(turn.args.input + turn.offset(max(row, column), min(row, column))));
+    sum += fabs(turn.given(max(row, column), min(row, column)));
   return fminf(sum_over_lanes<1, 16>(sum), 0x1p127f);
 }
 
@@ -453,7 +488,7 @@ DEVICE void run_auditor(Turn turn) {
     "cholesky/block.cu": r"""// n <= 16 * STRIPS <= 128. One block factors one matrix as a single diagonal tile, a warp for every 16 rows.
 //
 // Compile-time parameters: DOUBLE, STRIPS, RESIDENT (blocks to fit on a multiprocessor), GATHER (see below), ALIGNED
-// (rows start on 16 bytes), SHARED_BYTES.
+// (rows start on 16 bytes), SHARED_BYTES, and those of flags.py.
 #include "numerics/doubles.cuh"
 #include "numerics/halves.cuh"
 #include "tile/diagonal.cuh"
@@ -461,7 +496,7 @@ DEVICE void run_auditor(Turn turn) {
 
 using Numerics = Either<DOUBLE, DoubleNumerics, FullNumerics<true>>;
 using Real = Numerics::Real;
-using MatrixStrip = Strip<Real, ALIGNED>;
+using MatrixStrip = Strip<Real, ALIGNED, READS_COLUMNS, WRITES_COLUMNS>;
 
 struct Shared {
   DiagonalScratch<Numerics, STRIPS> diagonal;
@@ -475,6 +510,7 @@ static_assert(sizeof(Shared) - !GATHER * sizeof(Shared::gathered) <= SHARED_BYTE
 struct Arguments {
   const Real* input;
   Real* output;
+  int* info;
   u64 n;
 };
 
@@ -495,12 +531,12 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index(), n = args.n, top = 16 * warp, row = top + lane_index() % 16;
   const Real* input = args.input + blockIdx.x * args.n * args.n;
-  Real* output = args.output + blockIdx.x * args.n * args.n + top * n;
+  Real* output = args.output + blockIdx.x * args.n * args.n + place_of<WRITES_COLUMNS>(top, 0, n);
   Real* target = GATHER ? shared.gathered[warp] + misalignment(output) : output;
   const Real diagonal = row < n ? __ldg(input + row * (n + 1)) : Real(1);
   Fragment<Real> fragments[STRIPS];
   MatrixStrip strip(target, n, top, 0, shared.sorters);
-  strip.load(fragments, input + top * n);
+  strip.load(fragments, input + place_of<READS_COLUMNS>(top, 0, n));
   strip.store_zeros(warp + 1, STRIPS);
   shared.diagonal.eliminations[warp].prepare();
   if (lane_index() < 16) shared.scales[row] = Numerics::scale_for(diagonal);
@@ -508,6 +544,10 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   strip.scale(fragments, shared.scales + top, shared.scales);
   const auto keep = [&](int p, const Fragment<Real>& fragment, bool left) { strip.store(p, fragment, left); };
   factor_tile(fragments, {}, shared.diagonal, warp, STRIPS, Keeper(keep));
+  if (INFO && warp == STRIPS - 1) {
+    const int failure = shared.diagonal.first_failure(n);
+    if (lane_index() == 0) args.info[blockIdx.x] = failure < n ? failure + 1 : 0;
+  }
   if constexpr (GATHER) {
     __syncwarp();
     copy_run(output, target, min(16, n - top) * n);
@@ -549,9 +589,10 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
   TileStrip strips[HEIGHT];
   each<HEIGHT>([&](int h) {
     const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
-    const u64 corner = turn.offset(top, left);
-    strips[h] = TileStrip(args.output + corner, args.n, top, left, shared.sorters);
-    strips[h].load(fragments[h], (args.resumed() ? args.output : args.input) + corner);
+    strips[h] =
+        TileStrip(args.output + turn.offset<Variant::writes_columns>(top, left), args.n, top, left, shared.sorters);
+    strips[h].load(fragments[h],
+                   (args.resumed() ? args.output : args.input) + turn.offset<Variant::reads_columns>(top, left));
   });
   if (chained && writes_express(args, task)) {
     if (diagonal)
@@ -836,6 +877,16 @@ struct DiagonalPublisher {
   }
 };
 
+// Lowers the matrix's `info` to this tile's first failed pivot, if it has one. Zero stands for none.
+DEVICE void note_failure(const Turn& turn, int rows) {
+  const int failure = turn.shared.diagonal.first_failure(rows), order = TILE * turn.task.row + failure + 1;
+  if (failure == rows || lane_index() != 0) return;
+  // Each retry follows another tile's success, so there are few.
+  for (int known = 0, seen;
+       (seen = atomicCAS(turn.args.info + turn.task.matrix, known, order)) != known && seen > order;)
+    known = seen;
+}
+
 DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip,
                             Accounts& accounts, int warp) {
   const int lane = lane_index(), rows = int(turn.args.n) - TILE * turn.task.row, warps = min(WORKERS, (rows + 15) / 16);
@@ -845,6 +896,7 @@ DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], 
   const DiagonalPublisher publisher{turn, strip, accounts.tally, warp};
   factor_tile(fragments, accounts.omitted, turn.shared.diagonal, warp, warps, publisher);
   publisher.empty_stash();
+  if (Variant::info && warp == warps - 1) note_failure(turn, min(rows, TILE));
   if constexpr (Numerics::NEEDS_GUARD) check_pivots(turn, warp, rows);
 }
 
@@ -1048,17 +1100,21 @@ DEVICE void check_pivots(const Turn& turn, int warp, int rows) {
 // Of a diagonal tile, the mirror image is the fragments above the diagonal.
 DEVICE void zero_mirror(const Turn& turn, int tile_row) {
   constexpr int WIDTH = Variant::aligned ? PIECE<Real> : 1;
+  // Lines are what lies together in memory: the mirror's rows, or its columns.
+  constexpr bool COLUMNS = Variant::writes_columns;
   const int n = turn.args.n, top = TILE * turn.task.column, left = TILE * tile_row;
-  Real* to = turn.args.output + turn.offset(top, 0);
+  const int first_line = COLUMNS ? left : top, first_place = COLUMNS ? top : left;
+  Real* to = turn.args.output + turn.offset<false>(first_line, 0);
 #pragma unroll 4
-  for (int row = top; row < top + TILE; ++row, to += n)
+  for (int line = first_line; line < first_line + TILE; ++line, to += n)
     each<TILE / 32 / WIDTH>([&](int k) {
-      const int column = left + WIDTH * (32 * k + lane_index());
+      const int place = first_place + WIDTH * (32 * k + lane_index());
+      const int row = COLUMNS ? place : line, column = COLUMNS ? line : place;
       const bool inside = column > (row | 15) && column < n;
       if constexpr (Variant::aligned)
-        store_once_if(inside, to + column, Piece<Real>{});
+        store_once_if(inside, to + place, Piece<Real>{});
       else
-        store_if(inside, to + column, Real(0));
+        store_if(inside, to + place, Real(0));
     });
 }
 
@@ -1112,7 +1168,8 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
   Briefing& briefing = turn.briefing();
   const auto diagonal = [&](int tile, int i) {
     const int index = min(TILE * tile + 32 * i + lane_index(), int(args.n) - 1);
-    const Real entry = __ldg(args.input + turn.offset(index, index));
+    const Real entry =
+        Variant::in_place ? __ldg(args.diagonals + task.matrix * args.n + index) : turn.given(index, index);
     return Variant::shifted ? entry + turn.shift() : entry;
   };
   Real down[4 * TALLEST], across[4];
@@ -1167,6 +1224,27 @@ DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& wat
     });
 }
 
+// A matrix that is to be redone needs no more work. Tasks of it that are under way may be waiting for this one, so it
+// passes for done, and leaves nothing that an express reader would take for a mark.
+DEVICE bool abandon(const Turn& turn) {
+  const Task& task = turn.task;
+  const bool too_early = turn.count == 0 && !turn.args.resumed();
+  if (!Numerics::NEEDS_GUARD || too_early || !task.exists()) return false;
+  if (!__any_sync(ALL_LANES, load_relaxed(turn.args.control->redo_marks + task.matrix))) return false;
+  if (writes_express(turn.args, task)) {
+    const OperandRow row = turn.operands(task.row);
+    uint4* words = reinterpret_cast<uint4*>(row.slabs(TILE_STEPS * task.column));
+    const u32 bytes = task.diagonal() ? slots_before_step(TILE_STEPS) * sizeof(Slot) : TILE_STEPS * sizeof(Step);
+    for (u32 i = lane_index(); i < bytes / 16; i += 32) store_relaxed(words + i, uint4{});
+    __syncwarp();
+    if (lane_index() == 0) raise_release(turn.state(task.row).armed + task.diagonal(), 1);
+  }
+  if (lane_index() <= task.tall())
+    raise_release(&turn.state(task.row + lane_index()).steps, TILE_STEPS * (task.column + 1));
+  __syncwarp();
+  return true;
+}
+
 DEVICE void run_loader(Turn turn, u32 members) {
   const Arguments& args = turn.args;
   Task& task = turn.task;
@@ -1175,13 +1253,15 @@ DEVICE void run_loader(Turn turn, u32 members) {
   Watch watch;
   for (;; ++turn.count) {
     turn.await_vacancy();
-    task = schedule.draw();
+    do task = schedule.draw();
+    while (abandon(turn));
     if (Variant::express && turn.count == 0 && task.column > args.first && task.row > args.first + 1) {
       // At the start all blocks load at once. Tiles that are not needed for a while let the first column go ahead.
       watch.follow(&turn.state(args.first).steps);
       watch.await(TILE_STEPS * args.first + 1);
     }
     if constexpr (Numerics::NEEDS_GUARD) open_ledger(turn);
+    if (Variant::info && task.exists() && task.row == 0) args.info[task.matrix] = 0;
     turn.post();
     if (!task.exists()) return;
     brief(turn, watch);
@@ -1257,10 +1337,12 @@ DEVICE void request_redo(Control* control, u32* redo_list, int matrix) {
 // Shared memory only transposes: coalesced pieces to rows on the way in, and back on the way out.
 //
 // Compile-time parameters: DOUBLE, SIZE, WARPS (per block), RESIDENT (blocks to fit on a multiprocessor),
-// ALIGNED (rows start on 16 bytes), SHARED_BYTES.
+// ALIGNED (rows start on 16 bytes), SHARED_BYTES, and those of flags.py.
 #include "ptx/copies.cuh"
 #include "ptx/memory.cuh"
+#include "tile/layouts.cuh"
 #include "tile/pivots.cuh"
+#include "tile/sound.cuh"
 
 using Real = Either<DOUBLE, double, float>;
 
@@ -1281,10 +1363,12 @@ static_assert(sizeof(Staging) <= SHARED_BYTES);
 struct Arguments {
   const Real* input;
   Real* output;
+  int* info;
   u64 batch, n;
 };
 
-// A lane's share of the warp's matrices, in MOVES moves between global and shared memory.
+// A lane's share of the warp's matrices, in MOVES moves between global and shared memory. Both hold a matrix the same
+// way round, so for one that lies by columns, read `row` as column and `column` as row.
 struct Move {
   static constexpr int ACROSS = SIZE / WIDTH, DOWN = 32 / ACROSS;
   int matrix, row, column;
@@ -1295,6 +1379,7 @@ struct Move {
         column(lane_index() % ACROSS * WIDTH) {}
 
   DEVICE bool inside(int matrices, int n) const { return matrix < matrices && row < n && column < n; }
+  DEVICE bool reaches_lower_triangle() const { return READS_COLUMNS ? column + WIDTH > row : column <= row; }
   DEVICE int offset(int n) const { return (matrix * n + row) * n + column; }
   DEVICE Real* place(Staged& staged) const { return &staged[matrix][row * PITCH + column]; }
 };
@@ -1307,36 +1392,42 @@ DEVICE bool factor(Real* own, int n) {
   const int row = threadIdx.x % SIZE;
   const Real first_pivot = own[0], diagonal = own[row * (PITCH + 1)];
   Real a[SIZE];
-#pragma unroll
-  for (int k = 0; k < SIZE; k += PIECE<Real>) load_piece(a + k, own + row * PITCH + k);
+  if constexpr (READS_COLUMNS)
+    each<SIZE>([&](int k) { a[k] = own[k * PITCH + row]; });
+  else
+    each<SIZE / PIECE<Real>>([&](int i) { load_piece(a + PIECE<Real> * i, own + row * PITCH + PIECE<Real> * i); });
   __syncwarp();
   eliminate<SIZE, PITCH, EXACT, EXACT>(a, diagonal, first_pivot, own);
   const Real root = own[row * (PITCH + 1)];
   __syncwarp();
 
-#pragma unroll
-  for (int k = 0; k < SIZE; k += PIECE<Real>)
-    piece_at(own + row * PITCH + k) = piece_of<Real>([&](int c) { return k + c <= row ? a[k + c] : Real(0); });
+  const auto lower = [&](int k) { return k <= row ? a[k] : Real(0); };
+  if constexpr (WRITES_COLUMNS)
+    each<SIZE>([&](int k) { own[k * PITCH + row] = lower(k); });
+  else
+    each<SIZE / PIECE<Real>>([&](int i) {
+      piece_at(own + row * PITCH + PIECE<Real> * i) = piece_of<Real>([&](int c) { return lower(PIECE<Real> * i + c); });
+    });
   __syncwarp();
-  const bool sound = root * root >= diagonal * DOUBTFUL_SHARE && root * 0 == 0;
+  const bool sound = root * root >= diagonal * DOUBTFUL_SHARE && is_sound(root);
   return !EXACT && __any_sync(ALL_LANES, row < n && !sound);
 }
 
 // With exact divisions. It works in shared memory, so that it takes no registers from the usual path.
 DEVICE void factor_again(Real* matrix, const Real* input, int n) {
   const int row = lane_index();
-  Real* own = matrix + row * PITCH;
+  const auto at = [&](int i, int k) -> Real& { return matrix[place_of<WRITES_COLUMNS>(i, k, PITCH)]; };
 #pragma unroll 4
   for (int i = 0; i < n; ++i)
-    if (row <= i) matrix[i * PITCH + row] = input[i * n + row];
+    if (row <= i) at(i, row) = input[place_of<READS_COLUMNS>(i, row, n)];
   __syncwarp();
 #pragma unroll 1
   for (int j = 0; j < n; ++j) {
-    Real entry = own[j];
+    Real entry = at(row, j);
 #pragma unroll 4
-    for (int k = 0; k < j; ++k) entry = fma(-own[k], matrix[j * PITCH + k], entry);
+    for (int k = 0; k < j; ++k) entry = fma(-at(row, k), at(j, k), entry);
     const Divider<Real, true, true> divided(__shfl_sync(ALL_LANES, entry, j));
-    own[j] = row < j ? 0 : divided(entry);
+    at(row, j) = row < j ? 0 : divided(entry);
     __syncwarp();
   }
 }
@@ -1351,7 +1442,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_regi
   Staged& staged = shared_memory<Staging>().matrix[warp];
 
   each<MOVES>([&](int i) {
-    if (const Move move(i); move.inside(matrices, n) && move.column <= move.row)
+    if (const Move move(i); move.inside(matrices, n) && move.reaches_lower_triangle())
       copy_async<sizeof(Real) * WIDTH>(move.place(staged), input + move.offset(n));
   });
   wait_for_copies();
@@ -1359,6 +1450,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_regi
 
   // Only a warp with a single matrix tries the quick way first, so that no result depends on its neighbour.
   if (__builtin_expect(factor<(MATRICES > 1)>(staged[lane_index() / SIZE], n), 0)) factor_again(staged[0], input, n);
+
+  if constexpr (INFO) {
+    const int matrix = lane_index() / SIZE, row = lane_index() % SIZE;
+    int failure = row < n && !is_sound(staged[matrix][row * (PITCH + 1)]) ? row : n;
+#pragma unroll
+    for (int bit = 1; bit < SIZE; bit *= 2) failure = min(failure, __shfl_xor_sync(ALL_LANES, failure, bit));
+    if (row == 0 && matrix < matrices) args.info[first + matrix] = failure < n ? failure + 1 : 0;
+  }
 
   // All reads come first, since each would otherwise queue behind other warps' eliminations in turn.
   Either<ALIGNED, Piece<Real>, Real> moved[MOVES];
@@ -1442,7 +1541,9 @@ DEVICE void depart(const Arguments& args, u32 members) {
 struct Arguments {
   const Real* input;
   Real* output;
-  char* operands;  // see operands.cuh
+  int* info;
+  const Real* diagonals;  // in place only: a copy of the input's, which tasks still need when it has been overwritten
+  char* operands;         // see operands.cuh
   u32* redo_list;
   char* notes;  // for each row of tiles: fast precision's ledger (guard.cuh), or full precision's LowSquares
   Control* control;
@@ -1493,9 +1594,11 @@ DEVICE int ring_steps_end(const Arguments& args, const Task& task) {
 // copies to shared memory and back in coalesced pieces; warps never wait for each other.
 //
 // Compile-time parameters: DOUBLE, SIZE, TURNS (matrices for each thread), WARPS (per block), ALIGNED (the batch starts
-// on 16 bytes), SHARED_BYTES.
+// on 16 bytes), SHARED_BYTES, and those of flags.py.
 #include "ptx/copies.cuh"
+#include "tile/layouts.cuh"
 #include "tile/pivots.cuh"
+#include "tile/sound.cuh"
 
 using Real = Either<DOUBLE, double, float>;
 
@@ -1518,6 +1621,7 @@ static_assert(sizeof(Staging) <= SHARED_BYTES);
 struct Arguments {
   const Real* input;
   Real* output;
+  int* info;
   u64 batch;
 };
 
@@ -1536,18 +1640,24 @@ DEVICE void for_each_move(int entries, Wide wide, Narrow narrow) {
   if (lane_index() < entries % WIDTH) narrow(last, staged(last));
 }
 
-DEVICE void factor(Real* matrix) {
-  alignas(16) Real a[ENTRIES];
-  each<ENTRIES / UNIT>([&](int i) { copy_entries<UNIT>(a + UNIT * i, matrix + UNIT * i); });
+// Returns LAPACK's `info`.
+DEVICE int factor(Real* matrix) {
+  alignas(16) Real given[ENTRIES], result[ENTRIES];
+  each<ENTRIES / UNIT>([&](int i) { copy_entries<UNIT>(given + UNIT * i, matrix + UNIT * i); });
+  const auto a = [&](int i, int k) -> Real& { return given[place_of<READS_COLUMNS>(i, k, SIZE)]; };
+  const auto l = [&](int i, int k) -> Real& { return result[place_of<WRITES_COLUMNS>(i, k, SIZE)]; };
+  int info = 0;
   each<SIZE>([&](int j) {
-    const Divider<Real, true, true> divided(a[j * SIZE + j]);
-    each<SIZE>([&](int i) { a[i * SIZE + j] = i < j ? 0 : i == j ? divided.root : divided(a[i * SIZE + j]); });
+    const Divider<Real, true, true> divided(a(j, j));
+    if (info == 0 && !is_sound(divided.root)) info = j + 1;
+    each<SIZE>([&](int i) { l(i, j) = i < j ? 0 : i == j ? divided.root : divided(a(i, j)); });
     each<ENTRIES>([&](int at) {
       const int i = at / SIZE, k = at % SIZE;
-      if (j < k && k <= i) a[at] = fma(-a[i * SIZE + j], a[k * SIZE + j], a[at]);
+      if (j < k && k <= i) a(i, k) = fma(-l(i, j), l(k, j), a(i, k));
     });
   });
-  each<ENTRIES / UNIT>([&](int i) { copy_entries<UNIT>(matrix + UNIT * i, a + UNIT * i); });
+  each<ENTRIES / UNIT>([&](int i) { copy_entries<UNIT>(matrix + UNIT * i, result + UNIT * i); });
+  return info;
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) cholesky_threads(const Arguments args) {
@@ -1563,7 +1673,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) cholesky_threads(const 
       [&](int at, int place) { copy_async<sizeof(Real)>(staged + place, input + at); });
   wait_for_copies();
   __syncwarp();
-  for (int matrix = lane_index(); matrix < matrices; matrix += 32) factor(staged + matrix * PITCH);
+  for (int matrix = lane_index(); matrix < matrices; matrix += 32) {
+    const int info = factor(staged + matrix * PITCH);
+    if (INFO) args.info[first + matrix] = info;
+  }
   __syncwarp();
   for_each_move(
       matrices * ENTRIES, [&](int at, int place) { copy_entries<WIDTH>(output + at, staged + place); },
@@ -1590,7 +1703,7 @@ DEVICE void stamp(const Turn& turn, int event, bool here = true) {
 #include "flow/mailbox.cuh"
 #include "tile/strip.cuh"
 
-using TileStrip = Strip<Real, Variant::aligned>;
+using TileStrip = Strip<Real, Variant::aligned, Variant::reads_columns, Variant::writes_columns>;
 
 // What the loader finds out for the workers while their loads are under way.
 struct Briefing {
@@ -1646,7 +1759,13 @@ struct Turn : Turns<Task, Briefing> {
 
   DEVICE OperandRow operands(int row) const { return OperandRow(args.operands, task.member, args.tiles(), row); }
   DEVICE RowState& state(int row) const { return args.state(task.member, row); }
-  DEVICE u64 offset(int row, int column) const { return (task.matrix * args.n + row) * args.n + column; }
+  template <bool COLUMNS>
+  DEVICE u64 offset(int row, int column) const {
+    return (task.matrix * args.n + (COLUMNS ? column : row)) * args.n + (COLUMNS ? row : column);
+  }
+  DEVICE Real given(int row, int column) const {
+    return __ldg(args.input + offset<Variant::reads_columns>(row, column));
+  }
   DEVICE float* omitted_of(int warp) const {
     return reinterpret_cast<float*>(args.notes) + (u64(task.member) * args.tiles() + task.row) * TILE + 16 * warp;
   }
@@ -1675,7 +1794,10 @@ struct Variant {
   static constexpr bool tall = TALL;        // tasks of two tiles (schedule.cuh)
   static constexpr bool aligned = ALIGNED;  // rows start on 16 bytes
   static constexpr bool stamps = STAMPS;    // record a timeline (timeline.cuh)
-  static constexpr int stages = STAGES;     // the ring's length
+  // As in flags.py.
+  static constexpr bool info = INFO, reads_columns = READS_COLUMNS, writes_columns = WRITES_COLUMNS,
+                        in_place = IN_PLACE;
+  static constexpr int stages = STAGES;  // the ring's length
   static constexpr int shared_bytes = SHARED_BYTES;
   static constexpr bool issued = TENSOR_MEMORY;   // a helper warp starts the products (issuer.cuh)
   static constexpr bool eight_bits = EIGHT_BITS;  // the plane of a fast panel is in e4m3
@@ -3086,6 +3208,7 @@ DEVICE void warpgroup_mma(float* d, u32 left, u32 right) {
 #include "ptx/barriers.cuh"
 #include "tile/operand.cuh"
 #include "tile/pivots.cuh"
+#include "tile/sound.cuh"
 
 template <class Numerics>
 using Stored = StoredOperand<Numerics::Precise::PARTS>;
@@ -3180,6 +3303,14 @@ template <class Numerics, int STRIP_COUNT>
 struct DiagonalScratch {
   Elimination<Numerics> eliminations[STRIP_COUNT];
   Stored<Numerics> panel[STRIP_COUNT];  // step p keeps the fragment of warp p + 1 + i at i
+
+  // For the last warp, once it has finished: the first of the tile's `rows` whose pivot failed, or `rows`.
+  DEVICE int first_failure(int rows) const {
+    u32 first = rows;
+    for (int row = lane_index(); row < first; row += 32)
+      if (!is_sound(eliminations[row / 16].diagonal(row % 16))) first = row;
+    return __reduce_min_sync(ALL_LANES, first);
+  }
 
   // No step needs the panel's last slot, and one warp eliminates at a time.
   DEVICE auto* backup() { return reinterpret_cast<typename Numerics::Real*>(panel + STRIP_COUNT - 1); }
@@ -3329,6 +3460,86 @@ template <class Real>
 DEVICE Fragment<Real> operator*(Fragment<Real> fragment, Real factor) {
   each<8>([&](int i) { fragment.v[i] *= factor; });
   return fragment;
+}
+""",
+    "tile/layouts.cuh": r"""// How a matrix lies in memory, and how a lane moves its share of a fragment. Each way has MOVES loads or stores of
+// WIDTH entries. Move i starts in row `row() + down(i)` and column `column() + across(i)` of the fragment. Between
+// `moved` and the fragment's own order, `sorted` and `unsorted` convert.
+#pragma once
+#include "tile/fragment.cuh"
+
+// By rows. Where they start on 16 bytes, a lane moves its own pieces. Elsewhere it can only move single entries, and
+// neighbouring lanes should touch neighbouring addresses, so a fragment is put in order by a trip through shared
+// memory.
+template <class Real, bool BY_PIECE>
+struct ByRows {
+  using Entries = Fragment<Real>;
+  static constexpr bool COLUMNS = false;
+  static constexpr int WIDTH = BY_PIECE ? PIECE<Real> : 1, MOVES = 8 / WIDTH;
+
+  static DEVICE int row() { return BY_PIECE ? Entries::row(0) : lane_index() / 16; }
+  static DEVICE int column() { return BY_PIECE ? Entries::column(0) : lane_index() % 16; }
+  static DEVICE constexpr int down(int i) { return BY_PIECE ? Entries::row_offset(Entries::half_of_piece(i)) : 2 * i; }
+  static DEVICE constexpr int across(int i) { return BY_PIECE ? Entries::column_offset(Entries::c_of_piece(i)) : 0; }
+
+  static DEVICE Real& moved(Entries& fragment, int i, int k) {
+    return BY_PIECE ? fragment.at(Entries::half_of_piece(i), Entries::c_of_piece(i) + k) : fragment.v[i];
+  }
+
+  static DEVICE Entries sorted(const Entries& loaded, Real* cell) {
+    if constexpr (BY_PIECE) return loaded;
+    __syncwarp();
+    each<8>([&](int i) { cell[32 * i + lane_index()] = loaded.v[i]; });
+    __syncwarp();
+    return Entries::read(cell, 16);
+  }
+
+  static DEVICE Entries unsorted(Entries fragment, Real* cell) {
+    if constexpr (BY_PIECE) return fragment;
+    __syncwarp();
+    fragment.write(cell, 16);
+    __syncwarp();
+    each<8>([&](int i) { fragment.v[i] = cell[32 * i + lane_index()]; });
+    return fragment;
+  }
+};
+
+// By columns. A lane moves its own entries singly, which for doubles fills whole sectors. For floats in columns that
+// start on 16 bytes, two lanes first swap half of theirs, so that each has four adjacent rows of two columns.
+template <class Real, bool BY_PIECE>
+struct ByColumns {
+  using Entries = Fragment<Real>;
+  static constexpr bool COLUMNS = true, SWAPS = BY_PIECE && Entries::PERMUTED;
+  static constexpr int WIDTH = SWAPS ? 4 : 1, MOVES = 8 / WIDTH;
+
+  static DEVICE int row() { return Entries::row(0) - SWAPS * odd(); }
+  static DEVICE int column() { return Entries::column(0) + 2 * SWAPS * odd(); }
+  static DEVICE constexpr int down(int i) { return SWAPS ? 0 : Entries::row_offset(i % 2); }
+  static DEVICE constexpr int across(int i) { return SWAPS ? i : Entries::column_offset(i / 2); }
+
+  static DEVICE Real& moved(Entries& fragment, int i, int k) {
+    return SWAPS ? fragment.at(k / 2, k % 2 * 2 + i) : fragment.at(i % 2, i / 2);
+  }
+
+  static DEVICE Entries sorted(Entries fragment, Real*) {
+    each<4 * SWAPS>([&](int i) {
+      Real &first = fragment.at(i / 2, i % 2), &second = fragment.at(i / 2, 2 + i % 2);
+      const Real received = __shfl_xor_sync(ALL_LANES, odd() ? first : second, 4);
+      first = odd() ? received : first, second = odd() ? second : received;
+    });
+    return fragment;
+  }
+
+  static DEVICE Entries unsorted(const Entries& fragment, Real* cell) { return sorted(fragment, cell); }
+
+ private:
+  static DEVICE int odd() { return lane_index() / 4 % 2; }
+};
+
+// How far an entry lies from a matrix's first.
+template <bool COLUMNS, class Index>
+DEVICE Index place_of(Index row, Index column, Index n) {
+  return COLUMNS ? column * n + row : row * n + column;
 }
 """,
     "tile/operand.cuh": r"""// An operand is a fragment in the form that tensor cores multiply: some parts of 16 bytes in each lane. What the parts
@@ -3520,6 +3731,15 @@ DEVICE u32 eliminate(Real (&a)[N], Real diagonal, Real first_pivot, Real* column
   return least;
 }
 """,
+    "tile/sound.cuh": r"""// A failed pivot is never clamped, so the factor's diagonal shows it.
+#pragma once
+#include "ptx/base.cuh"
+
+template <class Real>
+DEVICE bool is_sound(Real root) {
+  return root > 0 && root * 0 == 0;  // infinity times zero is NaN
+}
+""",
     "tile/strip.cuh": r"""// A strip is one warp's 16 rows of a tile. This moves it between global memory and fragments.
 //
 // In registers a strip is scaled: row and column i are multiplied by a power of two that the numerics derive from
@@ -3527,7 +3747,7 @@ DEVICE u32 eliminate(Real (&a)[N], Real diagonal, Real first_pivot, Real* column
 // entry, and are never stored.
 #pragma once
 #include "ptx/memory.cuh"
-#include "tile/fragment.cuh"
+#include "tile/layouts.cuh"
 
 DEVICE float reciprocal_of_power(float power_of_two) {
   return __uint_as_float(0x7f000000 - __float_as_uint(power_of_two));
@@ -3537,46 +3757,49 @@ DEVICE double reciprocal_of_power(double power_of_two) {
   return __hiloint2double(0x7fe00000 - __double2hiint(power_of_two), 0);
 }
 
-// Where rows start on 16 bytes, a lane moves its own pieces, BY_PIECE. Elsewhere it can only move single entries, and
-// neighbouring lanes should touch neighbouring addresses: entry i of a lane is then in row 2 * i + lane / 16 and column
-// lane % 16, and a fragment is put in order by a trip through shared memory.
-template <class Real, bool BY_PIECE>
+template <class Real, bool BY_PIECE, bool COLUMNS_IN = false, bool COLUMNS_OUT = false>
 struct Strip {
   using Entries = Fragment<Real>;
+  using In = Either<COLUMNS_IN, ByColumns<Real, BY_PIECE>, ByRows<Real, BY_PIECE>>;
+  using Out = Either<COLUMNS_OUT, ByColumns<Real, BY_PIECE>, ByRows<Real, BY_PIECE>>;
 
-  // Shared memory for that trip, one for each warp.
+  // Shared memory for sorting, one for each warp.
   struct Sorter {
     alignas(16) Real cell[BY_PIECE ? PIECE<Real> : 256];
   };
 
   Real* output;  // this lane's first entry of the first fragment
   int n;
-  int rows, columns;  // from there to the matrix's edges
-  int lower;          // and to the diagonal, inclusive
-  Real unscale[2];    // for this lane's two rows
+  int rows, columns;   // from there to the matrix's edges
+  int rows_in, lower;  // from its first entry of the input, to the last row and to the diagonal, inclusive
+  Real unscale[2];     // for this lane's two rows
   Sorter* sorters;
 
   Strip() = default;
 
-  // The strip from (top, left) on, to be stored at `corner` in rows of n.
+  // The strip from (top, left) on, to be stored at `corner` in a matrix of order n.
   DEVICE Strip(Real* corner, int n, int top, int left, Sorter* sorters) : n(n), sorters(sorters) {
-    const int row = top + own_row(), column = left + own_column();
-    output = corner + own_offset(), rows = n - row, columns = n - column, lower = row + 1 - column;
+    output = corner + place_of<COLUMNS_OUT>(Out::row(), Out::column(), n);
+    rows = n - (top + Out::row()), columns = n - (left + Out::column());
+    rows_in = n - (top + In::row()), lower = top + In::row() + (COLUMNS_IN ? In::WIDTH : 1) - (left + In::column());
   }
 
   // `corner` is the strip's first entry in a matrix.
   template <int COUNT>
   DEVICE void load(Entries (&fragments)[COUNT], const Real* corner) const {
+    corner += place_of<COLUMNS_IN>(In::row(), In::column(), n);
 #pragma unroll
     for (int q = 0; q < COUNT; ++q)
 #pragma unroll
-      for (int i = 0; i < MOVES; ++i) {
-        const Real* from = corner + own_offset() + down(i) * n + 16 * q + across(i);
-        const bool inside = down(i) < rows && 16 * q + across(i) < lower + down(i);
-        if constexpr (BY_PIECE)
-          fragments[q].set_piece(i, inside ? __ldcs(&piece_at(from)) : Piece<Real>{});
-        else
-          fragments[q].v[i] = inside ? __ldcs(from) : Real(0);
+      for (int i = 0; i < In::MOVES; ++i) {
+        const Real* from = step_from<In>(corner, q, i);
+        const bool inside = In::down(i) < rows_in && 16 * q + In::across(i) < lower + In::down(i);
+        if constexpr (In::WIDTH > 1) {
+          const Piece<Real> piece = inside ? __ldcs(&piece_at(from)) : Piece<Real>{};
+          each<In::WIDTH>([&](int k) { In::moved(fragments[q], i, k) = entry_of(piece, k); });
+        } else {
+          In::moved(fragments[q], i, 0) = inside ? __ldcs(from) : Real(0);
+        }
       }
   }
 
@@ -3586,7 +3809,7 @@ struct Strip {
                     bool scaled = false) {
     const Real of_row[2] = {row_scales[Entries::row(0)], row_scales[Entries::row(1)]};
     unscale[0] = reciprocal_of_power(of_row[0]), unscale[1] = reciprocal_of_power(of_row[1]);
-    if constexpr (!BY_PIECE) each<COUNT>([&](int q) { fragments[q] = sorted(fragments[q]); });
+    each<COUNT>([&](int q) { fragments[q] = In::sorted(fragments[q], own_cell()); });
     if (scaled) return;
 #pragma unroll
     for (int q = 0; q < COUNT; ++q) {
@@ -3608,46 +3831,28 @@ struct Strip {
   // Writes fragment q of the factor. One that lies `left` of the diagonal cannot reach past the last column.
   DEVICE void store(int q, Entries fragment, bool left) const {
     each<8>([&](int i) { fragment.at(i / 4, i % 4) *= unscale[i / 4]; });
-    write(q, BY_PIECE ? fragment : unsorted(fragment), left);
+    write(q, Out::unsorted(fragment, own_cell()), left);
   }
 
  private:
-  // A lane's loads or stores for one fragment, and how far each lies from its first.
-  static constexpr int MOVES = BY_PIECE ? Entries::PIECES : 8;
-  static DEVICE constexpr int down(int i) { return BY_PIECE ? Entries::row_offset(Entries::half_of_piece(i)) : 2 * i; }
-  static DEVICE constexpr int across(int i) { return BY_PIECE ? Entries::column_offset(Entries::c_of_piece(i)) : 0; }
+  DEVICE Real* own_cell() const { return BY_PIECE ? nullptr : sorters[threadIdx.x / 32].cell; }
 
-  static DEVICE int own_row() { return BY_PIECE ? Entries::row(0) : lane_index() / 16; }
-  static DEVICE int own_column() { return BY_PIECE ? Entries::column(0) : lane_index() % 16; }
-  DEVICE int own_offset() const { return own_row() * n + own_column(); }
+  template <class Way, class Pointer>
+  DEVICE Pointer step_from(Pointer first, int q, int i) const {
+    const int column = 16 * q + Way::across(i);
+    return Way::COLUMNS ? first + Way::down(i) + column * n : first + column + Way::down(i) * n;
+  }
 
-  DEVICE void write(int q, const Entries& fragment, bool left) const {
+  DEVICE void write(int q, Entries fragment, bool left) const {
 #pragma unroll
-    for (int i = 0; i < MOVES; ++i) {
-      const bool inside = down(i) < rows && (left || 16 * q + across(i) < columns);
-      Real* to = output + 16 * q + across(i) + down(i) * n;
-      if constexpr (BY_PIECE)
-        store_once_if(inside, to, fragment.piece(i));
+    for (int i = 0; i < Out::MOVES; ++i) {
+      const bool inside = Out::down(i) < rows && (left || 16 * q + Out::across(i) < columns);
+      Real* to = step_from<Out>(output, q, i);
+      if constexpr (Out::WIDTH > 1)
+        store_once_if(inside, to, piece_of<Real>([&](int k) { return Out::moved(fragment, i, k); }));
       else
-        store_if(inside, to, fragment.v[i]);
+        store_if(inside, to, Out::moved(fragment, i, 0));
     }
-  }
-
-  DEVICE Entries sorted(const Entries& loaded) const {
-    Real* cell = sorters[threadIdx.x / 32].cell;
-    __syncwarp();
-    each<8>([&](int i) { cell[32 * i + lane_index()] = loaded.v[i]; });
-    __syncwarp();
-    return Entries::read(cell, 16);
-  }
-
-  DEVICE Entries unsorted(Entries fragment) const {
-    Real* cell = sorters[threadIdx.x / 32].cell;
-    __syncwarp();
-    fragment.write(cell, 16);
-    __syncwarp();
-    each<8>([&](int i) { fragment.v[i] = cell[32 * i + lane_index()]; });
-    return fragment;
   }
 };
 """,
@@ -3946,10 +4151,12 @@ def strip_bytes(problem: Problem) -> int:
 
 def block_plan(problem: Problem, card: Card) -> Plan:
     """One block a matrix, one warp for every 16 rows."""
-    strips = -(-problem.n // 16)
+    flags, strips = FactorFlags.of(problem), -(-problem.n // 16)
     shared = strips * (strip_bytes(problem) + 16 * problem.entry_bytes)
     gathered = strips * (256 * problem.entry_bytes * strips + 16)
-    gather = not problem.rows_aligned and strips > 3 and shared + gathered <= card.shared_bytes
+    gather = (
+        not (problem.rows_aligned or flags.writes_columns) and strips > 3 and shared + gathered <= card.shared_bytes
+    )
     shared += gather * gathered
     kernel = cuda_kernel(
         "cholesky_block",
@@ -3960,9 +4167,10 @@ def block_plan(problem: Problem, card: Card) -> Plan:
         GATHER=gather,
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
+        **flags.defines(),
     )
-    launch = Launch(kernel, problem.batch, 32 * strips, shared, {"input": INPUT, "output": OUTPUT, "n": problem.n})
-    return Plan("block", (launch,), (problem.matrices,), (problem.matrices,))
+    launch = Launch(kernel, problem.batch, 32 * strips, shared, {**flags.arguments(), "n": problem.n})
+    return Plan("block", (launch,), *flags.layouts(problem))
 
 
 # ======================================================================================================================
@@ -4077,7 +4285,7 @@ class Dataflow(DataflowConfiguration):
 
         With `redo`, only the matrices on the redo list. `shifts` has a number for each matrix, to add to its diagonal.
         """
-        problem, card = self.problem, self.card
+        problem, card, flags = self.problem, self.card, FactorFlags.of(self.problem)
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
         tall, double = self.tall and fast, problem.dtype == "float64"
@@ -4100,12 +4308,14 @@ class Dataflow(DataflowConfiguration):
             STAMPS=self.stamps and not redo,
             SHARED_BYTES=shared,
             ALIGNED=problem.rows_aligned,
+            IN_PLACE=flags.in_place,
+            **flags.defines(),
             **dict(self.debug),
         )
         tickets = self.tickets(first, end, redo)
         arguments = {
-            "input": INPUT,
-            "output": OUTPUT,
+            **flags.arguments(),
+            "diagonals": Address(Buffer.INPUT, index=int(flags.in_place)),
             "operands": Address(Buffer.WORKSPACE, self.operands_at),
             "redo_list": Address(Buffer.WORKSPACE),
             "notes": Address(Buffer.WORKSPACE, self.notes_at),
@@ -4129,11 +4339,13 @@ class Dataflow(DataflowConfiguration):
 
     def plan(self) -> Plan:
         """The whole factorization in one launch."""
+        problem, flags = self.problem, FactorFlags.of(self.problem)
+        inputs, outputs = flags.layouts(problem)
         return Plan(
             f"dataflow/{self.label}",
             (self.launch(), *self.redo_launches()),
-            (self.problem.matrices,),
-            (self.problem.matrices,),
+            (*inputs, Layout(problem.batch, (problem.n,), problem.dtype)) if flags.in_place else inputs,
+            outputs,
             self.workspace_bytes
             + (8 * STAMP_WORDS * self.problem.batch * self.tickets(0, self.tiles) if self.stamps else 0),
             self.control_words,
@@ -4141,7 +4353,8 @@ class Dataflow(DataflowConfiguration):
 
 
 def _allows_fast(problem: Problem) -> bool:
-    return problem.precision == "fast" and problem.dtype == "float32" and problem.n >= FAST_FROM
+    plain = problem.dtype == "float32" and not any(FactorFlags.of(problem))
+    return problem.precision == "fast" and plain and problem.n >= FAST_FROM
 
 
 def dataflow_fits(problem: Problem, card: Card) -> bool:
@@ -4202,7 +4415,7 @@ class RegistersConfiguration(Configuration):
 def registers_plan(problem: Problem, card: Card) -> Plan:
     """One launch, in which a warp factors one or two matrices."""
     batch, n, warps, double = problem.batch, problem.n, 4, problem.dtype == "float64"
-    size = 16 if n <= 16 else 32
+    flags, size = FactorFlags.of(problem), 16 if n <= 16 else 32
     matrices = warps * 32 // size
     shared = matrices * size * ((size + 1) * problem.entry_bytes + 16)
     kernel = cuda_kernel(
@@ -4214,12 +4427,13 @@ def registers_plan(problem: Problem, card: Card) -> Plan:
         RESIDENT=4 if size == 16 and not double else 0,  # 0 leaves it to the assembler, whose choice spills at 16
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
+        **flags.defines(),
     )
     if size == 32 and not double and card.capability == (9, 0):
         shared = card.shared_bytes // 6 - 1024  # six blocks at a time stagger loads and stores best: 5% over seven
-    arguments = {"input": INPUT, "output": OUTPUT, "batch": batch, "n": n}
+    arguments = {**flags.arguments(), "batch": batch, "n": n}
     launch = Launch(kernel, -(-batch // matrices), 32 * warps, shared, arguments)
-    return Plan("registers", (launch,), (problem.matrices,), (problem.matrices,))
+    return Plan("registers", (launch,), *flags.layouts(problem))
 
 
 # ======================================================================================================================
@@ -4237,7 +4451,7 @@ class ThreadsConfiguration(Configuration):
 
 def threads_plan(problem: Problem) -> Plan:
     """One launch, in which each lane has at least 64 bytes in flight."""
-    matrix_bytes = problem.n**2 * problem.entry_bytes
+    flags, matrix_bytes = FactorFlags.of(problem), problem.n**2 * problem.entry_bytes
     turns, warps = -(-64 // matrix_bytes), 4 if matrix_bytes <= 128 else 2
     matrices = 32 * warps * turns
     shared = matrices * (matrix_bytes + 16 * (matrix_bytes % 32 == 0))
@@ -4250,10 +4464,11 @@ def threads_plan(problem: Problem) -> Plan:
         WARPS=warps,
         SHARED_BYTES=shared,
         ALIGNED=problem.aligned,
+        **flags.defines(),
     )
-    arguments = {"input": INPUT, "output": OUTPUT, "batch": problem.batch}
+    arguments = {**flags.arguments(), "batch": problem.batch}
     launch = Launch(kernel, -(-problem.batch // matrices), 32 * warps, shared, arguments)
-    return Plan("threads", (launch,), (problem.matrices,), (problem.matrices,))
+    return Plan("threads", (launch,), *flags.layouts(problem))
 
 
 # ======================================================================================================================

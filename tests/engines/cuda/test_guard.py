@@ -1,5 +1,6 @@
 """Fast precision keeps a factor only if its residual is within the leaderboard's tolerance."""
 
+import ctypes
 from dataclasses import replace
 
 import pytest
@@ -9,11 +10,12 @@ import worst_input
 from checks.adversarial import DESIGNS, PATTERNS, Design
 from checks.inputs import AuditInputs
 from checks.validate import make_problem
-from emulator import emulate
+from emulator import HostCall, emulate
 from families import built_plan, factor_on_gpu
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.cholesky.dataflow import Dataflow
 from fastchol.leaderboard import custom_kernel
+from fastchol.runtime.plan import Address, Buffer
 from matrices import H100, dense, from_fast_pass, mild, poison_upper, rbf, residual
 from reference import generate_input, judge
 from task import BENCHMARKS
@@ -60,6 +62,15 @@ def test_a_tall_task_charges_both_its_rows():
     factor, ledger = emulated_ledger(Dataflow(Problem(1, 388), H100, fast=True, tall=True, express=True), matrix)
     assert stays_fast(factor[None]) == [True]
     assert 0.2 < judge(matrix[None], factor[None]).share < 1.1 * ledger[3] and ledger[2] > 0.05
+
+
+@pytest.mark.parametrize("resident", [1, 4])
+def test_a_flagged_matrix_is_abandoned_and_nobody_waits_for_it(resident):
+    """The fast launch alone, whose verdict is then cleared by hand."""
+    plan = Dataflow(Problem(1, 644), H100, fast=True, tall=True, express=True).plan()
+    clear = HostCall(lambda control: ctypes.memset(control, 0, 4 * 33), {"control": Address(Buffer.CONTROL)})
+    factor = emulate(replace(plan, launches=(plan.launches[0], clear)), rbf(1, 644), resident=resident, blank=0)
+    assert factor[0, 0, 0] > 0 and not factor[0, 512:, 512:].any()
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)

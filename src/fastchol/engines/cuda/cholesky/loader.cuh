@@ -66,6 +66,27 @@ DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& wat
     });
 }
 
+// A matrix that is to be redone needs no more work. Tasks of it that are under way may be waiting for this one, so it
+// passes for done, and leaves nothing that an express reader would take for a mark.
+DEVICE bool abandon(const Turn& turn) {
+  const Task& task = turn.task;
+  const bool too_early = turn.count == 0 && !turn.args.resumed();
+  if (!Numerics::NEEDS_GUARD || too_early || !task.exists()) return false;
+  if (!__any_sync(ALL_LANES, load_relaxed(turn.args.control->redo_marks + task.matrix))) return false;
+  if (writes_express(turn.args, task)) {
+    const OperandRow row = turn.operands(task.row);
+    uint4* words = reinterpret_cast<uint4*>(row.slabs(TILE_STEPS * task.column));
+    const u32 bytes = task.diagonal() ? slots_before_step(TILE_STEPS) * sizeof(Slot) : TILE_STEPS * sizeof(Step);
+    for (u32 i = lane_index(); i < bytes / 16; i += 32) store_relaxed(words + i, uint4{});
+    __syncwarp();
+    if (lane_index() == 0) raise_release(turn.state(task.row).armed + task.diagonal(), 1);
+  }
+  if (lane_index() <= task.tall())
+    raise_release(&turn.state(task.row + lane_index()).steps, TILE_STEPS * (task.column + 1));
+  __syncwarp();
+  return true;
+}
+
 DEVICE void run_loader(Turn turn, u32 members) {
   const Arguments& args = turn.args;
   Task& task = turn.task;
@@ -74,7 +95,8 @@ DEVICE void run_loader(Turn turn, u32 members) {
   Watch watch;
   for (;; ++turn.count) {
     turn.await_vacancy();
-    task = schedule.draw();
+    do task = schedule.draw();
+    while (abandon(turn));
     if (Variant::express && turn.count == 0 && task.column > args.first && task.row > args.first + 1) {
       // At the start all blocks load at once. Tiles that are not needed for a while let the first column go ahead.
       watch.follow(&turn.state(args.first).steps);
