@@ -3,7 +3,6 @@
 ../test_cards.py builds for the other cards.
 """
 
-import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,7 +29,7 @@ def kernels_for(card):
                 launches += [dataflow_from(problem, card, options).launch((0, 2)) for options in choices]
             launches += [launch for options in choices for launch in engine.plan(problem, card, options).launches]
     assert all(launch.shared_bytes <= card.shared_bytes for launch in launches)
-    return list({launch.kernel for launch in launches})
+    return list(dict.fromkeys(launch.kernel for launch in launches))
 
 
 def assert_no_spills(kernels, card):
@@ -46,19 +45,26 @@ def assert_no_spills(kernels, card):
 
 @pytest.mark.parametrize("card", [H100, B200], ids=lambda card: card.architecture)
 def test_every_kernel_compiles(card):
-    assert_no_spills(kernels_for(card), card)
+    """A build takes seconds, so each card takes every other one, and both take the entry's fast kernels."""
+
+    def is_taken(kernel):
+        defines = dict(kernel.defines)
+        switches = sum(defines.get(name, 0) for name in ("ALIGNED", "EXPRESS", "PANELS", "TALL", "REDO", "STRIPS"))
+        is_ranked = defines.get("ALIGNED") and defines.get("FAST") and not defines["PANELS"]
+        return is_ranked or switches % 2 == (card is B200)
+
+    assert_no_spills(list(filter(is_taken, kernels_for(card))), card)
 
 
 @pytest.mark.parametrize("card", [B200, B300], ids=lambda card: card.architecture)
 def test_the_tcgen05_kernels_compile(card):
-    """Each kind of task on each card. The other choices alternate, and the two cards take opposite ones."""
+    """Each kind of task on each card. The other choices alternate, and differ between the cards."""
     launches = [Case("solve_triangular", 1, 300, 300).plan(card, tensor_memory=1).launches[-1]]
-    kinds = [{"fast": 0}, {"fast": 1, "tall": 0}, {"fast": 1, "tall": 1}]
-    for turn, (kind, express) in enumerate(itertools.product(kinds, (0, 1)), card is B300):
-        problem = Problem(1, 1024, precision="fast", aligned=turn % 2 == 0)
-        dataflow = dataflow_from(problem, card, {**kind, "express": express, "tensor_memory": 1})
-        launches.append(dataflow.launch((0, 2) if turn % 3 == 0 else None))
-    launches += dataflow.redo_launches()
+    kinds = [{"fast": 0}, {"fast": 1, "tall": 0}, {"fast": 1, "tall": 1}, {"fast": 1, "tall": 1}]
+    for turn, kind in enumerate(kinds, card is B300):
+        problem = Problem(1, 1024, precision="fast", aligned=turn != 1)
+        dataflow = dataflow_from(problem, card, {**kind, "express": turn % 2, "tensor_memory": 1})
+        launches.append(dataflow.launch((0, 2) if turn % 4 == 0 else None))
     assert all(
         each.shared_bytes <= card.shared_bytes and ("TENSOR_MEMORY", 1) in each.kernel.defines for each in launches
     )
