@@ -15,6 +15,7 @@ from solve_cases import Case
 
 FULL, FAST = 3e-7, 3e-4
 WRONG = "the factor is wrong"
+OUT_OF_TURN = "tensor memory is (used|read|overwritten)|a barrier|deadlock"  # whichever the schedule meets first
 
 # For each fault: a file, a piece of its text, what stands there instead, and how the fault must show.
 SUMS, PRODUCT = "product/sums.cuh", "product/tensor_memory.cuh"
@@ -32,14 +33,14 @@ FAULTS = {
         SUMS,
         "buffers.summed[index()].wait(",
         "if (!PLANTED) buffers.summed[index()].wait(",
-        "nobody waited for|used before|before it is written|overwritten before",
+        OUT_OF_TURN,
     ),
     "no wait for loads": (SUMS, "wait_for_tensor", "if (!PLANTED) wait_for_tensor", "before a load was waited for"),
     "no wait for the drain": (
         SUMS,
         "buffers.drained[index()].wait(",
         "if (!PLANTED) buffers.drained[index()].wait(",
-        "overwritten|does not expect|deadlock",
+        OUT_OF_TURN,
     ),
     "never freed": (SUMS, "free_tensor_memory(", "if (!PLANTED) free_tensor_memory(", "without freeing"),
 }

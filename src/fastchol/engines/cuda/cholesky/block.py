@@ -34,12 +34,13 @@ def block_plan(problem: Problem, card: Card) -> Plan:
         not (problem.rows_aligned or flags.writes_columns) and strips > 3 and shared + gathered <= card.shared_bytes
     )
     shared += gather * gathered
+    resident = _RESIDENT[problem.dtype][strips - 1]
     kernel = cuda_kernel(
         "cholesky_block",
         "cholesky/block.cu",
         DOUBLE=problem.dtype == "float64",
         STRIPS=strips,
-        RESIDENT=_RESIDENT[problem.dtype][strips - 1],
+        RESIDENT=min(resident, 4) if card.is_like_b200 and strips == 4 else resident,  # a fifth would spill there
         GATHER=gather,
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
