@@ -14,6 +14,7 @@ from fastchol.engines.base import Problem
 from fastchol.engines.triton.loose import LOOSE_FROM, LooseLimits, loose_plan
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
+from fastchol.tuning.timing import gpu_products
 from matrices import A100, B200, H100, dense, from_fast_pass, make_room, poison_upper, residual
 from reference import judge
 
@@ -96,10 +97,11 @@ def test_inputs_that_eight_bits_would_spoil_are_redone():
     n, device = LOOSE_FROM, open_device(0)
     make_room(40 * n * n)
     executor = Executor(device, choose_plan(Problem(1, n, precision="loose"), device.card))
-    x = torch.randn(1, n, n, device="cuda", generator=torch.Generator("cuda").manual_seed(0)).half()
+    x = torch.randn(1, n, n, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
 
     def gram(x):
-        return torch.baddbmm(0.01 * torch.eye(n, device="cuda"), x, x.mT, torch.float32, alpha=1 / n)
+        with gpu_products("tf32"):
+            return x @ x.mT / n + 0.01 * torch.eye(n, device="cuda")
 
     plain = gram(x)
     x[0, -900:-100:40] += 3 * x[0, -950]
