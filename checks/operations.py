@@ -22,7 +22,7 @@ from reference import EPS, decay, normal, seeded_generator
 from task import Shape
 
 GPU_SHAPES: list[Shape] = [(64, 3), (16, 12), (8, 32), (4, 50), (2, 128), (2, 203), (1, 512), (1, 1100), (1, 2500)]
-ENTRIES_AT_ONCE = 1 << 26  # inputs of one shape go into one batch, up to this size
+ENTRIES_AT_ONCE = 1 << 25  # inputs of one shape go into one batch, up to this size
 ROW_DECADES = 14
 SIDE_DECADES = 24
 FEW_SIDES = 3

@@ -27,6 +27,17 @@ def pytest_itemcollected(item):
         item.add_marker("gpu")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Each worker begins with an equal stretch of the list. The long tests go to the heads of those stretches."""
+    if WORKERS > 1:
+        long = [item for item in items if item.get_closest_marker("starts_python")]
+        total, items[:] = len(items), [item for item in items if item not in long]
+        for worker in range(WORKERS):
+            head = worker * total // WORKERS
+            items[head:head] = long[worker::WORKERS]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")

@@ -31,7 +31,7 @@ PRECISIONS = ("fast", "full")
 WARM_PAIRS = 2  # they build the graphs
 LEAST_PAIRS, MOST_PAIRS = 6, 100
 WANTED_ERROR = 0.003  # of a ratio
-SECONDS = 1.5  # for one shape in one precision, if its ratio has not settled before
+SECONDS = 0.4  # for one shape in one precision, if its ratio has not settled before
 
 
 def load(path: Path, name: str, precision: str) -> Any:

@@ -64,13 +64,16 @@ def of_rows(rows: Sequence[Record], columns: Mapping[str, str]) -> str:
 def headline(record: Record) -> str:
     ours, theirs, audit = times(record["score"]["benchmarks"]), torch_times(record), record["audit"]
     ratios = [theirs[shape] / us for shape, us in ours.items()]
-    quickest = f", and {speed_up(ours, quickest_torch_times(record))} against torch's quickest way at each shape"
-    api = speed_up(times(record["api"]["ranked"], "full_us"), theirs)
+    quickest = api = ""  # the headline stands without these two sections
+    if "torch_loops" in record.get("sweeps", {}):
+        quickest = f", and {speed_up(ours, quickest_torch_times(record))} against torch's quickest way at each shape"
+    if ranked := record.get("api", {}).get("ranked"):
+        api = f" The API, at float32's accuracy, reaches {speed_up(times(ranked, 'full_us'), theirs)}."
     return paragraph(
         f"On an {record['card']} the entry is **{speed_up(ours, theirs)} as fast as `torch.linalg.cholesky_ex`**. That "
         f"is a geometric mean over the leaderboard's {len(ours)} shapes, which range from {min(ratios):.0f}× to "
         f"{max(ratios):.0f}×{quickest}. It fails {len(audit['failures']) or 'none'} of the {audit['counted']:,} audit "
-        f"inputs that torch can factor with a margin. The API, at float32's accuracy, reaches {api}."
+        f"inputs that torch can factor with a margin.{api}"
     )
 
 
@@ -93,10 +96,13 @@ def jobs(record: Record) -> str:
 def machine(record: Record) -> str:
     versions = record["versions"]
     large = record["score"]["benchmarks"][-1]
+    busy = ", beside the record's other checks" if "key" in record["cold_start"] else ""  # release 0.1 ran it alone
+    if "error" in record["cold_start"]:
+        raise KeyError("cold_start")
     return paragraph(
         f"All times are from one {record['card']}, with torch {versions['torch']} and driver {versions['driver']}. "
         f"With the extras installed there, {shape_name(large)} took the route `{large['route']}`. With empty caches, "
-        f"starting Python and running the leaderboard's tests takes {record['cold_start']['wall_seconds']:.0f} s."
+        f"starting Python and running the leaderboard's tests takes {record['cold_start']['wall_seconds']:.0f} s{busy}."
     )
 
 
@@ -120,11 +126,14 @@ def torch_loops(record: Record) -> str:
 
 @figure
 def settings(record: Record) -> str:
-    columns = {
-        "full": times(record["score_full_precision"]["benchmarks"]),
-        "portable": times(record["score_portable"]["benchmarks"]),
-        "all hard": times(record["sweeps"]["hard_batches"]),
+    sources = {
+        "full": ("score_full_precision", "benchmarks"),
+        "portable": ("score_portable", "benchmarks"),
+        "all hard": ("sweeps", "hard_batches"),
     }
+    found = {name: record.get(section, {}).get(key) for name, (section, key) in sources.items()}
+    if not (columns := {name: times(rows) for name, rows in found.items() if rows}):
+        raise KeyError("score_full_precision")
     return by_shape(columns, torch_times(record))
 
 
@@ -132,9 +141,10 @@ def settings(record: Record) -> str:
 def loose(record: Record) -> str:
     """The other shapes take the same routes in both precisions, so their times are those of the score."""
     fast, rows = times(record["score"]["benchmarks"]), record["loose"]["benchmarks"]
+    shares = [f"{row['tolerance_share']:.0%}" if row["passed"] else "fails" for row in rows]
     cells = [
-        [shape_name(row), number(fast[shape]), number(us), f"{fast[shape] / us:.2f}×", f"{row['tolerance_share']:.0%}"]
-        for row, (shape, us) in zip(rows, times(rows).items(), strict=True)
+        [shape_name(row), number(fast[shape]), number(us), f"{fast[shape] / us:.2f}×", share]
+        for row, (shape, us), share in zip(rows, times(rows).items(), shares, strict=True)
     ]
     means = [statistics.geometric_mean(each.values()) for each in (fast, {**fast, **times(rows)})]
     cells.append([f"geometric mean of all {len(fast)}", *map(number, means), f"{means[0] / means[1]:.2f}×", ""])
@@ -289,13 +299,19 @@ def accuracy(record: Record) -> str:
 
 @figure
 def other_checks(record: Record) -> str:
-    unguarded, validate = record["audit_unguarded"], record["validate"]
-    tests = [record["gpu_tests"], *filter(None, [record.get("gpu_tests_alone")])]
-    passes, skips = (sum(each[key] for each in tests) for key in ("passes", "skips"))
-    failures = sum(len(each["failures"]) for each in tests)
-    rows = [
-        ["the audit with the guard switched off", f"{len(unguarded['failures'])} failures on {unguarded['counted']}"],
-        ["the organisers' application check", f"{validate['passes']} of {len(validate['shapes'])} shapes pass"],
-        ["the GPU tests", f"{passes:,} passed, {failures} failed, {skips} skipped"],
-    ]
+    """A row for each that has results."""
+    unguarded, validate = record.get("audit_unguarded", {}), record.get("validate", {})
+    rows = []
+    if "counted" in unguarded:
+        caught = f"{len(unguarded['failures'])} failures on {unguarded['counted']}"
+        rows.append(["the audit with the guard switched off", caught])
+    if "passes" in validate:
+        passes = f"{validate['passes']} of {len(validate['shapes'])} shapes pass"
+        rows.append(["the organisers' application check", passes])
+    for name, label in (("gpu_tests", "the GPU tests"), ("gpu_tests_alone", "those that need the card to themselves")):
+        if "passes" in (tests := record.get(name, {})):
+            counts = f"{tests['passes']:,} passed, {len(tests['failures'])} failed, {tests['skips']} skipped"
+            rows.append([label, counts + ", then out of time" * ("error" in tests)])
+    if not rows:
+        raise KeyError("gpu_tests")
     return markdown(["check", "result"], rows)

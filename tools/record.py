@@ -1,7 +1,8 @@
 """Measure the project on the card at hand, and bring the record, benchmarks/h100.json, up to date.
 
 Only sections that are missing, failed or stale are run: a section is stale when code that it measured has changed.
-Each runs in a process of its own, and the file is rewritten after each. docs/harness.md describes the format.
+Each runs in a process of its own, under a time limit, and the file is rewritten after each.
+docs/harness.md describes the format.
 """
 
 import argparse
@@ -17,11 +18,14 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "src"))
 
 from fastchol.tuning.outputs import check_outputs, replace_text
+from interpreters import Interpreter
 from sections import ROOT, SECTIONS, Job, Record, Run
 
 __all__ = ["DEFAULT_RECORD", "ROOT", "SECTIONS", "Record", "RecordError", "load_record", "save_record"]
@@ -112,19 +116,63 @@ def kept_sections(earlier: Record, record: Record, run: Run) -> Record:
     }
 
 
-def measure_sections(names: Sequence[str], record: Record, run: Run, output: Path) -> None:
+class Interpreters:
+    """Those of one run. The warm sections' start at once, side by side, and each then waits for its turn."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.started = {name: SECTIONS[name].interpreter() for name in names if SECTIONS[name].warm}
+        self.closed = False
+
+    def keep(self, names: Sequence[str]) -> None:
+        """Ends the others, and waits for these, so that none disturbs a timing."""
+        for name in self.started.keys() - names:
+            self.started.pop(name).close()
+        for interpreter in self.started.values():
+            interpreter.wait_until_ready()
+
+    def preload(self) -> None:
+        """For a time when nothing is being timed."""
+        for name, interpreter in self.started.items():
+            interpreter.preload(SECTIONS[name].modules)
+
+    def take(self, name: str, **variables: str) -> Interpreter:
+        if self.closed:
+            raise KeyboardInterrupt  # in a lane's thread, which the user's own interrupt does not reach
+        if name not in self.started:
+            self.started[name] = SECTIONS[name].interpreter(**variables)
+        return self.started[name]
+
+    def close(self) -> None:
+        self.closed = True
+        for interpreter in list(self.started.values()):
+            interpreter.close()
+
+
+def measure_sections(
+    names: Sequence[str], record: Record, run: Run, output: Path, interpreters: Interpreters, run_began: float
+) -> None:
     lock = threading.Lock()  # over the record and the terminal
+    shared: Record = {}
+    done: list[str] = []
 
     def measure(name: str) -> None:
         section, began = SECTIONS[name], time.perf_counter()
         key = section.key(run)
-        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+", errors="replace") as log:
-            result = section.measure(Job(section, run, record, Path(scratch), log if section.lane else None))
-            log.seek(0)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            log, start = Path(scratch) / "log", partial(interpreters.take, name)
+            log.touch()
+            try:
+                job = Job(section, run, record, Path(scratch), log if section.lane else None, start, shared)
+                result = section.measure(job)
+            except Exception as error:  # results of an unexpected form must not cost the other sections
+                result = {"passed": False, "error": repr(error)}
             with lock:
-                record[name] = {"wall_seconds": round(time.perf_counter() - began, 1), "key": key} | result
+                done.append(name)
+                now = time.perf_counter()
+                record[name] = {"wall_seconds": round(now - began, 1), "key": key} | result
+                record["last_run"] = {"sections": done, "wall_seconds": round(now - run_began, 1)}
                 save_record(record, output)
-                print(f"{log.read()}=== {summary_line(name, record, run)}\n", flush=True)
+                print(f"{log.read_text(errors='replace')}=== {summary_line(name, record, run)}\n", flush=True)
 
     def run_lane(lane: Sequence[str]) -> None:
         for name in lane:
@@ -135,8 +183,13 @@ def measure_sections(names: Sequence[str], record: Record, run: Run, output: Pat
         for name in neighbours:
             lanes.setdefault(SECTIONS[name].lane, []).append(name)
         if side_by_side:
+            interpreters.preload()
             with ThreadPoolExecutor(len(lanes)) as pool:
-                list(pool.map(run_lane, lanes.values()))
+                try:
+                    list(pool.map(run_lane, lanes.values()))
+                except KeyboardInterrupt:
+                    interpreters.close()  # or the pool would wait for the lanes
+                    raise
         else:
             run_lane(lanes[None])
 
@@ -148,6 +201,8 @@ def summary_line(name: str, record: Record, run: Run) -> str:
     line = f"{name:<22}{'pass' if section['passed'] else 'FAIL'}{section['wall_seconds']:>8.1f} s"
     if "geomean_us" in section and "geomean_torch_us" in section:
         line += f"  {section['geomean_us']:.1f} us, {section['geomean_torch_us'] / section['geomean_us']:.2f}x torch"
+    if "error" in section:
+        line += f"  {section['error']}"
     return line + ("  stale" if name in available_sections(run) and is_stale(name, record, run) else "")
 
 
@@ -172,6 +227,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--shapes", metavar="LIST", help="eval.py's shape filter, for a partial record")
     add("--quick", action="store_true", help="eval.py's quick setting for the main table too")
     add("--all", action="store_true", help="run the fresh sections too")
+    add("--patience", type=float, default=Run.patience, metavar="TIMES", help="of a section's usual time (20)")
     add("--status", action="store_true", help="run nothing; list the sections, and fail if any is due")
     choice = parser.add_mutually_exclusive_group()
     for flag, text in (("--skip", "leave these sections out"), ("--only", "run these sections alone, fresh or not")):
@@ -180,6 +236,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     for path in (args.submission, args.baseline):
         if path and not path.is_file():
             parser.error(f"no submission at {path}")
+    if not 0 < args.patience <= 1000:
+        parser.error(f"--patience must be between 0 and 1000, got {args.patience:g}")
     if "baseline" in (args.only or ()) and not args.baseline:
         parser.error("the section baseline needs --baseline FILE")
     return args
@@ -192,19 +250,20 @@ def update(args: argparse.Namespace, run: Run) -> bool:
     check_outputs([args.output], [path for path in (run.submission, run.baseline) if path])
     # A file that is not a record is somebody's work, so the error from reading it stands.
     earlier = load_record(args.output) if args.output.exists() and args.output.stat().st_size else {}
-    record = new_record(run.submission)
-    if args.output.resolve() == DEFAULT_RECORD and ("H100" not in record["card"] or run.shapes):
-        raise RecordError(
-            f"{DEFAULT_RECORD.name} is for every shape on an H100, and this run is on: {record['card']}. "
-            "Name another file with --output"
-        )
-    record |= kept_sections(earlier, record, run)
-    wanted = args.only or (available_sections(run) if args.all else due_sections(record, run))
-    names = [name for name in SECTIONS if name in wanted and name not in (args.skip or ())]
-    if names:
-        measure_sections(names, record, run, args.output)
-        record["last_run"] = {"sections": names, "wall_seconds": round(time.perf_counter() - began, 1)}
-        save_record(record, args.output)
+    allowed = [name for name in available_sections(run) if name in (args.only or SECTIONS.keys() - (args.skip or ()))]
+    # The interpreters start first, since this process too needs seconds to import torch.
+    with closing(Interpreters(allowed)) as interpreters:
+        record = new_record(run.submission)
+        if args.output.resolve() == DEFAULT_RECORD and ("H100" not in record["card"] or run.shapes):
+            raise RecordError(
+                f"{DEFAULT_RECORD.name} is for every shape on an H100, and this run is on: {record['card']}. "
+                "Name another file with --output"
+            )
+        record |= kept_sections(earlier, record, run)
+        due = allowed if args.only or args.all else due_sections(record, run)
+        names = [name for name in allowed if name in due]
+        interpreters.keep(names)
+        measure_sections(names, record, run, args.output, interpreters, began)
     print(*(summary_line(name, record, run) for name in SECTIONS), sep="\n")
     print(f"Ran {len(names)} sections in {time.perf_counter() - began:.0f} s, for {args.output} on {record['card']}")
     return all(record[name]["passed"] for name in names)
@@ -212,7 +271,7 @@ def update(args: argparse.Namespace, run: Run) -> bool:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(argv)
-    run = Run(args.submission, args.baseline, args.shapes, args.quick)
+    run = Run(args.submission, args.baseline, args.shapes, args.quick, args.patience)
     try:
         if not args.status:
             return 0 if update(args, run) else 1

@@ -9,14 +9,14 @@ import json
 import os
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 from xml.etree import ElementTree
+
+from interpreters import Interpreter
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -36,6 +36,7 @@ class Run:
     baseline: Path | None = None
     shapes: str | None = None
     quick: bool = False
+    patience: float = 20  # a section may take this many times its usual seconds
 
     def expand(self, word: str) -> list[str]:
         return {
@@ -54,26 +55,44 @@ class Job:
     run: Run
     record: Record
     scratch: Path
-    log: TextIO | None  # None for the terminal
+    log: Path | None  # None for the terminal
+    start: Callable[..., Interpreter]  # gives the section's interpreter, for more variables if it is not `warm`
+    shared: Record  # what the sections of this run leave for each other
 
-    def python(self, *arguments: str, **variables: str) -> int:
-        """Runs the section's command, with more arguments and variables, and returns the exit code."""
+    @property
+    def seconds(self) -> float:
+        return self.section.seconds * self.run.patience
+
+    def python(self, *arguments: str, **variables: str) -> int | None:
+        """Runs the section's command, with more arguments and variables. Returns the exit code, or None if cut off."""
         words = [each for word in self.section.command.split() for each in self.run.expand(word)]
-        environment = {key: value for key, value in os.environ.items() if key not in IGNORED_VARIABLES}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), environment.get("PYTHONPATH")]))
-        environment |= {**self.section.variables, **variables}
-        command = [sys.executable, *words, *arguments]
-        return subprocess.run(command, cwd=ROOT, env=environment, stdout=self.log, stderr=self.log).returncode
+        return self.start(**variables).run([*words, *arguments], self.seconds, self.log)
+
+    def failure(self, exit_code: int | None) -> Record:
+        ended = f"ended with exit code {exit_code} and no results"
+        stopped = f"was stopped after {self.seconds:g} s: a larger --patience gives it longer"
+        return {"passed": False, "error": f"the command {stopped if exit_code is None else ended}"}
 
 
 def report(job: Job, *arguments: str, **variables: str) -> Record:
     """What the command writes to `--json`."""
     results = job.scratch / "results.json"
     exit_code = job.python(*arguments, "--json", str(results), **variables)
-    if not results.is_file():
-        return {"passed": False, "error": f"the command ended with exit code {exit_code} and no results"}
-    written = json.loads(results.read_text(encoding="utf-8"))
+    try:
+        written = json.loads(results.read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return job.failure(exit_code)
     return {key: value for key, value in written.items() if key not in ("mode", "device", "torch")}
+
+
+def audit_in(precision: str) -> Callable[[Job], Record]:
+    """The first of the two audits that is due runs both."""
+
+    def measure(job: Job) -> Record:
+        both = job.shared["audits"] = job.shared.get("audits") or report(job)
+        return dict(both.get(precision, both))
+
+    return measure
 
 
 def with_empty_caches(job: Job) -> Record:
@@ -114,6 +133,8 @@ def read_junit(path: Path) -> Record:
     """Counts the outcomes in pytest's JUnit report, and names the tests that failed."""
     passes, skips, failures = 0, 0, []
     for case in ElementTree.parse(path).iter("testcase"):
+        if not case.get("name"):  # pytest was interrupted in this one
+            continue
         if case.find("failure") is not None or case.find("error") is not None:
             failures.append(f"{case.get('classname')}::{case.get('name')}")
         elif case.find("skipped") is not None:
@@ -124,18 +145,27 @@ def read_junit(path: Path) -> Record:
 
 
 def pytest_report(job: Job, *arguments: str) -> Record:
+    """A run that is cut off fails, and still counts the tests that it finished."""
     junit = job.scratch / "junit.xml"
-    exit_code = job.python(*arguments, "-q", "--tb=short", "--durations=10", f"--junitxml={junit}")
-    if not junit.is_file():
-        return {"passed": False, "error": f"pytest ended with exit code {exit_code} and no report"}
-    outcome = read_junit(junit)
-    return outcome | {"passed": outcome["passed"] and exit_code == 0}
+    options = ("-q", "--tb=short", "--durations=15", "--continue-on-collection-errors", f"--junitxml={junit}")
+    exit_code = job.python(*arguments, *options)
+    try:
+        outcome = read_junit(junit)
+    except (OSError, ElementTree.ParseError):
+        return job.failure(exit_code)
+    return outcome | (job.failure(None) if exit_code is None else {"passed": outcome["passed"] and exit_code == 0})
 
 
 def shared_gpu_tests(job: Job) -> Record:
     return pytest_report(
         job, "-m", "gpu and not alone", "--numprocesses=logical", "--maxprocesses=10", "--dist=worksteal"
     )
+
+
+def lone_gpu_tests(job: Job) -> Record:
+    """Only the files that have such tests are named, since collecting all takes seconds."""
+    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if b"mark.alone" in path.read_bytes()]
+    return pytest_report(job, "-m", "alone", *map(str, files))
 
 
 @dataclass(frozen=True)
@@ -151,6 +181,14 @@ class Section:
     variables: Mapping[str, str] = field(default_factory=dict)
     measure: Callable[[Job], Record] = report
     lane: str | None = None
+    seconds: float = 10  # about what it takes on an H100, beside the other lanes, with its kernels in the cache
+    warm: bool = True  # its interpreter starts with the run, and opens the GPU
+    modules: Sequence[str] = ()  # for that interpreter to import while the lanes run
+
+    def interpreter(self, **variables: str) -> Interpreter:
+        environment = {key: value for key, value in os.environ.items() if key not in IGNORED_VARIABLES}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), environment.get("PYTHONPATH")]))
+        return Interpreter(ROOT, {**environment, **self.variables, **variables}, self.warm)
 
     def files(self) -> list[Path]:
         patterns = (*self.reads, *(word for word in self.command.split() if word.endswith(".py")))
@@ -176,42 +214,54 @@ TIMING = (*HARNESS, "src/fastchol/tuning/timing.py")
 PACKAGE = ("src/fastchol/**/*",)
 TESTS = (*HARNESS, *PACKAGE, "submission.py", "checks/*.py", "examples/*.py", "tests/**/*")
 
-FULL = {"FASTCHOL_PRECISION": "full"}
-QUICK_TABLE = "eval.py benchmark {submission} {shapes} --quick"
+API = ("fastchol.api.patch", "torch._dynamo")  # torch imports the second on the first call of a custom op
 
-# In the order of running. The lanes come early, as they also compile most kernels, side by side.
+AUDITS = Section("tools/audit_precisions.py {submission} {shapes}", (*AUDIT, "tools/compare.py"), lane="a", seconds=60)
+RANKED = Section("tools/time_ranked.py {submission} {shapes}", TIMING, measure=with_torchs_times, seconds=6)
+RATIOS = (*AUDIT, *PACKAGE, "checks/ratios.py")
+
+# In the order of running, which puts first what matters most if a run is cut short.
 SECTIONS: dict[str, Section] = {
-    "cold_start": Section("eval.py test {submission} {shapes}", HARNESS, measure=with_empty_caches),
-    "audit": Section("eval.py audit {submission} {shapes}", AUDIT, lane="large"),
-    "audit_full_precision": Section("eval.py audit {submission} {shapes}", AUDIT, FULL, lane="large"),
+    "score": Section("eval.py benchmark {submission} {shapes} {quick} --seconds 0.8", HARNESS, seconds=24),
+    "audit": replace(AUDITS, measure=audit_in("fast")),
+    "audit_full_precision": replace(AUDITS, measure=audit_in("full"), warm=False),
     "accuracy": Section(
-        "eval.py accuracy {submission} {shapes}", (*HARNESS, "checks/accuracy.py", "checks/errors.py"), lane="small"
+        "eval.py accuracy {submission} {shapes}",
+        (*HARNESS, "checks/accuracy.py", "checks/errors.py"),
+        lane="b",
+        seconds=30,
     ),
+    "gpu_tests": Section("-m pytest", TESTS, measure=shared_gpu_tests, lane="c", seconds=55),
+    "operations_accuracy": Section("-m checks.operations", (*RATIOS, "checks/operations.py"), lane="d", seconds=45),
+    "audit_float64": Section("-m checks.float64", (*RATIOS, "checks/float64.py"), lane="d", seconds=15, modules=API),
     "audit_unguarded": Section(
-        "eval.py audit {submission} --shapes 16x512,4x1024", AUDIT, measure=without_the_guard, lane="small"
+        "eval.py audit {submission} --shapes 16x512,4x1024", AUDIT, measure=without_the_guard, lane="e", seconds=25
     ),
-    "operations_accuracy": Section(
-        "-m checks.operations", (*AUDIT, *PACKAGE, "checks/operations.py", "checks/ratios.py"), lane="operations"
+    "cold_start": Section(
+        "eval.py test {submission} {shapes}", HARNESS, measure=with_empty_caches, lane="b", seconds=25, warm=False
     ),
-    "audit_float64": Section(
-        "-m checks.float64", (*AUDIT, *PACKAGE, "checks/float64.py", "checks/ratios.py"), lane="float64"
-    ),
-    "gpu_tests": Section("-m pytest", TESTS, measure=shared_gpu_tests, lane="tests"),
-    "score": Section("eval.py benchmark {submission} {shapes} {quick} --seconds 5", HARNESS),
-    "score_full_precision": Section(QUICK_TABLE, HARNESS, FULL, with_torchs_times),
-    "score_portable": Section(QUICK_TABLE, HARNESS, {"FASTCHOL_PORTABLE": "1"}, with_torchs_times),
+    "baseline": Section("tools/compare.py {baseline} {submission} {shapes}", TIMING, seconds=12),
+    "operations": Section("tools/time_operations.py", (*TIMING, *PACKAGE), seconds=15, modules=API),
+    "jobs": Section("tools/time_jobs.py", PACKAGE, seconds=12, modules=(*API, "gpytorch", "botorch")),
+    "api": Section("tools/time_api.py --no-torch", (*TIMING, *PACKAGE), seconds=7, modules=API),
+    "sweeps": Section("tools/sweeps.py {submission}", TIMING, seconds=9),
+    "score_full_precision": replace(RANKED, variables={"FASTCHOL_PRECISION": "full"}),
+    "score_portable": replace(RANKED, variables={"FASTCHOL_PORTABLE": "1"}),
     "loose": Section(
-        "eval.py benchmark {submission} --shapes 16384,32768 --quick --no-torch",
-        HARNESS,
+        "tools/time_ranked.py {submission} --shapes 16384,32768 --no-torch",
+        TIMING,
         {"FASTCHOL_PRECISION": "loose"},
+        seconds=6,
     ),
-    "validate": Section("eval.py validate {submission} {shapes}", (*HARNESS, "checks/validate.py")),
-    "sweeps": Section("tools/sweeps.py {submission}", TIMING),
-    "api": Section("tools/time_api.py --no-torch", (*TIMING, *PACKAGE)),
-    "jobs": Section("tools/time_jobs.py", PACKAGE),
-    "operations": Section("tools/time_operations.py", (*TIMING, *PACKAGE)),
-    "operations_float64": Section("tools/time_operations.py --dtype float64", (*TIMING, *PACKAGE)),
-    "engines": Section("-m fastchol engines {shapes} --precision fast --no-torch", PACKAGE),
-    "baseline": Section("tools/compare.py {baseline} {submission} {shapes}", TIMING),
-    "gpu_tests_alone": Section("-m pytest -m alone", TESTS, measure=pytest_report),
+    "validate": Section(
+        "eval.py validate {submission} {shapes}",
+        (*HARNESS, "checks/validate.py"),
+        seconds=6,
+        modules=("torch._dynamo",),
+    ),
+    "operations_float64": Section(
+        "tools/time_operations.py --dtype float64", (*TIMING, *PACKAGE), seconds=15, modules=API
+    ),
+    "gpu_tests_alone": Section("-m pytest", TESTS, measure=lone_gpu_tests, seconds=35, modules=(*API, "hypothesis")),
+    "engines": Section("-m fastchol engines {shapes} --precision fast --no-torch", PACKAGE, seconds=20),
 }

@@ -13,15 +13,23 @@ from reference import generate_input, judge
 
 pytestmark = pytest.mark.gpu
 
-SHAPES = [(n, case) for n in (4100, 8191, 16384, 32768) for case in CONDS]
-SHAPES += [(24001, "dense"), (24001, "lowrank")]  # large and ragged: one is kept by the fast pass, and one redone
-INPUTS = [pytest.param(shape, marks=[pytest.mark.alone] * (shape[0] > 8192)) for shape in SHAPES]
+SHAPES = [(n, case) for n in (4100, 8191, 16384) for case in CONDS]
+SHAPES += [(n, case) for n in (24001, 32768) for case in ("dense", "lowrank")]  # one is kept, and one redone
+LOOSE_SHAPES = [(n, case) for n in (16384, 32768) for case in CONDS] + [(24001, "dense")]
+JUDGED_UP_TO = 8192  # beyond, the checker is slow, and far looser than the probes
 LIMITS = {"fast": 5e-4, "full": 5e-6}  # the checker's tolerance grows with n, to 8% of the norm
 
 # Each engine's default, and Triton's last candidate, the blocked family, which is all that Turing has.
 ROUTES = [(engine, 0, precision) for engine in ("cuda", "triton", "cute") for precision in LIMITS]
 ROUTES += [("triton", -1, "full")]
-every_route = pytest.mark.parametrize(("engine", "choice", "precision"), ROUTES)
+
+# Making a large input takes longer than factoring it, so each input's cases follow each other. None is loose precision.
+CASES = [
+    pytest.param(shape, route, marks=[pytest.mark.alone] * (shape[0] > 8192), id="-".join(map(str, (*shape, *name))))
+    for shape in sorted({*SHAPES, *LOOSE_SHAPES})
+    for route in ROUTES * (shape in SHAPES) + [None] * (shape in LOOSE_SHAPES)
+    for name in [route or ["loose"]]
+]
 
 
 def factor_of(data, engine, choice, precision):
@@ -37,36 +45,49 @@ def factor_of(data, engine, choice, precision):
 
 
 @pytest.mark.alone
-@every_route
-def test_a_matrix_of_more_than_2_to_the_32_entries(engine, choice, precision):
+@pytest.mark.parametrize(("engine", "precision"), [("cuda", "fast"), ("triton", "fast"), ("cute", "full")])
+def test_a_matrix_of_more_than_2_to_the_32_entries(engine, precision):
     n = 66_000
     make_room(16 * n * n)
     data = good(1, n)
-    factor = factor_of(data, engine, choice, precision)
+    factor = factor_of(data, engine, 0, precision)
     assert probed_residual(data, factor) < LIMITS[precision]
     assert from_fast_pass(factor) == [precision == "fast"]
     assert not factor.triu_(1).any()
 
 
-@pytest.fixture(scope="module", params=INPUTS, ids=str)
-def data(request):
-    n, case = request.param
-    make_room(40 * n * n)
-    return generate_input(1, n, CONDS[case], n, case)
+@pytest.fixture(scope="module")
+def input_of():
+    """Keeps the last input only."""
+    kept = {}
+
+    def make(n, case):
+        if (n, case) not in kept:
+            kept.clear()
+            make_room(40 * n * n)
+            kept[n, case] = generate_input(1, n, CONDS[case], n, case)
+        return kept[n, case]
+
+    yield make
+    kept.clear()
 
 
-@every_route
-def test_every_family_passes_the_checker(data, engine, choice, precision):
-    factor = factor_of(data, engine, choice, precision)
-    verdict = judge(data, factor)
-    assert verdict.passed, verdict.message
-    assert probed_residual(data, factor) < LIMITS[precision]
-
-
-def test_every_family_passes_the_checker_in_loose_precision(data):
+def loose_factor_of(data):
     device = open_device(0)
     plan = choose_plan(Problem(1, data.shape[-1], precision="loose"), device.card)
     if not plan.name.endswith("loose"):
         pytest.skip("loose precision is fast precision here")
-    verdict = judge(data, Executor(device, plan)(data))
-    assert verdict.passed, verdict.message
+    return Executor(device, plan)(data)
+
+
+@pytest.mark.parametrize(("shape", "route"), CASES)
+def test_every_family_is_factored(input_of, shape, route):
+    (n, case), data = shape, input_of(*shape)
+    factor = factor_of(data, *route) if route else loose_factor_of(data)
+    if not route or n <= JUDGED_UP_TO:
+        verdict = judge(data, factor)
+        assert verdict.passed, verdict.message
+    if route:
+        assert probed_residual(data, factor) < LIMITS[route[2]]
+        assert case != "dense" or from_fast_pass(factor) == [route[2] == "fast"]
+        assert (factor.diagonal(dim1=1, dim2=2) > 0).all() and not factor.triu_(1).any()

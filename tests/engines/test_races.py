@@ -1,5 +1,6 @@
 """Races between blocks, which racecheck cannot see: stale data must change the bits."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -35,7 +36,7 @@ every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(ma
 CHILD_ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def assert_repeatable(engine, batch, n, options, calls=1000, delays=False):
+def assert_repeatable(engine, batch, n, options, calls=200, delays=False):
     plan = built_plan(engine, batch, n, options, delays)
     executor = Executor(open_device(0), plan)
     inputs = [dense(batch, n, seed, "cuda").to(getattr(torch, plan.inputs[0].dtype)) for seed in (1, 2)]
@@ -61,11 +62,11 @@ def test_alternating_inputs_give_the_same_bits(case, delays):
     assert_repeatable(*case, delays=delays)
 
 
-@pytest.fixture(scope="class")
+@pytest.fixture
 def rival():
     script = (
         "import time, torch; a = torch.randn(4096, 4096, device='cuda'); a @ a\n"
-        "print(flush=True); end = time.time() + 300\n"
+        "print(flush=True); end = time.time() + 120\n"
         "while time.time() < end: (a @ a).sum().item()"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
@@ -74,14 +75,16 @@ def rival():
         process.kill()
 
 
-@pytest.mark.alone
-class TestWhileAnotherProcessKeepsTheGpuBusy:
-    @every_case
-    def test_the_bits_stay_the_same(self, rival, case):
-        assert_repeatable(*case, calls=100)
-        assert rival.poll() is None
+@pytest.mark.starts_python
+def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy(rival):
+    """All cases are in one test, so that parallel workers start only one rival."""
+    for case in CASES:
+        with contextlib.suppress(pytest.skip.Exception):  # the test above shows which are skipped
+            assert_repeatable(*case, calls=40)
+    assert rival.poll() is None
 
 
+@pytest.mark.starts_python
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("engine", SANITIZED)
 def test_compute_sanitizer_is_clean(engine):

@@ -101,6 +101,7 @@ def test_a_table_selects_any_engine_in_the_bundle(tmp_path, engine, n):
 
 
 @pytest.mark.gpu
+@pytest.mark.starts_python
 @pytest.mark.parametrize(("engine", "n"), [("mathdx", 64), ("mathdx", 512), ("triton", 512), ("cute", 512)])
 def test_a_bundle_factors_with_the_engine_of_its_table(tmp_path, engine, n):
     if not ENGINES[engine].candidates(Problem(4, n), open_device(0).card):

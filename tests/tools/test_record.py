@@ -60,7 +60,7 @@ def fake(monkeypatch, tmp_path):
             ran.append(name)
             return result()
 
-        table[name] = sections.Section(command, measure=measure, **fields)
+        table[name] = sections.Section(command, measure=measure, warm=False, **fields)
 
     add.ran = ran
     return add
@@ -152,8 +152,30 @@ def test_a_file_that_is_not_a_record_is_not_replaced(arguments, output, capsys):
 
 def test_a_crashed_section_is_recorded_as_failed(arguments, output, tmp_path):
     (tmp_path / "entry.py").write_text("import os\nos._exit(9)\n")
-    assert record.main([*arguments, "--only", "audit"]) == 1
-    assert "exit code 9" in record.load_record(output)["audit"]["error"]
+    assert record.main([*arguments, "--only", "audit", "audit_full_precision"]) == 1
+    assert all("exit code 9" in record.load_record(output)[name]["error"] for name in ("audit", "audit_full_precision"))
+
+
+def test_one_run_audits_each_precision_apart(arguments, output, tmp_path):
+    wrong_if_fast = "SCALE = 1 + (os.environ['FASTCHOL_PRECISION'] == 'fast')\n"
+    (tmp_path / "entry.py").write_text(ENTRY.replace("cholesky(data)", "cholesky(data) * SCALE") + wrong_if_fast)
+    assert record.main([*arguments, "--only", "audit", "audit_full_precision"]) == 1
+    fast, full = (record.load_record(output)[name] for name in ("audit", "audit_full_precision"))
+    assert len(fast["failures"]) == fast["counted"] == full["counted"] > 40
+    assert (full["passed"], full["errors_judged"], fast["errors_judged"]) == (True, True, False)
+
+
+def test_a_hung_section_fails_and_the_next_one_runs(arguments, output, tmp_path, fake):
+    (tmp_path / "hang.py").write_text("import time\ntime.sleep(60)\n")
+    (tmp_path / "test_it.py").write_text("def test_quick(): pass\ndef test_hung(): import hang\n")
+    record.SECTIONS["hung"] = sections.Section("hang.py", seconds=0.1, warm=False)
+    record.SECTIONS["tests"] = sections.Section("-m pytest", measure=sections.pytest_report, seconds=3, warm=False)
+    fake("next")
+    assert record.main([*arguments, "--patience", "2"]) == 1
+    stored = record.load_record(output)
+    assert "stopped after 0.2 s" in stored["hung"]["error"] and "stopped after 6 s" in stored["tests"]["error"]
+    assert (stored["tests"]["passed"], stored["tests"]["passes"], stored["next"]["passed"]) == (False, 1, True)
+    assert stored["last_run"]["sections"] == ["hung", "tests", "next"]
 
 
 def test_a_partial_run_cannot_replace_the_committed_record(arguments, output, monkeypatch, capsys):

@@ -159,6 +159,7 @@ def test_the_tuner_runs_from_a_wheel_with_no_clone_around(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.starts_python
 def test_tune_writes_a_table_for_the_card_at_hand(tmp_path):
     arguments = ["tune", "--engine", "cuda", "--shapes", "64x24,3x200", "--no-torch", "--json", "trials.json"]
     subprocess.run([sys.executable, harness.__file__, *arguments], check=True, cwd=tmp_path)
@@ -186,7 +187,7 @@ def test_a_float64_factor_is_held_to_its_own_accuracy():
         trial.check(data, factor.float().double(), "full")
 
 
-@pytest.mark.gpu
+@pytest.mark.alone
 def test_a_float64_candidate_is_checked_and_timed():
     problem = Problem(4096, 24, "float64")
     (candidate,) = tuner.list_candidates(problem, trial.card_at_hand(), Routing(engine="cuda"), every=True)

@@ -15,7 +15,8 @@ RANKED_SHAPES = (
 ROUND_BYTES = 256 << 20  # a round reads about this much input, and overwrites as much beforehand to flush L2
 MAX_INPUTS = 50
 LONG_CALL_US = 1000
-REST_CYCLES = 10**8
+REST_CYCLES_PER_US = 16_000  # about eight times as long as the call
+MOST_REST_CYCLES = 10**8
 
 
 @contextlib.contextmanager
@@ -54,12 +55,17 @@ def _damped_gram(x: torch.Tensor, damping: float) -> torch.Tensor:
     return gram
 
 
-def time_round(function: Callable[[Any], Any], inputs: Sequence[Any], outputs: list[Any]) -> float:
-    """Microseconds a call, for one call per input from a cold L2 cache. Their results replace `outputs`.
+def rest_after(microseconds: float) -> None:
+    """Long calls back to back reach the card's power limit, which blurs a comparison, so the card rests after them.
 
-    Long calls back to back reach the card's power limit, which blurs a comparison, so the card rests after them. It
-    does so in a kernel, since a host that has slept starts the next round late.
+    It does so in a kernel, since a host that has slept starts the next round late.
     """
+    if microseconds > LONG_CALL_US:
+        keep_gpu_idle(min(int(REST_CYCLES_PER_US * microseconds), MOST_REST_CYCLES))
+
+
+def time_round(function: Callable[[Any], Any], inputs: Sequence[Any], outputs: list[Any]) -> float:
+    """Microseconds a call, for one call per input from a cold L2 cache. Their results replace `outputs`."""
     torch.cuda.synchronize()
     torch.empty(ROUND_BYTES // 8, dtype=torch.int64, device="cuda").fill_(1)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
@@ -68,6 +74,5 @@ def time_round(function: Callable[[Any], Any], inputs: Sequence[Any], outputs: l
     end.record()
     torch.cuda.synchronize()
     microseconds = float(start.elapsed_time(end)) * 1e3 / len(inputs)
-    if microseconds > LONG_CALL_US:
-        keep_gpu_idle(REST_CYCLES)
+    rest_after(microseconds)
     return microseconds

@@ -102,17 +102,12 @@ def test_designed_matrices_pass_on_every_fast_route(engine, n, options):
     assert stays_fast(factor)[0] and not stays_fast(factor)[2]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    "spec",
-    [
-        pytest.param(
-            spec, marks=pytest.mark.alone if spec["n"] > 8192 else pytest.mark.gpu, id=f"{spec['batch']}x{spec['n']}"
-        )
-        for spec in BENCHMARKS
-        if spec["n"] >= 512
-    ],
+    "spec", [spec for spec in BENCHMARKS if 512 <= spec["n"] <= 8192], ids=lambda spec: f"{spec['batch']}x{spec['n']}"
 )
 def test_the_ranked_inputs_stay_fast(spec):
+    """test_large.py has the two larger sizes."""
     assert all(from_fast_pass(custom_kernel(generate_input(**spec))))
 
 

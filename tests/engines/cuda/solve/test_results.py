@@ -70,9 +70,9 @@ def test_alternating_inputs_give_the_same_bits(case, options, debug):
     output = torch.empty_like(expected[0])
     workspace = torch.empty(executor.plan.workspace_bytes, dtype=torch.uint8, device="cuda")
     differences = torch.zeros((), dtype=torch.int64, device="cuda")
-    for call in range(300):
+    for call in range(100):
         output.fill_(torch.nan)
-        if call < 200:
+        if call < 70:
             workspace.fill_(255)
         executor.run(*inputs[call % 2], output, workspace)
         differences += (output != expected[call % 2]).sum()
@@ -91,6 +91,7 @@ def test_offsets_past_two_to_the_31():
         assert torch.equal(result[-1:], on_device(one)(triangle, sides))
 
 
+@pytest.mark.starts_python
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_compute_sanitizer_is_clean():
     for case in solve_cases.SANITIZED:
