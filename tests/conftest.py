@@ -6,6 +6,7 @@ more than about 4 GB, or measures time or free memory, is also marked `alone`. A
     pytest -m "gpu and not alone" -n 8 && pytest -m alone
 """
 
+import itertools
 import os
 
 import pytest
@@ -33,9 +34,10 @@ def pytest_collection_modifyitems(items):
     if WORKERS > 1:
         long = [item for item in items if item.get_closest_marker("starts_python")]
         total, items[:] = len(items), [item for item in items if item not in long]
+        dealt = list(zip(long, itertools.cycle([*range(WORKERS), *reversed(range(WORKERS))])))
         for worker in range(WORKERS):
             head = worker * total // WORKERS
-            items[head:head] = long[worker::WORKERS]
+            items[head:head] = [item for item, owner in dealt if owner == worker]
 
 
 def pytest_runtest_setup(item):
