@@ -1,6 +1,6 @@
 """Python processes that start ahead of their work. Importing torch and opening a GPU takes longer than most sections.
 
-As a script, this is such a process: it gets ready, reads a command's arguments from its input, and runs them.
+As a script, this is such a process: it reads requests from its input, of which the last is a command to run.
 """
 
 import contextlib
@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import runpy
+import select
 import signal
 import subprocess
 import sys
@@ -15,15 +16,16 @@ import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+START_SECONDS = 60
 GRACE_SECONDS = 3  # for an interrupted command to write what it has
 
 
 class Interpreter:
-    """One process, with its children. A `warm` one also imports torch and opens the GPU."""
+    """One process, with its children. A `warm` one imports torch at once."""
 
     def __init__(self, folder: Path, environment: Mapping[str, str], warm: bool) -> None:
         readable, writable = os.pipe()
-        self._ready = os.fdopen(readable, "rb")
+        self._ready, self._preparing = os.fdopen(readable, "rb"), False
         self.process = subprocess.Popen(
             [sys.executable, "-u", __file__, str(writable), *["warm"] * warm],
             cwd=folder,
@@ -35,16 +37,18 @@ class Interpreter:
         )
         os.close(writable)
 
-    def wait_until_ready(self) -> None:
-        """From here on it leaves the GPU alone until `run`."""
-        self._ready.read()
-
-    def preload(self, modules: Sequence[str]) -> None:
-        """Has it import those that are installed, and does not wait for that."""
+    def prepare(self, modules: Sequence[str]) -> None:
+        """Has it open the GPU and import those of the modules that are installed, and does not wait for that."""
         assert self.process.stdin
-        if not self.process.stdin.closed:
+        if not (self._preparing or self.process.stdin.closed):
+            self._preparing = True
             with contextlib.suppress(BrokenPipeError):  # `run` reports a process that has died
                 self.process.stdin.write(json.dumps({"modules": modules}).encode() + b"\n")
+
+    def wait_until_ready(self) -> None:
+        """From here on it leaves the GPU alone until `run`."""
+        if self._preparing:
+            select.select([self._ready], [], [], START_SECONDS)
 
     def run(self, arguments: Sequence[str], seconds: float, log: Path | None) -> int | None:
         """As `python ARGUMENTS`, for a script or `-m`. Returns the exit code, or None if the time ran out."""
@@ -77,11 +81,10 @@ def open_gpu() -> None:
     import torch
 
     if torch.cuda.is_available():
-        with contextlib.suppress(ImportError):
-            importlib.import_module("cuda.bindings.driver")
         for batch, dtype in ((1, torch.float32), (2, torch.float64)):
             x = torch.randn(batch, 64, 256, dtype=dtype, device="cuda")
             torch.linalg.solve_triangular(torch.linalg.cholesky_ex(x @ x.mT).L, x, upper=False).abs().sum().item()
+        importlib.import_module("cuda.bindings.driver")
 
 
 def run_command(first: str, *others: str) -> int:
@@ -107,12 +110,16 @@ def run_command(first: str, *others: str) -> int:
 def serve(ready: str, warm: str = "") -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     if warm:
-        open_gpu()
-    os.close(int(ready))
+        importlib.import_module("torch")
     for request in map(json.loads, sys.stdin):
-        for name in request.get("modules", ()):
-            with contextlib.suppress(Exception):  # the command meets the same error, and can say what it means
-                importlib.import_module(name)
+        if "modules" in request:
+            # After an error here, the command meets the same one, and can say what it means.
+            with contextlib.suppress(Exception):
+                open_gpu()
+            for name in request["modules"]:
+                with contextlib.suppress(Exception):
+                    importlib.import_module(name)
+            os.close(int(ready))
         if request.get("log"):
             with Path(request["log"]).open("a") as file:
                 os.dup2(file.fileno(), 1)

@@ -122,18 +122,20 @@ class Interpreters:
     def __init__(self, names: Sequence[str]) -> None:
         self.started = {name: SECTIONS[name].interpreter() for name in names if SECTIONS[name].warm}
         self.closed = False
+        self.prepare(names[:1])
 
     def keep(self, names: Sequence[str]) -> None:
-        """Ends the others, and waits for these, so that none disturbs a timing."""
         for name in self.started.keys() - names:
             self.started.pop(name).close()
+
+    def prepare(self, names: Sequence[str]) -> None:
+        """Opening a GPU disturbs a timing, so this is for when there is none."""
+        for name in self.started.keys() & names:
+            self.started[name].prepare(SECTIONS[name].modules)
+
+    def wait_until_ready(self) -> None:
         for interpreter in self.started.values():
             interpreter.wait_until_ready()
-
-    def preload(self) -> None:
-        """For a time when nothing is being timed."""
-        for name, interpreter in self.started.items():
-            interpreter.preload(SECTIONS[name].modules)
 
     def take(self, name: str, **variables: str) -> Interpreter:
         if self.closed:
@@ -183,7 +185,7 @@ def measure_sections(
         for name in neighbours:
             lanes.setdefault(SECTIONS[name].lane, []).append(name)
         if side_by_side:
-            interpreters.preload()
+            interpreters.prepare([name for name in names if not SECTIONS[name].lane])
             with ThreadPoolExecutor(len(lanes)) as pool:
                 try:
                     list(pool.map(run_lane, lanes.values()))
@@ -191,6 +193,7 @@ def measure_sections(
                     interpreters.close()  # or the pool would wait for the lanes
                     raise
         else:
+            interpreters.wait_until_ready()
             run_lane(lanes[None])
 
 

@@ -90,7 +90,8 @@ def audit_in(precision: str) -> Callable[[Job], Record]:
 
     def measure(job: Job) -> Record:
         both = job.shared["audits"] = job.shared.get("audits") or report(job)
-        return dict(both.get(precision, both))
+        own: Record = both.get(precision) or both  # a failure of the command is a failure of both
+        return own
 
     return measure
 
@@ -182,8 +183,8 @@ class Section:
     measure: Callable[[Job], Record] = report
     lane: str | None = None
     seconds: float = 10  # about what it takes on an H100, beside the other lanes, with its kernels in the cache
-    warm: bool = True  # its interpreter starts with the run, and opens the GPU
-    modules: Sequence[str] = ()  # for that interpreter to import while the lanes run
+    warm: bool = True  # its interpreter starts with the run, and imports torch
+    modules: Sequence[str] = ()  # a timed section's interpreter imports these, and opens the GPU, while the lanes run
 
     def interpreter(self, **variables: str) -> Interpreter:
         environment = {key: value for key, value in os.environ.items() if key not in IGNORED_VARIABLES}
@@ -214,7 +215,7 @@ TIMING = (*HARNESS, "src/fastchol/tuning/timing.py")
 PACKAGE = ("src/fastchol/**/*",)
 TESTS = (*HARNESS, *PACKAGE, "submission.py", "checks/*.py", "examples/*.py", "tests/**/*")
 
-API = ("fastchol.api.patch", "torch._dynamo")  # torch imports the second on the first call of a custom op
+API = ("fastchol.api.patch", "torch._dynamo")  # the second brings what custom ops and gradients import on first use
 
 AUDITS = Section("tools/audit_precisions.py {submission} {shapes}", (*AUDIT, "tools/compare.py"), lane="a", seconds=60)
 RANKED = Section("tools/time_ranked.py {submission} {shapes}", TIMING, measure=with_torchs_times, seconds=6)
@@ -222,7 +223,7 @@ RATIOS = (*AUDIT, *PACKAGE, "checks/ratios.py")
 
 # In the order of running, which puts first what matters most if a run is cut short.
 SECTIONS: dict[str, Section] = {
-    "score": Section("eval.py benchmark {submission} {shapes} {quick} --seconds 0.8", HARNESS, seconds=24),
+    "score": Section("eval.py benchmark {submission} {shapes} {quick} --seconds 0.8", HARNESS, seconds=26),
     "audit": replace(AUDITS, measure=audit_in("fast")),
     "audit_full_precision": replace(AUDITS, measure=audit_in("full"), warm=False),
     "accuracy": Section(
@@ -233,7 +234,7 @@ SECTIONS: dict[str, Section] = {
     ),
     "gpu_tests": Section("-m pytest", TESTS, measure=shared_gpu_tests, lane="c", seconds=55),
     "operations_accuracy": Section("-m checks.operations", (*RATIOS, "checks/operations.py"), lane="d", seconds=45),
-    "audit_float64": Section("-m checks.float64", (*RATIOS, "checks/float64.py"), lane="d", seconds=15, modules=API),
+    "audit_float64": Section("-m checks.float64", (*RATIOS, "checks/float64.py"), lane="d", seconds=18),
     "audit_unguarded": Section(
         "eval.py audit {submission} --shapes 16x512,4x1024", AUDIT, measure=without_the_guard, lane="e", seconds=25
     ),
