@@ -6,7 +6,6 @@ import math
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -180,27 +179,14 @@ def race(contest: Contest, tensors: Mapping[str, Tensor]) -> Row:
     return {"us": round(us, 1), "torch_us": round(times[quickest], 1), "torch_way": quickest, "agrees": agrees}
 
 
-def warm_up(shapes: Sequence[tuple[int, int]], dtype: torch.dtype) -> None:
-    """Compiles our kernels side by side, while torch loads its libraries."""
-
-    def run_each(job: tuple[int, int, bool]) -> None:
-        batch, n, ours = job
+def warm_up(dtype: torch.dtype) -> None:
+    """Lets torch load its libraries, so that no way is given up for a slow first call."""
+    for batch, n in ((1, 600), (2, 600), (32, 32)):
         square = torch.eye(n, dtype=dtype, device="cuda").repeat(batch, 1, 1)
         for contest in CONTESTS.values():
             inputs = [square[..., :1] if letter == "b" else square for letter in contest.inputs]
-            for way in [contest.ours] if ours else contest.torchs.values():
+            for way in contest.torchs.values():
                 way(*inputs)()
-
-    for n in (8, 600):  # torch loads its linear algebra on first use, which only one thread may do
-        torch.linalg.cholesky_ex(torch.eye(n, dtype=dtype, device="cuda"))
-    jobs = [
-        (1, 600, False),
-        (2, 600, False),
-        (32, 32, False),
-        *((*shape, True) for shape in shapes if shape[1] < 10**4),
-    ]
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(run_each, jobs))
 
 
 def speed_up(rows: Sequence[Row], operation: str) -> float:
@@ -226,7 +212,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     dtype = getattr(torch, args.dtype)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {args.dtype}: our µs / torch's\n")
     print(markdown(["batch×n", *CONTESTS], []), flush=True)
-    warm_up(args.shapes, dtype)
+    warm_up(dtype)
     rows: list[Row] = []
     for batch, n in args.shapes:
         tensors = make_inputs(batch, n, dtype)
