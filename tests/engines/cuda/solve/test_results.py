@@ -34,11 +34,12 @@ def test_every_operation(batch, n, dtype):
 @pytest.mark.parametrize("kind", KINDS[1:])
 @pytest.mark.parametrize("n", [12, 128, 1100])
 def test_hard_matrices(kind, n):
+    batch = 30 if n == 12 else 3  # enough entries for the errors to be more than chance
     for on in ("", "transposed", *(["unit"] if kind == "lu" else [])):
         for lines in (16, n + 40):
-            check(Case("solve_triangular", 3, n, lines, on, kind))
+            check(Case("solve_triangular", batch, n, lines, on, kind))
     for operation in OPERATIONS[2:]:
-        check(Case(operation, 3, n, kind=kind))
+        check(Case(operation, batch, n, kind=kind))
 
 
 @pytest.mark.parametrize("n", [12, 32, 50, 90, 128])

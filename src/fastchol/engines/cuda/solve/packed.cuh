@@ -13,7 +13,10 @@ struct StoredFragment {
   uint4 pieces[PIECES][32];
 
   DEVICE void store(const Entries& fragment) {
-    each<PIECES>([&](int i) { reinterpret_cast<Piece<Real>&>(pieces[i][lane_index()]) = fragment.piece(i); });
+    each<PIECES>([&](int i) {
+      reinterpret_cast<Piece<Real>&>(pieces[i][lane_index()]) =
+          piece_of<Real>([&](int k) { return fragment.at(half_of(i, k), column_of(i, k)); });
+    });
   }
 
   // From a stage of the ring.
@@ -21,10 +24,17 @@ struct StoredFragment {
     Entries fragment;
     each<PIECES>([&](int i) {
       const uint4 bits = load_shared(&pieces[i][lane_index()]);
-      fragment.set_piece(i, reinterpret_cast<const Piece<Real>&>(bits));
+      each<PIECE<Real>>([&](int k) {
+        fragment.at(half_of(i, k), column_of(i, k)) = entry_of(reinterpret_cast<const Piece<Real>&>(bits), k);
+      });
     });
     return fragment;
   }
+
+ private:
+  // Of entry k of piece i. Doubles lie in the order of a left operand's registers, or each product would copy them.
+  static DEVICE constexpr int half_of(int i, int k) { return DOUBLE ? k : i; }
+  static DEVICE constexpr int column_of(int i, int k) { return DOUBLE ? i : k; }
 };
 
 // One tile of -T as right operands, and what its readers need to know of it.

@@ -65,9 +65,6 @@ extern "C" __global__ void __launch_bounds__(32 * STEPS, RESIDENT) solve_strips(
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
   const u32 matrix = blockIdx.x / u32(args.parts), strip = blockIdx.x % u32(args.parts) * STEPS + warp;
-#ifndef NO_PREFETCH
-  args.passes[0].sweep.prefetch(matrix, 16ll * (strip - warp), 0, 16 * STEPS, threadIdx.x, 32 * STEPS);
-#endif
 #pragma unroll 1
   for (int index = 0; index < int(args.count); ++index) {
     const Pass& pass = args.passes[index];

@@ -3,7 +3,6 @@
 // A step solves 16 unknowns by plain substitution, which needs no inverse and so no refinement, and then updates the
 // rest of the strip on the tensor cores.
 #pragma once
-#include "ptx/prefetch.cuh"
 #include "solve/window.cuh"
 
 // Which unknowns of a line a sweep is about.
@@ -22,21 +21,6 @@ struct Sweep {
   // A lane's lines are eight apart, so that neighbouring lanes touch neighbouring lines.
   DEVICE Window window(const View& view, i64 matrix, i64 top, int left) const {
     return Window(view, matrix, top + lane_index() / 4, 8, lines, left, n, extent == TO_DIAGONAL);
-  }
-
-  // One of `helpers` threads does its share of fetching the sides of `size` lines and unknowns into L2.
-  DEVICE void prefetch(i64 matrix, i64 top, int left, int size, int helper, int helpers) const {
-    constexpr int RUN = 128 / sizeof(Real);
-    if (extent == FROM_DIAGONAL) return;
-    const bool along_lines = sides.across == 1 || sides.across == -1;
-#pragma unroll 1
-    for (int i = helper; i < size * size / RUN; i += helpers) {
-      const int outer = i % size, inner = i / size * RUN;
-      const i64 line = top + (along_lines ? outer : inner);
-      const int unknown = left + (along_lines ? inner : outer);
-      if (line < lines && unknown < (extent == TO_DIAGONAL ? line + 1 : n))
-        prefetch_to_l2(sides.at(matrix, line, unknown));
-    }
   }
 
   // What a strip holds before any update.

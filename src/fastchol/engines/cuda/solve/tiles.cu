@@ -9,6 +9,7 @@
 // Compile-time parameters: STAGES (the ring's length), WARPGROUPS and TENSOR_MEMORY (product.cuh), DOUBLE.
 #include "flow/mailbox.cuh"
 #include "product/sums.cuh"
+#include "ptx/prefetch.cuh"
 #include "solve/product.cuh"
 
 struct Arguments {
@@ -115,14 +116,20 @@ DEVICE void run_loader(const Arguments& args, Turn turn, RingCursor cursor) {
 }
 
 // A task is posted well before the workers start on it.
-DEVICE void run_scout(const Arguments& args, Turn turn) {
+DEVICE void run_scout(const Sweep& sweep, Turn turn) {
+  constexpr int RUN = 128 / sizeof(Real);
   const Task& task = turn.task;
-  for (; turn.receive(); turn.vacate())
-#ifdef NO_PREFETCH
-    if (false)
-#endif
-      if (!args.sweep.multiply)
-        args.sweep.prefetch(task.matrix, task.top(0), TILE * task.column, TILE, lane_index(), 32);
+  const bool along_lines = sweep.sides.across == 1 || sweep.sides.across == -1;
+  for (; turn.receive(); turn.vacate()) {
+    if (sweep.multiply || sweep.extent == FROM_DIAGONAL) continue;
+#pragma unroll 1
+    for (int i = lane_index(); i < TILE * TILE / RUN; i += 32) {
+      const int outer = i % TILE, inner = i / TILE * RUN, unknown = TILE * task.column + (along_lines ? inner : outer);
+      const i64 line = task.top(0) + (along_lines ? outer : inner);
+      if (line < sweep.lines && unknown < (sweep.extent == TO_DIAGONAL ? line + 1 : sweep.n))
+        prefetch_to_l2(sweep.sides.at(task.matrix, line, unknown));
+    }
+  }
 }
 
 DEVICE void run_herald(const Arguments& args, Turn turn) {
@@ -225,7 +232,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) solve_tiles(const
       [&](int helper) {
         if (helper == LOADER) run_loader(args, turn, cursor);
         if (helper == HERALD) run_herald(args, turn);
-        if (helper == SCOUT) run_scout(args, turn);
+        if (helper == SCOUT) run_scout(args.sweep, turn);
 #if TENSOR_MEMORY
         if (helper == ISSUER) run_issuer(args, turn, cursor);
 #endif
