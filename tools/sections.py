@@ -249,7 +249,7 @@ SECTIONS: dict[str, Section] = {
     "score_full_precision": replace(RANKED, variables={"FASTCHOL_PRECISION": "full"}),
     "score_portable": replace(RANKED, variables={"FASTCHOL_PORTABLE": "1"}),
     "loose": Section(
-        "tools/time_ranked.py {submission} --shapes 16384,32768 --no-torch",
+        "tools/time_ranked.py {submission} --shapes 32768 --no-torch",
         TIMING,
         {"FASTCHOL_PRECISION": "loose"},
         seconds=6,

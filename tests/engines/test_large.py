@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from families import built_plan
-from fastchol.dispatch import ENGINES, choose_plan
+from fastchol.dispatch import ENGINES
 from fastchol.engines.base import Problem
+from fastchol.engines.triton.loose import loose_plan
+from fastchol.engines.triton.update import has_wide_products
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
 from matrices import CONDS, from_fast_pass, good, make_room, probed_residual
@@ -73,11 +75,11 @@ def input_of():
 
 
 def loose_factor_of(data):
+    """In 8 bits from where the tolerance admits them, which is before they are quicker."""
     device = open_device(0)
-    plan = choose_plan(Problem(1, data.shape[-1], precision="loose"), device.card)
-    if not plan.name.endswith("loose"):
-        pytest.skip("loose precision is fast precision here")
-    return Executor(device, plan)(data)
+    if not has_wide_products(device.card):
+        pytest.skip("loose precision is fast precision on this card")
+    return Executor(device, loose_plan(Problem(1, data.shape[-1]), device.card))(data)
 
 
 @pytest.mark.parametrize(("shape", "route"), CASES)

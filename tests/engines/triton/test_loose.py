@@ -58,9 +58,11 @@ assert "tcgen05.mma.cta_group::1.kind::f8f6f4" in update.compile("sm_100a").asm[
 
 @pytest.mark.parametrize(("card", "product"), [(H100, "f32.e4m3.e4m3"), (B200, "kind::f8f6f4")], ids=["H100", "B200"])
 def test_the_kernels_compile_within_their_plan(card, product):
-    kernels = {launch.kernel.entry: launch.kernel for launch in loose_plan(Problem(1, 32768), card).launches[:-1]}
-    assert product in kernels.pop("loose_update").compile(card.architecture).asm["ptx"]
-    assert all(kernel.build(card.architecture).startswith(b"\x7fELF") for kernel in kernels.values())
+    kernels = {launch.kernel.entry: launch.kernel for launch in loose_plan(Problem(1, 32768), card).launches}
+    assert product in kernels["loose_update"].compile(card.architecture).asm["ptx"]
+    assert all(
+        kernels[name].build(card.architecture).startswith(b"\x7fELF") for name in ("loose_gather", "loose_check")
+    )
 
 
 def small_plan(batch, limits=SMALL):
@@ -94,9 +96,9 @@ def test_the_sample_measures_the_residual():
 @pytest.mark.alone
 def test_inputs_that_eight_bits_would_spoil_are_redone():
     """Weak correlations of one sign, which Hopper's short sums lose, and a few rows that nearly repeat each other."""
-    n, device = LOOSE_FROM, open_device(0)
+    n, device = 16384, open_device(0)
     make_room(40 * n * n)
-    executor = Executor(device, choose_plan(Problem(1, n, precision="loose"), device.card))
+    executor = Executor(device, loose_plan(Problem(1, n), device.card))
     x = torch.randn(1, n, n, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
 
     def gram(x):

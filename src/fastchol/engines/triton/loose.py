@@ -25,7 +25,7 @@ from fastchol.engines.triton.update import (
 from fastchol.engines.widths import UpdateRates, fitted_widths
 from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Launch, Plan
 
-LOOSE_FROM = 16384  # the tolerance there is 3.9%
+LOOSE_FROM = 24576  # the tolerance admits it from 16384, but there fast precision is quicker on an H100
 _SAMPLES = 256
 _REDO_COUNT_AT, _REDO_MARKS_AT = 8, 128  # in the control words: see protocol.cuh
 
@@ -141,18 +141,21 @@ def loose_check(
     norm = tl.where(norm < float("inf"), norm, 0.0)
     rows = top + tl.arange(0, 128)
     scales = diagonal_scales(matrix, n, rows)
-    product, squares = tl.full([128, SAMPLES], 0, tl.float32), tl.full([128, 32], 0, tl.float32)
-    for k in range(0, top + 128, 32):
-        depths = k + tl.arange(0, 32)
-        inside = (rows < n)[:, None] & (depths < n)[None, :]
-        own = tl.load(lower + rows[:, None] * n + depths[None, :], inside, 0.0, eviction_policy="evict_first")
-        own *= scales[:, None]
-        squares += own * own
-        others = tl.load(samples + (member * SAMPLES + tl.arange(0, SAMPLES))[:, None] * padded + depths[None, :])
-        product = tl.dot(own.to(tl.float16), others.T, product)
+    product, squares = tl.full([128, SAMPLES], 0, tl.float32), tl.full([128], 0, tl.float32)
+    # Offsets of 32 bits from these two corners leave the registers to the product.
+    lower, samples = lower + top * n, samples + member * SAMPLES * padded
+    depths, length, pitch = tl.arange(0, 64)[None, :], n.to(tl.int32), padded.to(tl.int32)
+    own_offsets = (tl.minimum(rows, length - 1) - top)[:, None] * length + depths
+    sample_offsets = tl.arange(0, SAMPLES)[:, None] * pitch + depths
+    for k in range(0, top + 128, 64):
+        own = (
+            tl.load(lower + k + own_offsets, depths < length - k, 0.0, eviction_policy="evict_first") * scales[:, None]
+        )
+        squares += tl.sum(own * own, 1)
+        product = tl.dot(own.to(tl.float16), tl.load(samples + k + sample_offsets).T, product)
     weights = unit / scales
     diagonal = tl.load(matrix + rows * (n + 1), rows < n, 0.0) * unit * unit
-    total = tl.abs(tl.sum(squares, 1) * weights * weights - diagonal)
+    total = tl.abs(squares * weights * weights - diagonal)
     halves = column_halves(product)
     pieces = column_halves(halves[0]) + column_halves(halves[1])
     for index in tl.static_range(len(pieces)):
@@ -178,7 +181,7 @@ def _loose_rates(dataflow: Dataflow) -> UpdateRates:
 
 
 def _loose_update_launch(update: Update, card: Card, scratch: Address, limits: LooseLimits) -> Launch:
-    tiling = replace(wide_tiling(card, 1), stages=4)  # a stage is twice as deep, and as many bytes
+    tiling = wide_tiling(card, 1)  # a stage is twice as deep, and as many bytes
     floats, length = matrix_types(update.aligned)
     types = (floats, floats, "*fp8e4nv:16", "i64", length, "i64:128", "i64:128", length, "i64")
     constants = (("ROWS", tiling.rows), ("COLUMNS", tiling.columns), ("WEAK", limits.weak))
@@ -200,7 +203,7 @@ def _loose_check_launches(dataflow: Dataflow, samples: Address, limits: LooseLim
         loose_gather, (floats, floats, "*fp16:16", length, "i64:128"), (("SAMPLES", _SAMPLES),), 8, 1, 16384
     )
     types = (floats, floats, "*fp16:16", "*i32", "*i32", "*i32", length, "i64:128", "fp64")
-    check = TritonKernel(loose_check, types, (("SAMPLES", _SAMPLES), ("SPREAD", limits.spread)), 8, 5, 160 << 10)
+    check = TritonKernel(loose_check, types, (("SAMPLES", _SAMPLES), ("SPREAD", limits.spread)), 8, 4, 225 << 10)
     redo = {
         "redo_list": Address(Buffer.WORKSPACE),
         "redo_count": Address(Buffer.CONTROL, _REDO_COUNT_AT),
@@ -221,7 +224,7 @@ def loose_plan(problem: Problem, card: Card, limits: LooseLimits | None = None, 
     # The plane takes half the room that `panels_plan` leaves it. The descriptors, and then the samples, use the rest.
     plane_at, padded = dataflow.operands_at + dataflow.operand_bytes(fast=True), TILE * dataflow.tiles
     spare = Address(Buffer.WORKSPACE, plane_at + problem.batch * padded * padded)
-    widths = width or fitted_widths(dataflow, 8192, _loose_rates)
+    widths = width or fitted_widths(dataflow, 3072, _loose_rates)
     plan = panels_plan("", dataflow, widths, lambda update: _loose_update_launch(update, card, spare, limits))
     *factoring, redo = plan.launches
     launches = (*factoring, *_loose_check_launches(dataflow, spare, limits), redo)
