@@ -24,7 +24,11 @@ def tensor_at(address, layout):
 
 def in_place(plan):
     def moved(word):
-        return replace(word, buffer=Buffer.OUTPUT) if getattr(word, "buffer", None) is Buffer.INPUT else word
+        return (
+            replace(word, buffer=Buffer.OUTPUT)
+            if getattr(word, "buffer", None) is Buffer.INPUT and not word.index
+            else word
+        )
 
     arguments = ({name: moved(word) for name, word in launch.arguments.items()} for launch in plan.launches)
     return replace(plan, launches=[replace(launch, arguments=next(arguments)) for launch in plan.launches])
@@ -49,11 +53,16 @@ def use_emulator(monkeypatch):
                 for result, layout in zip(results if len(plan.outputs) > 1 else [results], plan.outputs, strict=True)
             ]
 
-        def run(given, output, workspace, **_):
-            """Only for a result that overwrites the input: the launches then read the output's memory instead."""
-            assert given.data_ptr() == output.data_ptr()
+        def run(*tensors, **_):
+            """Where the first output overwrites the first input, the launches read the output's memory instead."""
             ran.append(plan.name)
-            output.copy_(emulate(in_place(plan), given, initial=[output.view(-1, *output.shape[-2:])]).view_as(output))
+            addresses = [each.data_ptr() for each in tensors]
+            given = [*map(tensor_at, addresses, plan.inputs)]
+            outputs = [*map(tensor_at, addresses[len(given) :], plan.outputs)]
+            overwrites = addresses[0] == addresses[len(given)]
+            results = emulate(in_place(plan) if overwrites else plan, *given, initial=outputs[:overwrites])
+            for output, result in zip(outputs, results if len(outputs) > 1 else [results], strict=True):
+                output.copy_(result)
 
         return SimpleNamespace(plan=plan, produce=produce, run=run)
 

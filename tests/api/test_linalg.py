@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import fastchol
 from api_inputs import DEVICES, ROUTES, assert_near, definite
 from emulated_engines import use_emulator
+from fastchol.api.cholesky import on_engines
 from fastchol.dispatch import Problem, choose_plan
 from matrices import H100
 
@@ -194,7 +195,7 @@ class TestLikeTorch:
 def test_without_a_gpu_these_tests_still_run_our_kernels(monkeypatch):
     ran = use_emulator(monkeypatch)
     assert fastchol.explain(definite(2, 32)) == "fastchol: registers" and not ran
-    assert fastchol.cholesky(definite(2, 32)).is_contiguous() and ran == ["registers", "info"]
+    assert fastchol.cholesky(definite(2, 32)).is_contiguous() and ran == ["registers"]
 
 
 def test_the_version_is_known_without_torch():
@@ -273,6 +274,38 @@ def test_float64_runs_on_our_kernels_with_torchs_strides(device, monkeypatch):
     ours, theirs = fastchol.cholesky(A), torch.linalg.cholesky(A)
     assert fastchol.explain(A).startswith("fastchol: ") and ours.stride() == theirs.stride()
     assert_near(ours, theirs)
+
+
+@pytest.mark.parametrize(("device", "n"), [("cpu", 5), pytest.param("cuda", 300, marks=pytest.mark.gpu)])
+def test_out_is_written_by_the_factorization_itself_unless_it_overlaps(device, n, monkeypatch):
+    if device == "cpu":
+        use_emulator(monkeypatch)
+    A, copies = definite(4, n, device=device), []
+    expected, real = fastchol.cholesky(A), torch.Tensor.copy_
+    monkeypatch.setattr("fastchol.api.cholesky.write_out", lambda out, result: copies.append(out) or real(out, result))
+    own, turned, shifted = A.clone(), A.clone(), torch.cat([A, A])
+    for data, out, upper in [(own, own, False), (turned.mT, turned.mT, True), (A, torch.empty_like(A).mT, False)]:
+        version = out._version
+        assert fastchol.cholesky(data, upper=upper, out=out) is out and out._version > version and not copies
+        assert torch.equal(out.mT if upper else out, expected)
+    for data, out in [(shifted[:4], shifted[2:6]), (own.copy_(A), own.mT)]:
+        assert torch.equal(fastchol.cholesky(data, out=out), expected) and copies.pop() is out
+    with pytest.raises(torch.linalg.LinAlgError, match="order 1"):
+        fastchol.cholesky(own.copy_(-A), out=own)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("upper", [False, True])
+def test_a_route_that_has_no_info_of_its_own_gives_the_same(device, upper, monkeypatch):
+    if device == "cpu":
+        use_emulator(monkeypatch)
+    A = definite(3, 5, device=device)
+    A[1, 2, 2] = -1
+    factor, info = on_engines(A, upper, "full", column_major=True)
+    monkeypatch.setattr("fastchol.api.engines.reason_unserved", lambda *_: "as on the other engines")
+    other, other_info = on_engines(A, upper, "full", column_major=True)
+    assert torch.equal(factor[::2], other[::2]) and factor.stride() == other.stride() == A.mT.stride()
+    assert info.tolist() == other_info.tolist() == [0, 3, 0]
 
 
 def test_explain_says_why_torch_is_used():

@@ -84,7 +84,7 @@ def test_reaches_every_caller(device, ran):
         expected = caller(A)
         with fastchol.patch():
             assert_same(caller(A), expected)
-        assert "cholesky" in ran, caller
+        assert "cholesky_with_info" in ran, caller
         ran.clear()
 
 
@@ -100,7 +100,9 @@ def test_torchs_own_samples_keep_their_results_and_strides(device, ran, name):
         expected = op(sample.input, *sample.args, **sample.kwargs)
         with fastchol.patch():
             assert_same(op(sample.input, *sample.args, **sample.kwargs), expected)
-    assert name.removeprefix("linalg.").removesuffix("_ex") in ran
+    assert {"linalg.solve_triangular": "solve_triangular"}.get(
+        name, "cholesky_with_info" if "." in name else name
+    ) in ran
 
 
 def test_errors_are_torchs(device):

@@ -10,10 +10,11 @@ from torch.linalg import cholesky_ex as torch_cholesky_ex  # a program may put o
 from fastchol.api import engines
 from fastchol.api.arguments import check_out, check_square_matrices, check_type, public, write_out
 from fastchol.api.cholesky_backward import gradient_of_input, tangent_of_factor
-from fastchol.api.compositions import factorization_in
-from fastchol.api.internals import raise_on_failure
+from fastchol.api.compositions import WITH_INFO, factorization_in
+from fastchol.api.internals import are_plain, raise_on_failure
 from fastchol.api.operation import Operation, Tensors, is_distributed
 from fastchol.core import check_precision
+from fastchol.engines.cuda.cholesky.flags import FactorFlags
 from fastchol.engines.cuda.info.engine import InfoFlags
 from fastchol.engines.cuda.transpose.engine import TransposeFlags
 from fastchol.routes.table import FACTORIZATION
@@ -28,6 +29,7 @@ else:
     FactorAndInfo = torch.return_types.linalg_cholesky_ex
 
 _OF_FACTOR = TransposeFlags(factor=True)
+_LAYOUTS = [[FactorFlags(True, reads, writes) for writes in (False, True)] for reads in (False, True)]
 
 
 @public(torch.linalg.cholesky)
@@ -47,6 +49,9 @@ def cholesky(A: Tensor, *, upper: bool = False, out: Tensor | None = None, preci
     if out is None:
         return CHECKED(A, upper, precision, "linalg.cholesky")[0]
     check_out(out, A.dtype, A)
+    if (info := _straight_into(out, A, upper, precision)) is not None:
+        raise_on_failure(info, "linalg.cholesky")
+        return out
     return write_out(out, CHECKED(A, upper, precision, "linalg.cholesky")[0])
 
 
@@ -71,6 +76,11 @@ def cholesky_ex(
             raise TypeError(f"expected out to be a pair of tensors (L, info), got {type(out).__name__}")
         check_out(out[0], A.dtype, A)
         check_out(out[1], torch.int32, A)
+        if (info := _straight_into(out[0], A, upper, precision)) is not None:
+            write_out(out[1], info)
+            if check_errors:
+                raise_on_failure(info, "linalg.cholesky_ex")
+            return FactorAndInfo(tuple(out))  # type: ignore[arg-type, call-arg]
     factor, info = (
         CHECKED(A, upper, precision, "linalg.cholesky_ex") if check_errors else UNCHECKED(A, upper, precision)
     )
@@ -91,7 +101,10 @@ def explain(A: Tensor, *, precision: str = "full") -> str:
         return f"torch: {reason}"
     if not A.numel():
         return "fastchol: nothing to factor"
-    return f"fastchol: {engines.plan_name(factorization_in(precision), A, precision)}"
+    if engines.reason_unserved(WITH_INFO, A, precision):
+        return f"fastchol: {engines.plan_name(factorization_in(precision), A, precision)}"
+    flags = _LAYOUTS[_is_column_major(A)][A.dtype != torch.float32]
+    return f"fastchol: {engines.plan_name(WITH_INFO, A.mT if flags.reads_columns else A, precision, flags=flags)}"
 
 
 def _check_arguments(A: Tensor, upper: bool, precision: str) -> None:
@@ -113,6 +126,29 @@ def reason_for_torch(A: Tensor, precision: str) -> str | None:
     return reason if reason is engines.BY_RULE or A.dtype == torch.float64 else None  # float32 never falls back
 
 
+def _is_column_major(matrices: Tensor) -> bool:
+    return not matrices.is_contiguous() and matrices.mT.is_contiguous()
+
+
+def _straight_into(out: Tensor, A: Tensor, upper: bool, precision: str) -> Tensor | None:
+    """Factors into `out`, which may be `A`, and returns `info`. Does nothing, and returns None, if that needs a copy."""
+    if out.shape != A.shape or not A.numel() or not are_plain((A, out)) or reason_for_torch(A, precision):
+        return None
+    lower, target = (A.mT, out.mT) if upper else (A, out)
+    reads, writes, distance = _is_column_major(lower), _is_column_major(target), abs(out.data_ptr() - A.data_ptr())
+    dense = (reads or lower.is_contiguous()) and (writes or target.is_contiguous()) and out.data_ptr() % 16 == 0
+    in_place = distance == 0 and reads == writes
+    if not dense or (distance < A.nbytes and not in_place) or engines.reason_unserved(WITH_INFO, A, precision):
+        return None
+    given = (lower, A.diagonal(0, -2, -1).clone(memory_format=torch.contiguous_format)) if in_place else (lower,)
+    info = A.new_empty(A.shape[:-2], dtype=torch.int32)
+    engines.run(
+        WITH_INFO, given, A.shape[:-2], precision, 0, FactorFlags(True, reads, writes, in_place), (target, info)
+    )
+    torch.autograd.graph.increment_version(out)
+    return info
+
+
 def lower_by_rows(A: Tensor, upper: bool) -> Tensor:
     """The triangles that are read, as the lower ones of a contiguous tensor. They are copied only if need be."""
     lower = A.mT if upper else A
@@ -125,12 +161,18 @@ def lower_by_rows(A: Tensor, upper: bool) -> Tensor:
 def on_engines(A: Tensor, upper: bool, precision: str, column_major: bool = False) -> tuple[Tensor, Tensor]:
     """The factors and `info`, for a plain tensor. U is column-major, and L is row-major unless `column_major`.
 
-    The kernels read and write lower triangles by rows. `info` is read off the factors' diagonals: a failed pivot is
-    never clamped, so it shows there.
+    The CUDA engine does it all in one launch, in full precision. Other routes work on lower triangles by rows, and
+    their `info` is read off the factors' diagonals: a failed pivot is never clamped, so it shows there.
     """
     batch_shape = A.shape[:-2]
     if not A.numel():
         return A.new_empty(A.shape).mT if upper else A.new_empty(A.shape), A.new_zeros(batch_shape, dtype=torch.int32)
+    if not engines.reason_unserved(WITH_INFO, A, precision):
+        lower = A.mT if upper else A
+        flags = _LAYOUTS[_is_column_major(lower)][column_major and not upper]
+        given = (lower if flags.reads_columns else lower.contiguous(),)
+        factor, info = engines.run(WITH_INFO, given, batch_shape, precision, 0, flags)
+        return factor.mT if upper else factor, info
     factors = engines.run(factorization_in(precision), (lower_by_rows(A, upper),), batch_shape, precision)
     if column_major and not upper:
         factor, info = engines.run("transpose", factors, batch_shape, flags=_OF_FACTOR)

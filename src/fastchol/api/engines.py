@@ -65,12 +65,11 @@ def packed(matrices: Tensor, batch_shape: Sequence[int], column_major: bool = Fa
     return matrices.mT.contiguous().mT if column_major else matrices.contiguous()
 
 
-def plan_name(operation: str, A: Tensor, precision: str, right_hand_sides: int = 0) -> str:
+def plan_name(operation: str, A: Tensor, precision: str, right_hand_sides: int = 0, flags: tuple[Any, ...] = ()) -> str:
     """What `run` would launch for these matrices, once they are packed. Compiles nothing."""
     batch, aligned = math.prod(A.shape[:-2]), not A.is_contiguous() or A.data_ptr() % 16 == 0
-    return plan_for(
-        A.get_device(), batch, A.size(-1), A.dtype, precision, aligned, operation, right_hand_sides, ()
-    ).name
+    facts = (batch, A.size(-1), A.dtype, precision, aligned, operation, right_hand_sides, flags)
+    return plan_for(A.get_device(), *facts).name
 
 
 def reason_unserved(operation: str, A: Tensor, precision: str = "full", right_hand_sides: int = 0) -> str | None:
@@ -78,7 +77,7 @@ def reason_unserved(operation: str, A: Tensor, precision: str = "full", right_ha
     return _reason_unserved(A.get_device(), A.shape, A.dtype, precision, operation, right_hand_sides)
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=2048)
 def _reason_unserved(
     index: int, shape: torch.Size, dtype: torch.dtype, precision: str, operation: str, right_hand_sides: int
 ) -> str | None:

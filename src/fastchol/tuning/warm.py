@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import torch
 
-from fastchol.api.compositions import ESTIMATED, factorization_in
+from fastchol.api.compositions import ESTIMATED, WITH_INFO, factorization_in
 from fastchol.core import describe_problem
 from fastchol.dispatch import OPERATIONS, find_route, is_installed
 from fastchol.engines.base import Problem
+from fastchol.engines.cuda.cholesky.flags import FactorFlags
 from fastchol.engines.cuda.transpose.engine import TransposeFlags
 from fastchol.routes.table import FACTORIZATION
 from fastchol.runtime.compiler import BuildError, can_write_in
@@ -30,8 +31,10 @@ def problems_of(batch: int, n: int, dtype: str, precision: str) -> Iterator[Prob
     """What the API's functions may ask of dispatch for such matrices."""
     base = describe_problem(batch, n, getattr(torch, dtype), "full", True)
     yield replace(base, precision=precision, operation=factorization_in(precision))
+    for reads, writes in itertools.product((False, True), repeat=2):
+        yield replace(base, operation=WITH_INFO, flags=FactorFlags(True, reads, writes))
     yield replace(base, operation="transpose", flags=TransposeFlags(factor=True))
-    for operation, count in itertools.product(OPERATIONS.keys() - {FACTORIZATION, ESTIMATED}, (1, 2, 4, n)):
+    for operation, count in itertools.product(OPERATIONS.keys() - {FACTORIZATION, ESTIMATED, WITH_INFO}, (1, 2, 4, n)):
         yield replace(base, operation=operation, right_hand_sides=count)
 
 
