@@ -131,7 +131,7 @@ def _is_column_major(matrices: Tensor) -> bool:
 
 
 def _straight_into(out: Tensor, A: Tensor, upper: bool, precision: str) -> Tensor | None:
-    """Factors into `out`, which may be `A`, and returns `info`. Does nothing, and returns None, if that needs a copy."""
+    """Factors into `out`, which may be `A`, and returns `info`. If that needs a copy, does nothing: None."""
     if out.shape != A.shape or not A.numel() or not are_plain((A, out)) or reason_for_torch(A, precision):
         return None
     lower, target = (A.mT, out.mT) if upper else (A, out)
