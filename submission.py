@@ -1390,14 +1390,15 @@ constexpr int MOVES = MATRICES * SIZE / Move::DOWN;
 template <bool EXACT>
 DEVICE bool factor(Real* own, int n) {
   const int row = threadIdx.x % SIZE;
-  const Real first_pivot = own[0], diagonal = own[row * (PITCH + 1)];
+  const Corner<Real> corner = {own[0], own[place_of<READS_COLUMNS>(1, 0, PITCH)], own[PITCH + 1]};
+  const Real diagonal = own[row * (PITCH + 1)];
   Real a[SIZE];
   if constexpr (READS_COLUMNS)
     each<SIZE>([&](int k) { a[k] = own[k * PITCH + row]; });
   else
     each<SIZE / PIECE<Real>>([&](int i) { load_piece(a + PIECE<Real> * i, own + row * PITCH + PIECE<Real> * i); });
   __syncwarp();
-  eliminate<SIZE, PITCH, EXACT, EXACT>(a, diagonal, first_pivot, own);
+  eliminate<SIZE, PITCH, 1, EXACT, EXACT>(a, diagonal, corner, own);
   const Real root = own[row * (PITCH + 1)];
   __syncwarp();
 
@@ -2829,23 +2830,24 @@ DEVICE void mma(float* d, const uint4& a, u32 b0, u32 b1) {
 #pragma once
 #include "ptx/base.cuh"
 
+// Warps may meet from different places in the code, which the shorter `bar` forms do not allow.
 DEVICE void barrier_sync(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 DEVICE void barrier_arrive(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 // `barrier_sync` or, without WAIT, `barrier_arrive`, under a predicate that is the same in every lane.
 template <bool WAIT>
 DEVICE void barrier_if(bool wanted, int name, int threads) {
   if constexpr (WAIT)
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p bar.sync %1, %2; }" ::"r"(u32(wanted)), "r"(name),
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.sync %1, %2; }" ::"r"(u32(wanted)), "r"(name),
                  "r"(threads)
                  : "memory");
   else
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p bar.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
                  "r"(threads)
                  : "memory");
 }
@@ -3276,13 +3278,15 @@ struct Elimination {
   DEVICE u32 pass(const Fragment<Real>& fragment, Real* backup) {
     fragment.write(cell, ROW_PITCH);
     __syncwarp();
-    const Real first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
+    const Corner<Real> corner = {cell[0], cell[ROW_PITCH], cell[ROW_PITCH + 1]};
+    const Real diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
     Real a[16];
 #pragma unroll
     for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
     __syncwarp();
     if constexpr (DOUBTS && !EXACT) fragment.write(backup, 16);
-    return eliminate<32, COLUMN_PITCH, EXACT, false>(a, diagonal, first_pivot, cell);
+    constexpr int AHEAD = EXACT || sizeof(Real) == 8 ? 1 : 2;  // a slower root hides the shuffle anyway
+    return eliminate<32, COLUMN_PITCH, AHEAD, EXACT, false>(a, diagonal, corner, cell);
   }
 };
 
@@ -3386,7 +3390,7 @@ DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Om
     if (warp + 1 < warps) {
       barrier_sync(PANEL_READY, at_panel(warp));
       listener.solved(warp, warp + 1, load<Rounded>(scratch.panel[0]));
-      barrier_arrive(PIVOTS_READY, at_pivots(warp + 1));
+      barrier_sync(PIVOTS_READY, at_pivots(warp + 1));  // before the panel is written again
     }
     if (warp > 0) listener.check(warp - 1, unsolved, left);
   }
@@ -3700,33 +3704,47 @@ struct Divider {
 DEVICE u32 rank_of(float pivot) { return __float_as_uint(pivot) - 1; }
 DEVICE u32 rank_of(double pivot) { return u32(__double2hiint(pivot)) - 1; }
 
-// `diagonal` repeats the row's diagonal entry. Column j of the result also lands at `columns[j * STRIDE + row]`.
-// Returns the rank of the least pivot.
+// The leading 2x2 entries, which every lane needs before a shuffle could bring them.
+template <class Real>
+struct Corner {
+  Real pivot, below, next_diagonal;
+};
+
+// `a` is this lane's row, and `diagonal` repeats its diagonal entry. Column j of the result also lands at `columns[j *
+// STRIDE + row]`. Returns the rank of the least pivot.
 //
-// Each lane computes the next pivot for itself, from two entries fetched a column ahead. That leaves only multiply,
-// FMA and inverse root on the recurrence; the column's trip through shared memory runs beside it.
-template <int LANES, int STRIDE, bool EXACT, bool DENORMALS, class Real, int N>
-DEVICE u32 eliminate(Real (&a)[N], Real diagonal, Real first_pivot, Real* columns) {
+// Each lane computes the next pivot for itself, from entries fetched ahead. That leaves only multiply, FMA and inverse
+// root on the recurrence; the column's trip through shared memory runs beside it. One row AHEAD takes the fewest
+// instructions. With two, no shuffle is on the recurrence either.
+template <int LANES, int STRIDE, int AHEAD, bool EXACT, bool DENORMALS, class Real, int N>
+DEVICE u32 eliminate(Real (&a)[N], Real diagonal, const Corner<Real>& corner, Real* columns) {
   using Divide = Divider<Real, EXACT, DENORMALS>;
-  Divide divided(first_pivot);
+  const auto of_row = [](int row, Real entry) { return row < N ? __shfl_sync(ALL_LANES, entry, row, LANES) : 0; };
+  Divide divided(corner.pivot);
+  Real below = corner.below, next_diagonal = corner.next_diagonal;
   u32 least = ~0u;  // the first pivot owes nothing to this elimination
 #pragma unroll
   for (int j = 0; j < N; ++j) {
-    const Real below = j + 1 < N ? divided(__shfl_sync(ALL_LANES, a[j], j + 1, LANES)) : 0;
-    const Real next_diagonal = j + 1 < N ? __shfl_sync(ALL_LANES, diagonal, j + 1, LANES) : 0;
+    Real column[N];
+    if (AHEAD == 1 && j > 0) below = of_row(j + 1, a[j]), next_diagonal = of_row(j + 1, diagonal);
+    const Real first = divided(below), pivot = fma(-first, first, next_diagonal);
+    Real second = 0;
+    if (AHEAD == 2 && j + 2 < N) {
+      second = divided(of_row(j + 2, a[j]));
+      below = fma(-second, first, of_row(j + 2, a[j + 1])),
+      next_diagonal = fma(-second, second, of_row(j + 2, diagonal));
+    }
     a[j] = divided(a[j]);
     columns[j * STRIDE + threadIdx.x % LANES] = a[j];
     __syncwarp();
     if (j + 1 == N) break;
     diagonal = fma(-a[j], a[j], diagonal);
-    const Real pivot = fma(-below, below, next_diagonal);
     divided = Divide(pivot), least = min(least, rank_of(pivot));
-    Real column[N];
 #pragma unroll
-    for (int k = (j + 2) / PIECE<Real> * PIECE<Real>; k < N; k += PIECE<Real>)
+    for (int k = (j + 1 + AHEAD) / PIECE<Real> * PIECE<Real>; k < N; k += PIECE<Real>)
       load_piece(column + k, columns + j * STRIDE + k);
 #pragma unroll
-    for (int k = j + 1; k < N; ++k) a[k] = fma(-a[j], k == j + 1 ? below : column[k], a[k]);
+    for (int k = j + 1; k < N; ++k) a[k] = fma(-a[j], k == j + 1 ? first : k == j + AHEAD ? second : column[k], a[k]);
   }
   return least;
 }

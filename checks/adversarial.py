@@ -66,9 +66,15 @@ def _worst_residual(factor: torch.Tensor) -> torch.Tensor:
     return errors @ (factor * (step == step[:, None])).T
 
 
-# A guard that looks only at pivots and diagonal entries keeps the first two, whose residuals exceed the tolerance. The
+# A guard that looks only at pivots and diagonal entries keeps the first two, whose residuals reach 1 and 2.5 times the
+# tolerance at n = 512. The
 # others are the best finds of tools/worst_input.py.
 DESIGNS = {
     "bordered chain": Design("bordered", 1, 1.5, chain=0.9, pivot=0.5),
     "bordered chain, aligned": Design("bordered", 1, 1.41, chain=0.875, pivot=0.5, push=0.9),
+    "two borders, graded": Design("bordered", 2, 1.599, chain=0.5, pivot=0.25, push=0.99, grading=2),
+    "bordered chain, half aligned": Design("bordered", 1, 1.135, chain=0.875, pivot=0.25, push=0.449),
+    "arrow, aligned": Design("arrow", 4, 4.633, chain=0.97, push=0.99),
+    "wide band, graded": Design("banded", 200, 0.655, chain=0.5, push=0.99, mixed_signs=True, grading=-8),
+    "sparse, aligned": Design("sparse", 200, 0.533, push=0.99, mixed_signs=True),
 }

@@ -55,14 +55,15 @@ constexpr int MOVES = MATRICES * SIZE / Move::DOWN;
 template <bool EXACT>
 DEVICE bool factor(Real* own, int n) {
   const int row = threadIdx.x % SIZE;
-  const Real first_pivot = own[0], diagonal = own[row * (PITCH + 1)];
+  const Corner<Real> corner = {own[0], own[place_of<READS_COLUMNS>(1, 0, PITCH)], own[PITCH + 1]};
+  const Real diagonal = own[row * (PITCH + 1)];
   Real a[SIZE];
   if constexpr (READS_COLUMNS)
     each<SIZE>([&](int k) { a[k] = own[k * PITCH + row]; });
   else
     each<SIZE / PIECE<Real>>([&](int i) { load_piece(a + PIECE<Real> * i, own + row * PITCH + PIECE<Real> * i); });
   __syncwarp();
-  eliminate<SIZE, PITCH, EXACT, EXACT>(a, diagonal, first_pivot, own);
+  eliminate<SIZE, PITCH, 1, EXACT, EXACT>(a, diagonal, corner, own);
   const Real root = own[row * (PITCH + 1)];
   __syncwarp();
 

@@ -2,23 +2,24 @@
 #pragma once
 #include "ptx/base.cuh"
 
+// Warps may meet from different places in the code, which the shorter `bar` forms do not allow.
 DEVICE void barrier_sync(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 DEVICE void barrier_arrive(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 // `barrier_sync` or, without WAIT, `barrier_arrive`, under a predicate that is the same in every lane.
 template <bool WAIT>
 DEVICE void barrier_if(bool wanted, int name, int threads) {
   if constexpr (WAIT)
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p bar.sync %1, %2; }" ::"r"(u32(wanted)), "r"(name),
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.sync %1, %2; }" ::"r"(u32(wanted)), "r"(name),
                  "r"(threads)
                  : "memory");
   else
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p bar.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
                  "r"(threads)
                  : "memory");
 }

@@ -78,13 +78,15 @@ struct Elimination {
   DEVICE u32 pass(const Fragment<Real>& fragment, Real* backup) {
     fragment.write(cell, ROW_PITCH);
     __syncwarp();
-    const Real first_pivot = cell[0], diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
+    const Corner<Real> corner = {cell[0], cell[ROW_PITCH], cell[ROW_PITCH + 1]};
+    const Real diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
     Real a[16];
 #pragma unroll
     for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
     __syncwarp();
     if constexpr (DOUBTS && !EXACT) fragment.write(backup, 16);
-    return eliminate<32, COLUMN_PITCH, EXACT, false>(a, diagonal, first_pivot, cell);
+    constexpr int AHEAD = EXACT || sizeof(Real) == 8 ? 1 : 2;  // a slower root hides the shuffle anyway
+    return eliminate<32, COLUMN_PITCH, AHEAD, EXACT, false>(a, diagonal, corner, cell);
   }
 };
 
@@ -188,7 +190,7 @@ DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Om
     if (warp + 1 < warps) {
       barrier_sync(PANEL_READY, at_panel(warp));
       listener.solved(warp, warp + 1, load<Rounded>(scratch.panel[0]));
-      barrier_arrive(PIVOTS_READY, at_pivots(warp + 1));
+      barrier_sync(PIVOTS_READY, at_pivots(warp + 1));  // before the panel is written again
     }
     if (warp > 0) listener.check(warp - 1, unsolved, left);
   }

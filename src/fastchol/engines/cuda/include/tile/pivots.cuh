@@ -37,33 +37,47 @@ struct Divider {
 DEVICE u32 rank_of(float pivot) { return __float_as_uint(pivot) - 1; }
 DEVICE u32 rank_of(double pivot) { return u32(__double2hiint(pivot)) - 1; }
 
-// `diagonal` repeats the row's diagonal entry. Column j of the result also lands at `columns[j * STRIDE + row]`.
-// Returns the rank of the least pivot.
+// The leading 2x2 entries, which every lane needs before a shuffle could bring them.
+template <class Real>
+struct Corner {
+  Real pivot, below, next_diagonal;
+};
+
+// `a` is this lane's row, and `diagonal` repeats its diagonal entry. Column j of the result also lands at `columns[j *
+// STRIDE + row]`. Returns the rank of the least pivot.
 //
-// Each lane computes the next pivot for itself, from two entries fetched a column ahead. That leaves only multiply,
-// FMA and inverse root on the recurrence; the column's trip through shared memory runs beside it.
-template <int LANES, int STRIDE, bool EXACT, bool DENORMALS, class Real, int N>
-DEVICE u32 eliminate(Real (&a)[N], Real diagonal, Real first_pivot, Real* columns) {
+// Each lane computes the next pivot for itself, from entries fetched ahead. That leaves only multiply, FMA and inverse
+// root on the recurrence; the column's trip through shared memory runs beside it. One row AHEAD takes the fewest
+// instructions. With two, no shuffle is on the recurrence either.
+template <int LANES, int STRIDE, int AHEAD, bool EXACT, bool DENORMALS, class Real, int N>
+DEVICE u32 eliminate(Real (&a)[N], Real diagonal, const Corner<Real>& corner, Real* columns) {
   using Divide = Divider<Real, EXACT, DENORMALS>;
-  Divide divided(first_pivot);
+  const auto of_row = [](int row, Real entry) { return row < N ? __shfl_sync(ALL_LANES, entry, row, LANES) : 0; };
+  Divide divided(corner.pivot);
+  Real below = corner.below, next_diagonal = corner.next_diagonal;
   u32 least = ~0u;  // the first pivot owes nothing to this elimination
 #pragma unroll
   for (int j = 0; j < N; ++j) {
-    const Real below = j + 1 < N ? divided(__shfl_sync(ALL_LANES, a[j], j + 1, LANES)) : 0;
-    const Real next_diagonal = j + 1 < N ? __shfl_sync(ALL_LANES, diagonal, j + 1, LANES) : 0;
+    Real column[N];
+    if (AHEAD == 1 && j > 0) below = of_row(j + 1, a[j]), next_diagonal = of_row(j + 1, diagonal);
+    const Real first = divided(below), pivot = fma(-first, first, next_diagonal);
+    Real second = 0;
+    if (AHEAD == 2 && j + 2 < N) {
+      second = divided(of_row(j + 2, a[j]));
+      below = fma(-second, first, of_row(j + 2, a[j + 1])),
+      next_diagonal = fma(-second, second, of_row(j + 2, diagonal));
+    }
     a[j] = divided(a[j]);
     columns[j * STRIDE + threadIdx.x % LANES] = a[j];
     __syncwarp();
     if (j + 1 == N) break;
     diagonal = fma(-a[j], a[j], diagonal);
-    const Real pivot = fma(-below, below, next_diagonal);
     divided = Divide(pivot), least = min(least, rank_of(pivot));
-    Real column[N];
 #pragma unroll
-    for (int k = (j + 2) / PIECE<Real> * PIECE<Real>; k < N; k += PIECE<Real>)
+    for (int k = (j + 1 + AHEAD) / PIECE<Real> * PIECE<Real>; k < N; k += PIECE<Real>)
       load_piece(column + k, columns + j * STRIDE + k);
 #pragma unroll
-    for (int k = j + 1; k < N; ++k) a[k] = fma(-a[j], k == j + 1 ? below : column[k], a[k]);
+    for (int k = j + 1; k < N; ++k) a[k] = fma(-a[j], k == j + 1 ? first : k == j + AHEAD ? second : column[k], a[k]);
   }
   return least;
 }
