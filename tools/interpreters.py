@@ -83,7 +83,9 @@ def open_gpu() -> None:
     if torch.cuda.is_available():
         for batch, dtype in ((1, torch.float32), (2, torch.float64)):
             x = torch.randn(batch, 64, 256, dtype=dtype, device="cuda")
-            torch.linalg.solve_triangular(torch.linalg.cholesky_ex(x @ x.mT).L, x, upper=False).abs().sum().item()
+            L = torch.linalg.cholesky_ex(x @ x.mT).L
+            torch.cholesky_solve(x, L), torch.cholesky_inverse(L)
+            torch.linalg.solve_triangular(L, x, upper=False).abs().sum().item()
         importlib.import_module("cuda.bindings.driver")
 
 

@@ -242,7 +242,7 @@ SECTIONS: dict[str, Section] = {
         "eval.py test {submission} {shapes}", HARNESS, measure=with_empty_caches, lane="b", seconds=25, warm=False
     ),
     "baseline": Section("tools/compare.py {baseline} {submission} {shapes}", TIMING, seconds=12),
-    "operations": Section("tools/time_operations.py", (*TIMING, *PACKAGE), seconds=15, modules=API),
+    "operations": Section("tools/time_operations.py", (*TIMING, *PACKAGE), seconds=22, modules=API),
     "jobs": Section("tools/time_jobs.py", PACKAGE, seconds=12, modules=(*API, "gpytorch", "botorch")),
     "api": Section("tools/time_api.py --no-torch", (*TIMING, *PACKAGE), seconds=8, modules=API),
     "sweeps": Section("tools/sweeps.py {submission}", TIMING, seconds=9),
@@ -261,7 +261,7 @@ SECTIONS: dict[str, Section] = {
         modules=("torch._dynamo",),
     ),
     "operations_float64": Section(
-        "tools/time_operations.py --dtype float64", (*TIMING, *PACKAGE), seconds=15, modules=API
+        "tools/time_operations.py --dtype float64", (*TIMING, *PACKAGE), seconds=22, modules=API
     ),
     "gpu_tests_alone": Section("-m pytest", TESTS, measure=lone_gpu_tests, seconds=35, modules=(*API, "hypothesis")),
     "engines": Section("-m fastchol engines {shapes} --precision fast --no-torch", PACKAGE, seconds=20),

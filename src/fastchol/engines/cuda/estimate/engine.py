@@ -16,7 +16,7 @@ _TILE = 128
 _INVERSE_BYTES = 4 * _TILE * _TILE
 _UNKNOWNS_BYTES = 3 * 2048  # of a tile: both sweeps, and the solutions
 _INVERSES_SHARED_BYTES = 4 * _TILE * (_TILE + 5)
-_SWEEP_SHARED_BYTES = 4096 + 8
+_SWEEP_SHARED_BYTES = 40 * 1024 + 8
 
 
 @dataclass(frozen=True)
