@@ -17,7 +17,8 @@ struct Arguments {
   u64 batch, n;
 };
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) first_failed_pivot(const Arguments args) {
+// The bound of one block frees the registers for a whole burst.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) first_failed_pivot(const Arguments args) {
   const u64 matrix = (u64(blockIdx.x) * 32 * WARPS + threadIdx.x) / LANES;
   if (matrix >= args.batch) return;
   const int n = args.n;

@@ -8,13 +8,13 @@ template <int TEAM = 32, int LOADS = 8, class Real>
 DEVICE int first_unsound(const Real* diagonal, u64 stride, int n) {
   static_assert(TEAM == 1 || TEAM == 32);
   int first = n;
-  for (int start = threadIdx.x % TEAM; start < n; start += TEAM * LOADS) {
-    Real entries[LOADS];
+  for (int base = 0; base < n; base += TEAM * LOADS) {
+    const int start = base + threadIdx.x % TEAM;
+    Real entries[LOADS];  // loaded without a condition, or the compiler waits for each in turn
 #pragma unroll
-    for (int k = 0; k < LOADS; ++k) entries[k] = start + TEAM * k < n ? diagonal[(start + TEAM * k) * stride] : Real(1);
+    for (int k = 0; k < LOADS; ++k) entries[k] = diagonal[min(start + TEAM * k, n - 1) * stride];
 #pragma unroll
-    for (int k = 0; k < LOADS; ++k)
-      if (!is_sound(entries[k]) && first == n) first = start + TEAM * k;
+    for (int k = 0; k < LOADS; ++k) first = min(first, is_sound(entries[k]) ? n : min(start + TEAM * k, n - 1));
   }
 #pragma unroll
   for (int distance = TEAM / 2; distance > 0; distance /= 2) {
