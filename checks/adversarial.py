@@ -67,8 +67,7 @@ def _worst_residual(factor: torch.Tensor) -> torch.Tensor:
 
 
 # A guard that looks only at pivots and diagonal entries keeps the first two, whose residuals reach 1 and 2.5 times the
-# tolerance at n = 512. The
-# others are the best finds of tools/worst_input.py.
+# tolerance at n = 512. The others are the best finds of tools/worst_input.py.
 DESIGNS = {
     "bordered chain": Design("bordered", 1, 1.5, chain=0.9, pivot=0.5),
     "bordered chain, aligned": Design("bordered", 1, 1.41, chain=0.875, pivot=0.5, push=0.9),
