@@ -21,8 +21,8 @@ struct DiagonalPublisher {
   bool wanted = has_readers(turn.args, turn.task);
   Slot* step = turn.operands(turn.task.row).diagonal_step(0);
 
-  DEVICE void solved(int p, int strip, const Rounded& right) {
-    if (wanted) publish(step[slot_of_strip(p, strip)], unmistakable(right));
+  DEVICE void solved(int p, const Rounded& right) {
+    if (wanted) publish(step[slot_of_strip(p, warp)], unmistakable(right));
     turn.report(p);
     step += slots_in_step(p);
   }
@@ -30,7 +30,6 @@ struct DiagonalPublisher {
   DEVICE Entries factored() {
     Elimination<Numerics>& own = turn.shared.diagonal.eliminations[warp];
     stamp(turn, STEP + warp);
-    if (warp > 0) step += slots_in_step(warp - 1);  // the warp above has published that one
     if (wanted) publish(step[INVERSE], unmistakable(own.inverse()));
     __syncwarp();  // keeps the reads below from delaying that
     const Entries lower = own.lower();
@@ -160,8 +159,7 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
     Entries unsolved[HEIGHT];
     each<HEIGHT>([&](int h) { unsolved[h] = fragments[h][0]; });
     accounts.tally.add(turn, p, unsolved, left, lower, strips);
-    each<HEIGHT>(
-        [&](int h) { advance<Numerics>(fragments[h], TILE_STEPS - 1 - p, left[h], step + slot_of_strip(0, 1)); });
+    advance<Numerics, HEIGHT>(fragments, TILE_STEPS - 1 - p, left, step + slot_of_strip(0, 1));
     steps.release();
     each<HEIGHT>([&](int h) { strips[h].store(p, Numerics::value(left[h]), true); });
   }

@@ -90,16 +90,18 @@ struct Elimination {
   }
 };
 
-// Drops a strip's first fragment and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so
-// on. Loops over steps then stay rolled, which the instruction cache needs. Fragments go several to a branch, so some
-// past the end may be updated too, from whatever `right` holds there.
-template <class Numerics, class Entries, int COUNT, class Rounded>
-DEVICE void advance(Entries (&fragments)[COUNT], int remaining, const Rounded& left, const Stored<Numerics>* right) {
+// Drops each strip's first fragment and moves the `remaining` others up, adding its `left` times `right[0]`, `right[1]`
+// and so on. Loops over steps then stay rolled, which the instruction cache needs. Fragments go several to a branch, so
+// some past the end may be updated too. Shared memory's bandwidth sets the pace here, so where four go together their
+// operands are not read.
+template <class Numerics, int HEIGHT = 1, class Entries, int COUNT, class Rounded>
+DEVICE void advance(Entries (*strips)[COUNT], int remaining, const Rounded* left, const Stored<Numerics>* right) {
   constexpr int TOGETHER = Rounded::PARTS == 1 ? 4 : 2;
 #pragma unroll
   for (int q = 1; q < COUNT; ++q) {
     if (q % TOGETHER == 1 && q > 1 && q > remaining) break;
-    fragments[q - 1] = Numerics::updated(fragments[q], left, load<Rounded>(right[q - 1]));
+    const Rounded operand = TOGETHER == 2 || q <= remaining ? load<Rounded>(right[q - 1]) : Rounded{};
+    each<HEIGHT>([&](int h) { strips[h][q - 1] = Numerics::updated(strips[h][q], left[h], operand); });
   }
 }
 
@@ -134,16 +136,16 @@ struct Keeper {
 // `omitted`. The listener is a Keeper or, if it PUBLISHES, also has these, which run as soon as can be:
 //
 //   factored()           the warp's Elimination is done; returns its lower()
-//   solved(p, strip, X)  a fragment, as the right operand -X; the chain's own comes through the warp above it
+//   solved(p, X)         a fragment, as the right operand -X
 //   check(p, B, X)       the same before and after its solve, once warp p has returned from `factored`
 template <class Numerics, int STRIP_COUNT, class Entries, class Listener>
 DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Omitted omitted,
                         DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Listener listener) {
   using Rounded = typename Numerics::Rounded;
-  constexpr bool PUBLISHES = Listener::PUBLISHES;
-  // Threads at the barriers of step p. To publish, a warp stays on for one step after its own.
-  const auto at_pivots = [&](int p) { return 32 * (warps - p + (PUBLISHES && p > 0)); };
-  const auto at_panel = [&](int p) { return 32 * (warps - p - !PUBLISHES); };
+  constexpr bool PUBLISHES = Listener::PUBLISHES, CHECKS = PUBLISHES && Numerics::NEEDS_GUARD;
+  // Threads at the barriers of step p. For the checks, a warp arrives at two more after its own.
+  const auto at_pivots = [&](int p) { return 32 * (warps - p + (CHECKS && p > 0)); };
+  const auto at_panel = [&](int p) { return 32 * (warps - p - !CHECKS); };
 
   Rounded left = {};
   Entries unsolved = {};
@@ -163,35 +165,33 @@ DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Om
 #pragma unroll 1
     for (int p = 0; STRIP_COUNT > 2 && p < warp - 1; ++p) {
       solve_and_share(p);
-      if constexpr (PUBLISHES) listener.solved(p, warp, Numerics::negated(left));
+      if constexpr (PUBLISHES) listener.solved(p, Numerics::negated(left));
       listener.keep(p, Numerics::value(left), true);
       barrier_sync(PANEL_READY, at_panel(p));
-      if constexpr (PUBLISHES) listener.check(p, fragments[0], left);
-      advance<Numerics>(fragments, warp - p, left, scratch.panel);
+      if constexpr (CHECKS) listener.check(p, fragments[0], left);
+      advance<Numerics>(&fragments, warp - p, &left, scratch.panel);
     }
     if (warp > 0) {  // from here on, this warp is the chain
       solve_and_share(warp - 1);
       unsolved = fragments[0];
       fragments[0] = Numerics::updated_promptly(fragments[1], left, Numerics::negated(left));
       barrier_arrive(PANEL_READY, at_panel(warp - 1));
+      if constexpr (PUBLISHES) listener.solved(warp - 1, Numerics::negated(left));
     }
   }
   omitted.subtract_from(fragments[0]);
   const bool doubtful = scratch.eliminations[warp].factor(fragments[0], scratch.backup());
-  barrier_if<PUBLISHES>(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
+  barrier_if<CHECKS>(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
   if (__builtin_expect(doubtful, 0)) {
     scratch.eliminations[warp].factor_exactly(scratch.backup());
-    barrier_if<PUBLISHES>(true, PIVOTS_READY, at_pivots(warp));
+    barrier_if<CHECKS>(true, PIVOTS_READY, at_pivots(warp));
   }
 
   Entries lower = {};
-  if constexpr (PUBLISHES) {
-    lower = listener.factored();
-    if (warp + 1 < warps) {
-      barrier_sync(PANEL_READY, at_panel(warp));
-      listener.solved(warp, warp + 1, load<Rounded>(scratch.panel[0]));
-      barrier_sync(PIVOTS_READY, at_pivots(warp + 1));  // before the panel is written again
-    }
+  if constexpr (PUBLISHES) lower = listener.factored();
+  if constexpr (CHECKS) {
+    if (warp + 1 < warps)
+      barrier_arrive(PANEL_READY, at_panel(warp)), barrier_arrive(PIVOTS_READY, at_pivots(warp + 1));
     if (warp > 0) listener.check(warp - 1, unsolved, left);
   }
   if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);

@@ -70,14 +70,15 @@ DEVICE u32 eliminate(Real (&a)[N], Real diagonal, const Corner<Real>& corner, Re
     a[j] = divided(a[j]);
     columns[j * STRIDE + threadIdx.x % LANES] = a[j];
     __syncwarp();
-    if (j + 1 == N) break;
     diagonal = fma(-a[j], a[j], diagonal);
-    divided = Divide(pivot), least = min(least, rank_of(pivot));
+    if (j + 1 < N) divided = Divide(pivot), least = min(least, rank_of(pivot));
+    // With bounds that depend on j, the compiler for Blackwell leaves these loops rolled and the arrays in memory.
 #pragma unroll
-    for (int k = (j + 1 + AHEAD) / PIECE<Real> * PIECE<Real>; k < N; k += PIECE<Real>)
-      load_piece(column + k, columns + j * STRIDE + k);
+    for (int k = 0; k < N; k += PIECE<Real>)
+      if (k + PIECE<Real> > j + 1 + AHEAD) load_piece(column + k, columns + j * STRIDE + k);
 #pragma unroll
-    for (int k = j + 1; k < N; ++k) a[k] = fma(-a[j], k == j + 1 ? first : k == j + AHEAD ? second : column[k], a[k]);
+    for (int k = 0; k < N; ++k)
+      if (k > j) a[k] = fma(-a[j], k == j + 1 ? first : k == j + AHEAD ? second : column[k], a[k]);
   }
   return least;
 }
