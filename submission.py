@@ -829,8 +829,8 @@ struct DiagonalPublisher {
   bool wanted = has_readers(turn.args, turn.task);
   Slot* step = turn.operands(turn.task.row).diagonal_step(0);
 
-  DEVICE void solved(int p, int strip, const Rounded& right) {
-    if (wanted) publish(step[slot_of_strip(p, strip)], unmistakable(right));
+  DEVICE void solved(int p, const Rounded& right) {
+    if (wanted) publish(step[slot_of_strip(p, warp)], unmistakable(right));
     turn.report(p);
     step += slots_in_step(p);
   }
@@ -838,7 +838,6 @@ struct DiagonalPublisher {
   DEVICE Entries factored() {
     Elimination<Numerics>& own = turn.shared.diagonal.eliminations[warp];
     stamp(turn, STEP + warp);
-    if (warp > 0) step += slots_in_step(warp - 1);  // the warp above has published that one
     if (wanted) publish(step[INVERSE], unmistakable(own.inverse()));
     __syncwarp();  // keeps the reads below from delaying that
     const Entries lower = own.lower();
@@ -880,11 +879,9 @@ struct DiagonalPublisher {
 // Lowers the matrix's `info` to this tile's first failed pivot, if it has one. Zero stands for none.
 DEVICE void note_failure(const Turn& turn, int rows) {
   const int failure = turn.shared.diagonal.first_failure(rows), order = TILE * turn.task.row + failure + 1;
-  if (failure == rows || lane_index() != 0) return;
-  // Each retry follows another tile's success, so there are few.
-  for (int known = 0, seen;
-       (seen = atomicCAS(turn.args.info + turn.task.matrix, known, order)) != known && seen > order;)
-    known = seen;
+  int* info = turn.args.info + turn.task.matrix;
+  if (failure < rows && lane_index() == 0 && atomicCAS(info, 0, order) != 0) atomicMin(info, order);
+  __syncwarp();
 }
 
 DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip,
@@ -968,8 +965,7 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
     Entries unsolved[HEIGHT];
     each<HEIGHT>([&](int h) { unsolved[h] = fragments[h][0]; });
     accounts.tally.add(turn, p, unsolved, left, lower, strips);
-    each<HEIGHT>(
-        [&](int h) { advance<Numerics>(fragments[h], TILE_STEPS - 1 - p, left[h], step + slot_of_strip(0, 1)); });
+    advance<Numerics, HEIGHT>(fragments, TILE_STEPS - 1 - p, left, step + slot_of_strip(0, 1));
     steps.release();
     each<HEIGHT>([&](int h) { strips[h].store(p, Numerics::value(left[h]), true); });
   }
@@ -3290,16 +3286,18 @@ struct Elimination {
   }
 };
 
-// Drops a strip's first fragment and moves the `remaining` others up, adding `left` times `right[0]`, `right[1]` and so
-// on. Loops over steps then stay rolled, which the instruction cache needs. Fragments go several to a branch, so some
-// past the end may be updated too, from whatever `right` holds there.
-template <class Numerics, class Entries, int COUNT, class Rounded>
-DEVICE void advance(Entries (&fragments)[COUNT], int remaining, const Rounded& left, const Stored<Numerics>* right) {
+// Drops each strip's first fragment and moves the `remaining` others up, adding its `left` times `right[0]`, `right[1]`
+// and so on. Loops over steps then stay rolled, which the instruction cache needs. Fragments go several to a branch, so
+// some past the end may be updated too. Shared memory's bandwidth sets the pace here, so where four go together their
+// operands are not read.
+template <class Numerics, int HEIGHT = 1, class Entries, int COUNT, class Rounded>
+DEVICE void advance(Entries (*strips)[COUNT], int remaining, const Rounded* left, const Stored<Numerics>* right) {
   constexpr int TOGETHER = Rounded::PARTS == 1 ? 4 : 2;
 #pragma unroll
   for (int q = 1; q < COUNT; ++q) {
     if (q % TOGETHER == 1 && q > 1 && q > remaining) break;
-    fragments[q - 1] = Numerics::updated(fragments[q], left, load<Rounded>(right[q - 1]));
+    const Rounded operand = TOGETHER == 2 || q <= remaining ? load<Rounded>(right[q - 1]) : Rounded{};
+    each<HEIGHT>([&](int h) { strips[h][q - 1] = Numerics::updated(strips[h][q], left[h], operand); });
   }
 }
 
@@ -3334,16 +3332,16 @@ struct Keeper {
 // `omitted`. The listener is a Keeper or, if it PUBLISHES, also has these, which run as soon as can be:
 //
 //   factored()           the warp's Elimination is done; returns its lower()
-//   solved(p, strip, X)  a fragment, as the right operand -X; the chain's own comes through the warp above it
+//   solved(p, X)         a fragment, as the right operand -X
 //   check(p, B, X)       the same before and after its solve, once warp p has returned from `factored`
 template <class Numerics, int STRIP_COUNT, class Entries, class Listener>
 DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Omitted omitted,
                         DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Listener listener) {
   using Rounded = typename Numerics::Rounded;
-  constexpr bool PUBLISHES = Listener::PUBLISHES;
-  // Threads at the barriers of step p. To publish, a warp stays on for one step after its own.
-  const auto at_pivots = [&](int p) { return 32 * (warps - p + (PUBLISHES && p > 0)); };
-  const auto at_panel = [&](int p) { return 32 * (warps - p - !PUBLISHES); };
+  constexpr bool PUBLISHES = Listener::PUBLISHES, CHECKS = PUBLISHES && Numerics::NEEDS_GUARD;
+  // Threads at the barriers of step p. For the checks, a warp arrives at two more after its own.
+  const auto at_pivots = [&](int p) { return 32 * (warps - p + (CHECKS && p > 0)); };
+  const auto at_panel = [&](int p) { return 32 * (warps - p - !CHECKS); };
 
   Rounded left = {};
   Entries unsolved = {};
@@ -3363,35 +3361,33 @@ DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Om
 #pragma unroll 1
     for (int p = 0; STRIP_COUNT > 2 && p < warp - 1; ++p) {
       solve_and_share(p);
-      if constexpr (PUBLISHES) listener.solved(p, warp, Numerics::negated(left));
+      if constexpr (PUBLISHES) listener.solved(p, Numerics::negated(left));
       listener.keep(p, Numerics::value(left), true);
       barrier_sync(PANEL_READY, at_panel(p));
-      if constexpr (PUBLISHES) listener.check(p, fragments[0], left);
-      advance<Numerics>(fragments, warp - p, left, scratch.panel);
+      if constexpr (CHECKS) listener.check(p, fragments[0], left);
+      advance<Numerics>(&fragments, warp - p, &left, scratch.panel);
     }
     if (warp > 0) {  // from here on, this warp is the chain
       solve_and_share(warp - 1);
       unsolved = fragments[0];
       fragments[0] = Numerics::updated_promptly(fragments[1], left, Numerics::negated(left));
       barrier_arrive(PANEL_READY, at_panel(warp - 1));
+      if constexpr (PUBLISHES) listener.solved(warp - 1, Numerics::negated(left));
     }
   }
   omitted.subtract_from(fragments[0]);
   const bool doubtful = scratch.eliminations[warp].factor(fragments[0], scratch.backup());
-  barrier_if<PUBLISHES>(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
+  barrier_if<CHECKS>(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
   if (__builtin_expect(doubtful, 0)) {
     scratch.eliminations[warp].factor_exactly(scratch.backup());
-    barrier_if<PUBLISHES>(true, PIVOTS_READY, at_pivots(warp));
+    barrier_if<CHECKS>(true, PIVOTS_READY, at_pivots(warp));
   }
 
   Entries lower = {};
-  if constexpr (PUBLISHES) {
-    lower = listener.factored();
-    if (warp + 1 < warps) {
-      barrier_sync(PANEL_READY, at_panel(warp));
-      listener.solved(warp, warp + 1, load<Rounded>(scratch.panel[0]));
-      barrier_sync(PIVOTS_READY, at_pivots(warp + 1));  // before the panel is written again
-    }
+  if constexpr (PUBLISHES) lower = listener.factored();
+  if constexpr (CHECKS) {
+    if (warp + 1 < warps)
+      barrier_arrive(PANEL_READY, at_panel(warp)), barrier_arrive(PIVOTS_READY, at_pivots(warp + 1));
     if (warp > 0) listener.check(warp - 1, unsolved, left);
   }
   if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
@@ -3737,14 +3733,15 @@ DEVICE u32 eliminate(Real (&a)[N], Real diagonal, const Corner<Real>& corner, Re
     a[j] = divided(a[j]);
     columns[j * STRIDE + threadIdx.x % LANES] = a[j];
     __syncwarp();
-    if (j + 1 == N) break;
     diagonal = fma(-a[j], a[j], diagonal);
-    divided = Divide(pivot), least = min(least, rank_of(pivot));
+    if (j + 1 < N) divided = Divide(pivot), least = min(least, rank_of(pivot));
+    // With bounds that depend on j, the compiler for Blackwell leaves these loops rolled and the arrays in memory.
 #pragma unroll
-    for (int k = (j + 1 + AHEAD) / PIECE<Real> * PIECE<Real>; k < N; k += PIECE<Real>)
-      load_piece(column + k, columns + j * STRIDE + k);
+    for (int k = 0; k < N; k += PIECE<Real>)
+      if (k + PIECE<Real> > j + 1 + AHEAD) load_piece(column + k, columns + j * STRIDE + k);
 #pragma unroll
-    for (int k = j + 1; k < N; ++k) a[k] = fma(-a[j], k == j + 1 ? first : k == j + AHEAD ? second : column[k], a[k]);
+    for (int k = 0; k < N; ++k)
+      if (k > j) a[k] = fma(-a[j], k == j + 1 ? first : k == j + AHEAD ? second : column[k], a[k]);
   }
   return least;
 }

@@ -48,7 +48,7 @@ class Design:
             entries = torch.full_like(noise, 2.0 ** round(math.log2(size)) * (1 + 2**-9))
         else:
             entries = size * (1 + noise.abs() / 64)
-        factor = inside * (entries.copysign(noise) if self.mixed_signs else entries)
+        factor: torch.Tensor = inside * (entries.copysign(noise) if self.mixed_signs else entries)
         factor.diagonal().fill_(1)
         if self.chain:
             factor.diagonal(-1).fill_(-round(self.chain * 1024) / 1024)

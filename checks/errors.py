@@ -33,7 +33,7 @@ class Exact:
 
     def pivot_errors(self, factor: torch.Tensor) -> torch.Tensor:
         """The error of each pivot's logarithm. Their sum is the log-determinant's."""
-        return (factor.diagonal(dim1=1, dim2=2) / self.diagonal).log().mul_(2)
+        return torch.log(factor.diagonal(dim1=1, dim2=2) / self.diagonal).mul_(2)
 
     def log_determinant_error(self, factor: torch.Tensor) -> torch.Tensor:
         return self.pivot_errors(factor).sum(1).abs()

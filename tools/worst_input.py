@@ -1,7 +1,8 @@
 """Search for a matrix that fast precision keeps although its residual exceeds the leaderboard's tolerance.
 
 It needs no GPU: the fast pass and its guard are modelled in torch, and a test holds the model to the kernel. For each
-size and each pattern of checks/adversarial.py, random designs are tried, and the worst that is kept is then varied.
+size and each pattern of checks/adversarial.py, its known designs and random ones are tried, and the worst that is kept
+is then varied.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from checks.adversarial import PATTERNS, Design
+from checks.adversarial import DESIGNS, PATTERNS, Design
 from reference import EPS
 
 # As in guard.cuh and auditor.cuh.
@@ -105,8 +106,10 @@ def varied(design: Design, draw: random.Random) -> Design:
 def search(n: int, pattern: str, tries: int, seed: int) -> tuple[float, float, Design | None]:
     """The largest share among matrices with strong pivots, the largest among those kept, and the latter's design."""
     draw, unguarded, worst, best = random.Random(f"{seed} {n} {pattern}"), 0.0, 0.0, None
+    known = [design for design in DESIGNS.values() if design.pattern == pattern]
     for attempt in range(tries):
         design = varied(best, draw) if best and 3 * attempt >= tries else random_design(pattern, draw)
+        design = known.pop() if known else design
         outcome = judge(design.matrix(n).cpu())
         if outcome.strong_pivots:
             unguarded = max(unguarded, outcome.share)

@@ -55,6 +55,7 @@ T __ldcs(const T* from) {
 inline unsigned atomicAdd(unsigned* word, unsigned by) { return (*word += by) - by; }
 inline unsigned atomicExch(unsigned* word, unsigned value) { return std::swap(*word, value), value; }
 inline int atomicCAS(int* word, int expected, int value) { return *word == expected ? *word = value, expected : *word; }
+inline void atomicMin(int* word, int value) { *word = min(*word, value); }
 inline void __threadfence() {}
 inline void __syncwarp() { machine::exchange(0); }
 inline void __syncthreads() { machine::meet(0, 32 * machine::block->warps.size(), true); }

@@ -71,11 +71,9 @@ struct DiagonalPublisher {
 // Lowers the matrix's `info` to this tile's first failed pivot, if it has one. Zero stands for none.
 DEVICE void note_failure(const Turn& turn, int rows) {
   const int failure = turn.shared.diagonal.first_failure(rows), order = TILE * turn.task.row + failure + 1;
-  if (failure == rows || lane_index() != 0) return;
-  // Each retry follows another tile's success, so there are few.
-  for (int known = 0, seen;
-       (seen = atomicCAS(turn.args.info + turn.task.matrix, known, order)) != known && seen > order;)
-    known = seen;
+  int* info = turn.args.info + turn.task.matrix;
+  if (failure < rows && lane_index() == 0 && atomicCAS(info, 0, order) != 0) atomicMin(info, order);
+  __syncwarp();
 }
 
 DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip,
