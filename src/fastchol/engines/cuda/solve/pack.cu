@@ -2,7 +2,7 @@
 // it also packs that tile of the other factor. All blocks together clear the counters.
 //
 // On the diagonal, a step whose pivots are near the identity is "folded": their inverse W stands in their place, and
-// the blocks below are multiplied by it. One product of the step's right-hand sides then both solves and updates.
+// the fragments below are multiplied by it. One product of the step's right-hand sides then both solves and updates.
 //
 // Compile-time parameters: SHARED_BYTES, DOUBLE.
 #include "solve/packed.cuh"
@@ -27,8 +27,8 @@ struct Arguments {
 
 #if !DOUBLE
 // The unit of a narrow tile, or 0.
-DEVICE float narrow_unit(Shared& shared, const Fragments& blocks, int warp) {
-  const auto size = [&](int i) { return fabsf(blocks[i / 8].v[i % 8]); };
+DEVICE float narrow_unit(Shared& shared, const Fragments& strip, int warp) {
+  const auto size = [&](int i) { return fabsf(strip[i / 8].v[i % 8]); };
   float most = 0, least = size(0);
   each<8 * TILE_STEPS>([&](int i) { most = fmaxf(most, size(i)), least = fminf(least, size(i)); });
   const u32 largest = __reduce_max_sync(ALL_LANES, __float_as_uint(most));
@@ -45,14 +45,13 @@ DEVICE float narrow_unit(Shared& shared, const Fragments& blocks, int warp) {
 }
 #endif
 
-DEVICE void pack_below(const Arguments& args, PackedTile& tile, const Fragments& blocks, int warp) {
+DEVICE void pack_below(const Arguments& args, PackedTile& tile, const Fragments& strip, int warp) {
 #if !DOUBLE
-  const float unit = args.narrow ? narrow_unit(shared_memory<Shared>(), blocks, warp) : 0;
+  const float unit = args.narrow ? narrow_unit(shared_memory<Shared>(), strip, warp) : 0;
   if (threadIdx.x == 0) tile.unit = unit;
-  if (unit != 0)
-    return each<TILE_STEPS>([&](int p) { tile.narrow[p][warp].store(blocks[p] * -inverse_of_unit(unit)); });
+  if (unit != 0) return each<TILE_STEPS>([&](int p) { tile.narrow[p][warp].store(strip[p] * -inverse_of_unit(unit)); });
 #endif
-  each<TILE_STEPS>([&](int p) { tile.wide[p][warp].store(blocks[p] * Real(-1)); });
+  each<TILE_STEPS>([&](int p) { tile.wide[p][warp].store(strip[p] * Real(-1)); });
 }
 
 // The power of two at or below a normal number's size.
@@ -66,9 +65,9 @@ DEVICE Entries identity_times(Real factor) {
 }
 
 // Stores the transpose of W / fold, where the power of two `fold` keeps it near 1, and returns `fold`. An inverse can
-// amplify rounding errors, so this returns 0 unless, with every row divided by its diagonal entry, neither the block
+// amplify rounding errors, so this returns 0 unless, with every row divided by its diagonal entry, neither the fragment
 // nor its inverse is far from the identity.
-DEVICE Real invert(const Entries& block, const Pivots& pivots, RightOperand& inverse) {
+DEVICE Real invert(const Entries& fragment, const Pivots& pivots, RightOperand& inverse) {
   const Real fold = leading_power(pivots.reciprocal(0)), unfold = 1 / fold;
   const Entries transposed = pivots.solve(identity_times(unfold));
   inverse.store(transposed);
@@ -76,21 +75,21 @@ DEVICE Real invert(const Entries& block, const Pivots& pivots, RightOperand& inv
   each<2>([&](int half) {
     const int row = right_row(half);
     const Real reciprocal = pivots.reciprocal(row), own = fabs(reciprocal * unfold);
-    Real of_block = 0, of_inverse = 0;  // this lane's quarter of the squares off the diagonal
+    Real of_fragment = 0, of_inverse = 0;  // this lane's quarter of the squares off the diagonal
     each<4>([&](int c) {
-      const Real below = first_column() + c < row ? block.at(half, c) * reciprocal : 0;
+      const Real below = first_column() + c < row ? fragment.at(half, c) * reciprocal : 0;
       const Real above = first_column() + c > row ? transposed.at(half, c) : 0;
-      of_block += below * below, of_inverse += above * above;
+      of_fragment += below * below, of_inverse += above * above;
     });
-    harmless &= 4 * of_block <= 1 && 4 * of_inverse <= own * own && 16 * own >= 1 && own <= 16;
+    harmless &= 4 * of_fragment <= 1 && 4 * of_inverse <= own * own && 16 * own >= 1 && own <= 16;
   });
   return __any_sync(ALL_LANES, !harmless) ? 0 : fold;
 }
 
 // `plain` receives the same with no step folded, unless it is null.
-DEVICE void pack_diagonal(const Arguments& args, PackedTile& tile, PackedTile* plain, Fragments& blocks, int warp) {
+DEVICE void pack_diagonal(const Arguments& args, PackedTile& tile, PackedTile* plain, Fragments& strip, int warp) {
   Shared& shared = shared_memory<Shared>();
-  const Entries last = pick(blocks, warp);
+  const Entries last = pick(strip, warp);
   shared.pivots[warp].store(last, args.unit), tile.diagonal.pivots[warp].store(last, args.unit);
   __syncwarp();
   const Real fold = args.fold ? invert(last, shared.pivots[warp], shared.inverses[warp]) : 0;
@@ -99,12 +98,12 @@ DEVICE void pack_diagonal(const Arguments& args, PackedTile& tile, PackedTile* p
   __syncthreads();
 #pragma unroll 1
   for (int p = 0; p <= warp; ++p) {
-    Entries block = blocks[0] * Real(-1);
-    each<TILE_STEPS - 1>([&](int q) { blocks[q] = blocks[q + 1]; });
-    if (plain) plain->diagonal.column(p)[warp - p].store(block);
+    Entries fragment = strip[0] * Real(-1);
+    each<TILE_STEPS - 1>([&](int q) { strip[q] = strip[q + 1]; });
+    if (plain) plain->diagonal.column(p)[warp - p].store(fragment);
     if (shared.folds[p] != 0)
-      block = updated({}, left_operand(p < warp ? block : identity_times(1)), shared.inverses[p]);
-    tile.diagonal.column(p)[warp - p].store(block);
+      fragment = updated({}, left_operand(p < warp ? fragment : identity_times(1)), shared.inverses[p]);
+    tile.diagonal.column(p)[warp - p].store(fragment);
   }
 }
 
@@ -118,16 +117,16 @@ extern "C" __global__ void __launch_bounds__(32 * TILE_STEPS, DOUBLE ? 1 : 2) pa
   if (row >= tiles) return;
   const int top = TILE * row + 16 * warp, left = TILE * column;
 
-  Fragments blocks;
+  Fragments strip;
   if (sweep.multiply) {
-    sweep.window(sweep.sides, matrix, top, left).load(blocks);
+    sweep.window(sweep.sides, matrix, top, left).load(strip);
     StoredFragment* fragments = packed.fragments(matrix * tiles + row, TILE_STEPS * column) + warp;
-    each<TILE_STEPS>([&](int p) { fragments[p * TILE_STEPS].store(blocks[p]); });
+    each<TILE_STEPS>([&](int p) { fragments[p * TILE_STEPS].store(strip[p]); });
   }
-  load_rows(blocks, args.triangle, matrix, top, left, sweep.n);
+  load_rows(strip, args.triangle, matrix, top, left, sweep.n);
   PackedTile& tile = *packed.tile(matrix, row, column);
   if (column < row)
-    pack_below(args, tile, blocks, warp);
+    pack_below(args, tile, strip, warp);
   else
-    pack_diagonal(args, tile, sweep.multiply ? packed.diagonal(matrix, row, true) : nullptr, blocks, warp);
+    pack_diagonal(args, tile, sweep.multiply ? packed.diagonal(matrix, row, true) : nullptr, strip, warp);
 }

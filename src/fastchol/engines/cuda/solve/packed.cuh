@@ -40,7 +40,7 @@ struct StoredFragment {
 // One tile of -T as right operands, and what its readers need to know of it.
 struct PackedTile {
   union {
-    RightOperand wide[TILE_STEPS][TILE_STEPS];  // below the diagonal: each step's column of blocks
+    RightOperand wide[TILE_STEPS][TILE_STEPS];  // below the diagonal: each step's column of fragments
 #if !DOUBLE
     NarrowOperand narrow[TILE_STEPS][TILE_STEPS];
 #endif

@@ -10,7 +10,7 @@
 #include "flow/ring.cuh"
 #include "solve/packed.cuh"
 
-// One step: a column of blocks of -T, and the unknowns that it multiplies, or the pivots that will give them.
+// One step: a column of fragments of -T, and the unknowns that it multiplies, or the pivots that will give them.
 struct Stage {
   union {
     RightOperand column[TILE_STEPS];

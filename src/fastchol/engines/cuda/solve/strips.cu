@@ -21,11 +21,11 @@ struct Arguments {
 };
 
 DEVICE void prepare(Shared& shared, const Pass& pass, bool unit, i64 matrix, int warp) {
-  Entries blocks[STEPS];
-  load_rows(blocks, pass.triangle, matrix, 16 * warp, 0, pass.sweep.n);
-  shared.pivots[warp].store(pick(blocks, warp), unit);
+  Entries fragments[STEPS];
+  load_rows(fragments, pass.triangle, matrix, 16 * warp, 0, pass.sweep.n);
+  shared.pivots[warp].store(pick(fragments, warp), unit);
   each<STEPS>([&](int p) {
-    if (p < warp + int(pass.sweep.multiply)) shared.column(p)[warp - p].store(blocks[p] * Real(-1));
+    if (p < warp + int(pass.sweep.multiply)) shared.column(p)[warp - p].store(fragments[p] * Real(-1));
   });
 }
 

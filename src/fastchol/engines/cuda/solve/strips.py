@@ -17,7 +17,7 @@ class StripsConfiguration(Configuration):
 
 
 def operand_bytes(problem: Problem) -> int:
-    """A 16×16 block of T as a right operand."""
+    """A fragment of T as a right operand."""
     return 2048 if problem.dtype == "float64" else 1536
 
 

@@ -53,18 +53,18 @@ struct Results {
   }
 };
 
-// A 16x16 block on the diagonal of T, with reciprocals on its own diagonal.
+// A 16x16 fragment on the diagonal of T, with reciprocals on its own diagonal.
 struct Pivots {
   Quad quads[4][4][4];  // by column / 4, row % 4 and row / 4, which is free of bank conflicts
 
-  DEVICE void store(const Entries& block, bool unit) {
+  DEVICE void store(const Entries& fragment, bool unit) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = right_row(half), own = row - first_column();
-      const Real reciprocal = unit ? 1 : 1 / (row % 2 ? block.at(half, 2 * half + 1) : block.at(half, 2 * half));
+      const Real reciprocal = unit ? 1 : 1 / (row % 2 ? fragment.at(half, 2 * half + 1) : fragment.at(half, 2 * half));
       Quad quad;
 #pragma unroll
-      for (int c = 0; c < 4; ++c) quad.v[c] = c == own ? reciprocal : block.at(half, c);
+      for (int c = 0; c < 4; ++c) quad.v[c] = c == own ? reciprocal : fragment.at(half, c);
       quads[lane_index() % 4][row % 4][row / 4] = quad;
     }
   }
@@ -103,26 +103,26 @@ struct Pivots {
   }
 };
 
-// A tile on the diagonal. Its blocks of -T lie column after column, each column from the diagonal down.
+// A tile on the diagonal. Its fragments of -T lie column after column, each column from the diagonal down.
 template <int SIZE>
 struct Triangle {
-  RightOperand blocks[SIZE * (SIZE + 1) / 2];
+  RightOperand fragments[SIZE * (SIZE + 1) / 2];
   Pivots pivots[SIZE];
 
-  DEVICE RightOperand* column(int p) { return blocks + p * SIZE - p * (p - 1) / 2; }
+  DEVICE RightOperand* column(int p) { return fragments + p * SIZE - p * (p - 1) / 2; }
 };
 
 // A warp reads 16 rows of T from column `left` on, with zeros past the diagonal.
 template <int COUNT>
-DEVICE void load_rows(Entries (&blocks)[COUNT], const View& triangle, i64 matrix, int top, int left, int n) {
-  Window(triangle, matrix, top + right_row(0), 2, n, left, n, true).load(blocks);
+DEVICE void load_rows(Entries (&fragments)[COUNT], const View& triangle, i64 matrix, int top, int left, int n) {
+  Window(triangle, matrix, top + right_row(0), 2, n, left, n, true).load(fragments);
 }
 
-// blocks[index], which registers do not allow.
+// fragments[index], which registers do not allow.
 template <int COUNT>
-DEVICE Entries pick(const Entries (&blocks)[COUNT], int index) {
-  Entries chosen = blocks[0];
-  each<COUNT>([&](int q) { each<8>([&](int i) { chosen.v[i] = q == index ? blocks[q].v[i] : chosen.v[i]; }); });
+DEVICE Entries pick(const Entries (&fragments)[COUNT], int index) {
+  Entries chosen = fragments[0];
+  each<COUNT>([&](int q) { each<8>([&](int i) { chosen.v[i] = q == index ? fragments[q].v[i] : chosen.v[i]; }); });
   return chosen;
 }
 

@@ -1,6 +1,6 @@
 // The tile product of tiles.cu by Blackwell's tcgen05, for float32. The workers cut a step's unknowns into parts and
 // put those in tensor memory, beside the buffer for that step's sums. The issuer multiplies them with the stage's
-// column of blocks, while the workers add up the step before. The plan packs no narrow tiles for it.
+// column of fragments, while the workers add up the step before. The plan packs no narrow tiles for it.
 #pragma once
 #include "product/sums.cuh"
 

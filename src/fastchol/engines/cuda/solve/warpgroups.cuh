@@ -3,24 +3,24 @@
 #pragma once
 #include "ptx/warpgroup_registers.cuh"
 
-// The sums of one product with a column of blocks.
+// The sums of one product with a column of fragments.
 struct Terms {
   Fragments sums;
 
-  // Starts the product with the first BLOCKS blocks.
-  template <int BLOCKS>
+  // Starts the product with the first FRAGMENTS fragments.
+  template <int FRAGMENTS>
   DEVICE void start(LeftOperand& left, const RightOperand* column) {
-    for_each_product([&](int mine, int theirs) { add<true, BLOCKS>(mine == 2, left.parts[mine], column, theirs); });
+    for_each_product([&](int mine, int theirs) { add<true, FRAGMENTS>(mine == 2, left.parts[mine], column, theirs); });
   }
 
-  template <bool BFLOAT, int BLOCKS, class Right>
+  template <bool BFLOAT, int FRAGMENTS, class Right>
   DEVICE void add(bool first, const uint4& left, const Right* column, int part) {
     constexpr int PITCH = sizeof(column->cores[0]);
     const u32 right = shared_address(column) / 16 + part * sizeof(column->cores[0][0]) / 16;
     if (first)
-      warpgroup_mma_from_registers<BFLOAT, 16 * BLOCKS, PITCH, false>(sums[0].v, left, right);
+      warpgroup_mma_from_registers<BFLOAT, 16 * FRAGMENTS, PITCH, false>(sums[0].v, left, right);
     else
-      warpgroup_mma_from_registers<BFLOAT, 16 * BLOCKS, PITCH, true>(sums[0].v, left, right);
+      warpgroup_mma_from_registers<BFLOAT, 16 * FRAGMENTS, PITCH, true>(sums[0].v, left, right);
   }
 
   // These two enclose the products, of which `parts` are the left operands.
@@ -70,20 +70,21 @@ DEVICE void subtract_narrow(Fragments& strip, RingCursor& cursor, float unit, in
   });
 }
 
-template <int BLOCKS, class Meanwhile>
+template <int FRAGMENTS, class Meanwhile>
 DEVICE Entries multiply_and_move_up(Fragments& strip, LeftOperand& left, const Stage& stage, Meanwhile meanwhile) {
   Terms terms;
   terms.begin(left.parts);
-  terms.start<BLOCKS>(left, stage.column);
+  terms.start<FRAGMENTS>(left, stage.column);
   warpgroup_commit();
   meanwhile();
   terms.end(left.parts);
   const Entries first = left.added(strip[0], terms.sums[0]);
-  each<BLOCKS - 1>([&](int q) { strip[q] = left.added(strip[q + 1], terms.sums[q + 1]); });
+  each<FRAGMENTS - 1>([&](int q) { strip[q] = left.added(strip[q + 1], terms.sums[q + 1]); });
   return first;
 }
 
-// `remaining` must be the same in the whole warpgroup. Blocks past it are multiplied too, whatever the stage has there.
+// `remaining` must be the same in the whole warpgroup. Fragments past it are multiplied too, whatever the stage has
+// there.
 template <class Meanwhile>
 DEVICE Entries finish_own_step(Fragments& strip, const Entries& x, const Stage& stage, int remaining, bool whole,
                                Meanwhile meanwhile) {
