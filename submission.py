@@ -649,9 +649,9 @@ DEVICE void run_worker(Turn turn, int warp) {
 }
 
 // Registers for each worker's thread: more where its strips alone take 128 and its operands or sums need some too.
-constexpr int GIFT = Variant::tall && Variant::issued                                ? 56
-                     : TALLEST * sizeof(Real) == 8 && Product::OPERANDS_IN_REGISTERS ? 48
-                                                                                     : 40;
+constexpr int GIFT = Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS) ? 56
+                     : sizeof(Real) == 8                                                  ? 48
+                                                                                          : 40;
 
 enum Helper { LOADER, HERALD, AUDITOR };
 constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
@@ -955,6 +955,11 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
     if (p == TILE_STEPS - 1 && saves_omitted) accounts.omitted.save(turn.omitted_of(warp));
     turn.report(p);
     stamp(turn, STEP + p, warp == 0);
+    Entries unsolved[HEIGHT];
+    each<HEIGHT>([&](int h) { unsolved[h] = fragments[h][0]; });
+    accounts.tally.add(turn, p, unsolved, left, lower, strips);
+    advance<Numerics, HEIGHT>(fragments, TILE_STEPS - 1 - p, left, step + slot_of_strip(0, 1));
+    steps.release();
     each<HEIGHT>([&](int h) {
       if (!Variant::panels || task.row + h < turn.args.end) return;
       if constexpr (Variant::eight_bits)
@@ -962,11 +967,6 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
       else
         export_to_planes(turn, task.row + h, warp, p, left[h]);
     });
-    Entries unsolved[HEIGHT];
-    each<HEIGHT>([&](int h) { unsolved[h] = fragments[h][0]; });
-    accounts.tally.add(turn, p, unsolved, left, lower, strips);
-    advance<Numerics, HEIGHT>(fragments, TILE_STEPS - 1 - p, left, step + slot_of_strip(0, 1));
-    steps.release();
     each<HEIGHT>([&](int h) { strips[h].store(p, Numerics::value(left[h]), true); });
   }
 }

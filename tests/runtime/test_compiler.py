@@ -120,7 +120,7 @@ def test_the_switch_keeps_line_info_sass_and_sources(cache, tmp_path, monkeypatc
     (folder,) = (tmp_path / "kept").iterdir()
     assert b".debug_line" in cubin and b".debug_line" not in plain
     assert (folder / "kernel.cubin").read_bytes() == cubin and (folder / first_kernel("cuda").file).is_file()
-    assert 'registers.cu", line' in (folder / "kernel.sass").read_text()
+    assert 'threads.cu", line' in (folder / "kernel.sass").read_text()
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):

@@ -93,9 +93,9 @@ DEVICE void run_worker(Turn turn, int warp) {
 }
 
 // Registers for each worker's thread: more where its strips alone take 128 and its operands or sums need some too.
-constexpr int GIFT = Variant::tall && Variant::issued                                ? 56
-                     : TALLEST * sizeof(Real) == 8 && Product::OPERANDS_IN_REGISTERS ? 48
-                                                                                     : 40;
+constexpr int GIFT = Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS) ? 56
+                     : sizeof(Real) == 8                                                  ? 48
+                                                                                          : 40;
 
 enum Helper { LOADER, HERALD, AUDITOR };
 constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader

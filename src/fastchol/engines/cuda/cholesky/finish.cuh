@@ -147,6 +147,11 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
     if (p == TILE_STEPS - 1 && saves_omitted) accounts.omitted.save(turn.omitted_of(warp));
     turn.report(p);
     stamp(turn, STEP + p, warp == 0);
+    Entries unsolved[HEIGHT];
+    each<HEIGHT>([&](int h) { unsolved[h] = fragments[h][0]; });
+    accounts.tally.add(turn, p, unsolved, left, lower, strips);
+    advance<Numerics, HEIGHT>(fragments, TILE_STEPS - 1 - p, left, step + slot_of_strip(0, 1));
+    steps.release();
     each<HEIGHT>([&](int h) {
       if (!Variant::panels || task.row + h < turn.args.end) return;
       if constexpr (Variant::eight_bits)
@@ -154,11 +159,6 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
       else
         export_to_planes(turn, task.row + h, warp, p, left[h]);
     });
-    Entries unsolved[HEIGHT];
-    each<HEIGHT>([&](int h) { unsolved[h] = fragments[h][0]; });
-    accounts.tally.add(turn, p, unsolved, left, lower, strips);
-    advance<Numerics, HEIGHT>(fragments, TILE_STEPS - 1 - p, left, step + slot_of_strip(0, 1));
-    steps.release();
     each<HEIGHT>([&](int h) { strips[h].store(p, Numerics::value(left[h]), true); });
   }
 }
