@@ -2234,6 +2234,7 @@ struct FullNumerics : HalfNumerics {
   static constexpr float DOUBTFUL_PIVOT = 0x1p12f;
   static constexpr float SOLVE_EXCESS = 0.40f * 0x1p-23f;
   static constexpr float UPDATE_EXCESS = 0.15f * 0x1p-23f;  // both operands of an update have it
+  static constexpr float SPARSE_EXCESS = 0.12f * 0x1p-23f;  // beside one large term, the small ones are cut short too
 
   static DEVICE Split rounded(const Floats& x) { return split(x, UPDATE_EXCESS); }
   static DEVICE Floats value(const Split& left) { return widened(left.parts[HIGH]) + widened(left.parts[LOW]); }
@@ -2248,13 +2249,14 @@ struct FullNumerics : HalfNumerics {
 
   static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE), SOLVE_EXCESS); }
 
-  // Where the columns of L are strongly coupled, its inverse amplifies rounding errors, and in a sparse matrix they
-  // tend to have one sign. There the residual is solved once more. Large matrices, which show the bias, form it
-  // exactly.
+  // The residual is solved once more in two cases, where errors would add up. If the columns of L are strongly coupled,
+  // its inverse amplifies them. And a sparse B has entries that no update has touched: a stencil repeats those all
+  // along the matrix, and with them the error of their split. Large matrices form the residual exactly.
   template <class Lower>
   static DEVICE Floats solve(const Floats& b, const Split& right_hand_side, const Split& inverse, Lower lower) {
     const Floats x = prompt_product<FOURTH>(right_hand_side, inverse);
-    if (__builtin_expect(!is_coupled(inverse.parts[HIGH]), 1)) return x;
+    const bool sparse = is_sparse(right_hand_side.parts[HIGH]);
+    if (__builtin_expect(!__any_sync(ALL_LANES, sparse | is_coupled(inverse.parts[HIGH])), 1)) return x;
     const Split left = FOUR ? split(x) : split_on_grid(x);
     const Split factor = FOUR ? lower() : flipped(split_on_grid(value(flipped(lower()))));
     Floats residual = b;  // the large terms cancel first, so that little is left to truncate
@@ -2262,22 +2264,31 @@ struct FullNumerics : HalfNumerics {
     multiply_add(residual, left.parts[HIGH], factor.parts[LOW]);
     multiply_add(residual, left.parts[LOW], factor.parts[HIGH]);
     multiply_add(residual, left.parts[LOW], factor.parts[LOW]);
+    residual = residual + b * (__any_sync(ALL_LANES, sparse) ? SPARSE_EXCESS : 0);
     return value(left) + product<FOURTH>(split(residual * (1 / INVERSE_SCALE)), inverse);
   }
 
  private:
-  // Whether any entry off the diagonal of a scaled inverse reaches 1, which is about the least on it. Small matrices,
-  // with their fourth product and fewer terms, can bear 4. The addition carries such an fp16 magnitude into the sign
-  // bit.
+  static constexpr u32 BOTH = 0x7fff7fff;  // the magnitudes of a pair
+
+  // Whether either of this lane's rows has a pair of zeros beside a pair that is not. Rows past the end have none.
+  static DEVICE bool is_sparse(const uint4& left) {
+    const auto differ = [](u32 pair, u32 next) { return !(pair & BOTH) != !(next & BOTH); };
+    return differ(left.x, left.z) | differ(left.y, left.w);
+  }
+
+  // Whether this lane has an entry off the diagonal of a scaled inverse that reaches 1, which is about the least on it.
+  // Small matrices, with their fourth product and fewer terms, can bear 4. The addition carries such an fp16 magnitude
+  // into the sign bit.
   static DEVICE bool is_coupled(const uint4& inverse) {
-    constexpr u32 BOTH = 0x7fff7fff, TO_SIGN = FOUR ? 0x3c003c00 : 0x44004400;
+    constexpr u32 TO_SIGN = FOUR ? 0x3c003c00 : 0x44004400;
     const u32 off_diagonal = Floats::row(0) == Floats::column(0)   ? 0x7fff0000
                              : Floats::row(0) == Floats::column(1) ? 0x7fff
                                                                    : BOTH;
     const auto carry = [](u32 magnitudes) { return magnitudes + TO_SIGN; };
     const u32 carries = carry(inverse.x & off_diagonal) | carry(inverse.y & BOTH) | carry(inverse.z & BOTH) |
                         carry(inverse.w & off_diagonal);
-    return __any_sync(ALL_LANES, carries & 0x80008000);
+    return carries & 0x80008000;
   }
 };
 """,

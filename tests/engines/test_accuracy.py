@@ -37,13 +37,16 @@ LARGE = [("cuda", 1024, DATAFLOW), ("portable", 1024, DATAFLOW), ("triton", 1024
 LARGE += [("triton", 1024, PANELS), ("cute", 1024, PANELS)]
 
 
+def biases(data, result):
+    """For each matrix, the relative change of its diagonal, in 2^-23, that moves the log-determinant as far."""
+    weights = data.diagonal(dim1=1, dim2=2) * data.double().inverse().diagonal(dim1=1, dim2=2)
+    return Exact(data).pivot_errors(result).sum(1) / weights.sum(1) / 2**-23
+
+
 @routes([("cuda", 128, {}), ("cuda", 384, DATAFLOW)], [("cuda", 128, {}), ("cuda", 256, {}), *LARGE])
 def test_gram_matrices_have_an_unbiased_log_determinant(on_gpu, engine, n, options):
-    """A relative error of 2^-23 in every update would move it by 2^-23 times the sum of A[i][i]·A⁻¹[i][i]."""
     data = gram_matrices(16 if on_gpu else 512 // n, n, 32)
-    diagonal = data.diagonal(dim1=1, dim2=2) * data.double().inverse().diagonal(dim1=1, dim2=2)
-    bias = Exact(data).pivot_errors(factor(data, on_gpu, engine, options)).sum() / diagonal.sum() / 2**-23
-    assert abs(bias) < 0.2
+    assert abs(biases(data, factor(data, on_gpu, engine, options)).mean()) < 0.2
 
 
 @routes([("cuda", 384, DATAFLOW)], LARGE)
@@ -54,20 +57,31 @@ def test_the_squares_of_the_low_parts_are_no_hidden_jitter(on_gpu, engine, n, op
     assert abs(jitter) / 1.3 < 0.2 * 2**-23
 
 
-def plate(width, length):
-    """The stiffness of a thin plate, clamped at one end: a few values repeat throughout, and so do their errors."""
-    first, second = (torch.eye(size, dtype=torch.float64).diff(dim=0) for size in (width, length + 1))
+SPARSE = {"network": None, "five points": 0, "nine points": 0.3, "finite elements": -0.3}
+
+
+def sparse(kind, batch, n):
+    """A random network, or heat flow in a strip that is held at one end, where a few values repeat throughout."""
+    if kind == "network":
+        return AuditInputs(batch, n).network()
+    first, second = (torch.eye(size, dtype=torch.float64).diff(dim=0) for size in (16, n // 16 + 1))
     across, along = first.T @ first, (second.T @ second)[1:, 1:].contiguous()
-    laplacian = torch.kron(along, torch.eye(width)) + 0.7 * torch.kron(torch.eye(length), across)
-    return (laplacian + 0.3 * torch.kron(along, across)).float()
+    laplacian = torch.kron(along, torch.eye(16)) + 0.7 * torch.kron(torch.eye(n // 16), across)
+    return (laplacian + SPARSE[kind] * torch.kron(along, across)).float() * torch.linspace(1, 1.9, batch)[:, None, None]
+
+
+@routes([("cuda", 256, {}), ("cuda", 384, DATAFLOW)], [("cuda", 256, {}), *LARGE[:2]])
+@pytest.mark.parametrize("kind", SPARSE)
+def test_the_errors_of_a_sparse_matrix_do_not_add_up(on_gpu, engine, n, options, kind):
+    """Unrefined, a stencil's rows would share one error, and a network's one sign: 0.1 to 0.2 in these units."""
+    data = sparse(kind, 8, n)
+    assert biases(data, factor(data, on_gpu, engine, options)).abs().mean() < 0.08
 
 
 @routes([], LARGE)
-@pytest.mark.parametrize("kind", ["network", "plate"])
+@pytest.mark.parametrize("kind", SPARSE)
 def test_sparse_matrices_are_solved_about_as_well_as_by_torch(on_gpu, engine, n, options, kind):
-    """Their terms tend to have one sign, so the truncations do not cancel."""
-    sizes = torch.linspace(1, 1.9, 16, device="cuda")[:, None, None]
-    data = AuditInputs(16, n).network() if kind == "network" else plate(16, n // 16).cuda() * sizes
+    data = sparse(kind, 16, n).cuda()
     error = Exact(data).solve_error
     theirs = max(error(route(data)).mean() for route in (factor_or_nan, one_by_one))
     assert error(factor(data, on_gpu, engine, options)).mean() < 4 * theirs

@@ -51,7 +51,7 @@ def test_an_update_keeps_its_contract(device, parts, batch, n, first, end):
     workspace = torch.full((2 * batch * parts * padded * padded + (1 << 16),), 255, dtype=torch.uint8, device="cuda")
     planes = workspace[: -(1 << 16)].view(torch.float16).view(batch, parts, padded, padded)
     for part in range(parts):
-        planes[:, part, first:n, :first] = torch.randn(batch, n - first, first, device="cuda") * 4 / 4096**part
+        planes[:, part, first:n, :first] = torch.randn(batch, n - first, first, device="cuda") * 1024 / 4096**part
     update = Update(batch, n, first, end, padded, parts, Address(Buffer.WORKSPACE), n % 4 == 0)
     output = torch.full_like(data, torch.nan)
     matrices = (Problem(batch, n).matrices,)
@@ -60,7 +60,7 @@ def test_an_update_keeps_its_contract(device, parts, batch, n, first, end):
     )
 
     p = planes[:, :, first:n, :first].double().sum(1)
-    s = 2.0 ** (70 - ((data.diagonal(dim1=1, dim2=2).view(torch.int32) >> 23) + 1) // 2).double()
+    s = 2.0 ** (78 - ((data.diagonal(dim1=1, dim2=2).view(torch.int32) >> 23) + 1) // 2).double()
     expected = (
         data[:, first:, first:end] * s[:, first:, None] * s[:, None, first:end] - p @ p[:, : end - first].mT
     ).tril()
