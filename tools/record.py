@@ -117,16 +117,15 @@ def kept_sections(earlier: Record, record: Record, run: Run) -> Record:
 
 
 class Interpreters:
-    """Those of one run. The warm sections' start at once, side by side, and each then waits for its turn."""
+    """Those of one run. The warm sections' start side by side, and each then waits for its turn."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.started = {name: SECTIONS[name].interpreter() for name in names if SECTIONS[name].warm}
+    def __init__(self) -> None:
+        self.started: dict[str, Interpreter] = {}
         self.closed = False
-        self.prepare(names[:1])
 
-    def keep(self, names: Sequence[str]) -> None:
-        for name in self.started.keys() - names:
-            self.started.pop(name).close()
+    def start(self, names: Sequence[str]) -> None:
+        self.started |= {name: SECTIONS[name].interpreter() for name in names if SECTIONS[name].warm}
+        self.prepare(names[:1])
 
     def prepare(self, names: Sequence[str]) -> None:
         """Opening a GPU disturbs a timing, so this is for when there is none."""
@@ -180,7 +179,11 @@ def measure_sections(
         for name in lane:
             measure(name)
 
-    for side_by_side, neighbours in itertools.groupby(names, lambda name: SECTIONS[name].lane is not None):
+    # The leaderboard's rounds are sensitive to the host, so the score is taken before any other process starts.
+    first, others = [name for name in names if name == "score"], [name for name in names if name != "score"]
+    run_lane(first)
+    interpreters.start(others)
+    for side_by_side, neighbours in itertools.groupby(others, lambda name: SECTIONS[name].lane is not None):
         lanes: dict[str | None, list[str]] = {}
         for name in neighbours:
             lanes.setdefault(SECTIONS[name].lane, []).append(name)
@@ -254,18 +257,16 @@ def update(args: argparse.Namespace, run: Run) -> bool:
     # A file that is not a record is somebody's work, so the error from reading it stands.
     earlier = load_record(args.output) if args.output.exists() and args.output.stat().st_size else {}
     allowed = [name for name in available_sections(run) if name in (args.only or SECTIONS.keys() - (args.skip or ()))]
-    # The interpreters start first, since this process too needs seconds to import torch.
-    with closing(Interpreters(allowed)) as interpreters:
-        record = new_record(run.submission)
-        if args.output.resolve() == DEFAULT_RECORD and ("H100" not in record["card"] or run.shapes):
-            raise RecordError(
-                f"{DEFAULT_RECORD.name} is for every shape on an H100, and this run is on: {record['card']}. "
-                "Name another file with --output"
-            )
-        record |= kept_sections(earlier, record, run)
-        due = allowed if args.only or args.all else due_sections(record, run)
-        names = [name for name in allowed if name in due]
-        interpreters.keep(names)
+    record = new_record(run.submission)
+    if args.output.resolve() == DEFAULT_RECORD and ("H100" not in record["card"] or run.shapes):
+        raise RecordError(
+            f"{DEFAULT_RECORD.name} is for every shape on an H100, and this run is on: {record['card']}. "
+            "Name another file with --output"
+        )
+    record |= kept_sections(earlier, record, run)
+    due = allowed if args.only or args.all else due_sections(record, run)
+    names = [name for name in allowed if name in due]
+    with closing(Interpreters()) as interpreters:
         measure_sections(names, record, run, args.output, interpreters, began)
     print(*(summary_line(name, record, run) for name in SECTIONS), sep="\n")
     print(f"Ran {len(names)} sections in {time.perf_counter() - began:.0f} s, for {args.output} on {record['card']}")

@@ -146,9 +146,9 @@ def read_junit(path: Path) -> Record:
 
 
 def pytest_report(job: Job, *arguments: str) -> Record:
-    """A run that is cut off fails, and still counts the tests that it finished."""
+    """A run that is cut off fails, and still counts the tests that it finished. Its log names each as it ends."""
     junit = job.scratch / "junit.xml"
-    options = ("-q", "--tb=short", "--durations=15", "--continue-on-collection-errors", f"--junitxml={junit}")
+    options = ("-v", "--tb=short", "--durations=15", "--continue-on-collection-errors", f"--junitxml={junit}")
     exit_code = job.python(*arguments, *options)
     try:
         outcome = read_junit(junit)
@@ -183,7 +183,7 @@ class Section:
     measure: Callable[[Job], Record] = report
     lane: str | None = None
     seconds: float = 10  # about what it takes on an H100, beside the other lanes, with its kernels in the cache
-    warm: bool = True  # its interpreter starts with the run, and imports torch
+    warm: bool = True  # its interpreter starts ahead of its turn, and imports torch
     modules: Sequence[str] = ()  # a timed section's interpreter imports these, and opens the GPU, while the lanes run
 
     def interpreter(self, **variables: str) -> Interpreter:
@@ -223,7 +223,7 @@ RATIOS = (*AUDIT, *PACKAGE, "checks/ratios.py")
 
 # In the order of running, which puts first what matters most if a run is cut short.
 SECTIONS: dict[str, Section] = {
-    "score": Section("eval.py benchmark {submission} {shapes} {quick} --seconds 0.8", HARNESS, seconds=26),
+    "score": Section("eval.py benchmark {submission} {shapes} {quick} --seconds 0.8", HARNESS, seconds=30, warm=False),
     "audit": replace(AUDITS, measure=audit_in("fast")),
     "audit_full_precision": replace(AUDITS, measure=audit_in("full"), warm=False),
     "accuracy": Section(
@@ -232,7 +232,7 @@ SECTIONS: dict[str, Section] = {
         lane="b",
         seconds=30,
     ),
-    "gpu_tests": Section("-m pytest", TESTS, measure=shared_gpu_tests, lane="c", seconds=55),
+    "gpu_tests": Section("-m pytest", TESTS, measure=shared_gpu_tests, lane="c", seconds=90),
     "operations_accuracy": Section("-m checks.operations", (*RATIOS, "checks/operations.py"), lane="d", seconds=45),
     "audit_float64": Section("-m checks.float64", (*RATIOS, "checks/float64.py"), lane="d", seconds=18),
     "audit_unguarded": Section(

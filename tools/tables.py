@@ -5,6 +5,7 @@ figures.py, and whatever stands between the two lines is replaced.
 """
 
 import argparse
+import hashlib
 import re
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ import chart
 from figures import FIGURES
 from record import DEFAULT_RECORD, ROOT, Record, RecordError, load_record
 
+EARLIER = "\n\n*Measured on an earlier `submission.py`.*"
 OPENING = "<!-- record:"
 PASSAGE = re.compile(rf"^({OPENING} (\w+) -->\n)(?:(?!{OPENING}).)*?^(<!-- /record -->)$", re.DOTALL | re.MULTILINE)
 
@@ -25,8 +27,9 @@ def pages(root: Path) -> list[Path]:
 def passage(name: str, record: Record) -> str:
     if name not in FIGURES:
         raise RecordError(f"there is no passage called {name!r}: expected one of {', '.join(FIGURES)}")
+    current = hashlib.sha256((ROOT / "submission.py").read_bytes()).hexdigest()
     try:
-        return FIGURES[name](record)
+        return FIGURES[name](record) + EARLIER * (record.get("submission_sha256", current) != current)
     except KeyError as error:  # a section that was skipped, crashed, or is older than the passage
         print(f"tables.py: the record has no {error} for the passage {name}", file=sys.stderr)
         return "*The record does not hold these figures.*"

@@ -1,5 +1,6 @@
 """The docs' figures come from the record, and from nowhere else."""
 
+import hashlib
 import re
 
 import pytest
@@ -53,6 +54,12 @@ def test_only_the_text_between_the_markers_is_replaced(tmp_path):
     assert (lines[0], lines[4], lines[-1]) == ("before", "| 2×8 | 32.0 | 8.0 | 8.0× |", "after")
     assert "old" not in lines
     assert "does not hold" in tables.refreshed(page, {})
+
+
+def test_figures_of_another_submission_say_so():
+    same = hashlib.sha256((record.ROOT / "submission.py").read_bytes()).hexdigest()
+    assert "earlier" not in tables.passage("headline", TWO_SHAPES | {"submission_sha256": same})
+    assert "an earlier `submission.py`" in tables.passage("headline", TWO_SHAPES | {"submission_sha256": "0" * 64})
 
 
 @pytest.mark.parametrize(
