@@ -243,7 +243,7 @@ SECTIONS: dict[str, Section] = {
     ),
     "baseline": Section("tools/compare.py {baseline} {submission} {shapes}", TIMING, seconds=12),
     "operations": Section("tools/time_operations.py", (*TIMING, *PACKAGE), seconds=22, modules=API),
-    "jobs": Section("tools/time_jobs.py", PACKAGE, seconds=12, modules=(*API, "gpytorch", "botorch")),
+    "jobs": Section("tools/time_jobs.py", PACKAGE, seconds=14, modules=(*API, "gpytorch", "botorch")),
     "api": Section("tools/time_api.py --no-torch", (*TIMING, *PACKAGE), seconds=8, modules=API),
     "sweeps": Section("tools/sweeps.py {submission}", TIMING, seconds=9),
     "score_full_precision": replace(RANKED, variables={"FASTCHOL_PRECISION": "full"}),

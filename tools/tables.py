@@ -29,7 +29,7 @@ def passage(name: str, record: Record) -> str:
         raise RecordError(f"there is no passage called {name!r}: expected one of {', '.join(FIGURES)}")
     current = hashlib.sha256((ROOT / "submission.py").read_bytes()).hexdigest()
     try:
-        return FIGURES[name](record) + EARLIER * (record.get("submission_sha256", current) != current)
+        return FIGURES[name](record) + ("" if record.get("submission_sha256", current) == current else EARLIER)
     except KeyError as error:  # a section that was skipped, crashed, or is older than the passage
         print(f"tables.py: the record has no {error} for the passage {name}", file=sys.stderr)
         return "*The record does not hold these figures.*"

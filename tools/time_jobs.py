@@ -96,7 +96,7 @@ class Job(NamedTuple):
     prepare: Callable[[int], Program]
     size: int
     needs: str = "torch"
-    rounds: int = 3
+    rounds: int = 8  # a job's addresses settle, and its graphs are built, in the first few
     large: bool = True  # it counts towards the geometric mean
 
 
@@ -107,7 +107,7 @@ JOBS = (
     Job("the same at n = 11,008", inverse_factor, 11_008, rounds=2),
     Job("`cholesky` and `cholesky_solve` of 100,000 systems, n = 64", many_systems, 100_000),
     Job("`cholesky` and `cholesky_inverse` of ten matrices, n = 64 to 4608", layer_inverses, 4608),
-    Job("a small BoTorch fit in float64, n = 300", botorch_fit, 300, "botorch", 3, large=False),
+    Job("a small BoTorch fit in float64, n = 300", botorch_fit, 300, "botorch", large=False),
 )
 
 

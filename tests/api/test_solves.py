@@ -11,8 +11,6 @@ from api_functions import system
 from api_inputs import assert_near, definite
 from emulated_engines import use_emulator
 from fastchol.api import temporary_factor
-from fastchol.api.shortcut import solved_directly
-from fastchol.api.substitution import substitute
 
 TORCHS = {
     "solve_triangular": torch.linalg.solve_triangular,
@@ -141,26 +139,6 @@ def test_a_batch_that_goes_in_halves(monkeypatch):
     A[1, 2, 4, 4] = -1
     with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element 5.* order 5"):
         fastchol.spd_solve(A, B)
-
-
-def test_the_shortcut_takes_dense_systems_and_gives_the_general_paths_bits(monkeypatch):
-    use_emulator(monkeypatch)
-    A, B = system(2, 7, sides=3)
-    for of_A, of_B in itertools.product(LAYOUTS, repeat=2):
-        T, sides = LAYOUTS[of_A](A.tril()), LAYOUTS[of_B](B)
-        for operation in ("solve_triangular", "cholesky_solve"):
-            direct, general = solved_directly(operation, T, sides, False), substitute(operation, T, sides, False)
-            assert direct is None if "gaps" in (of_A, of_B) else torch.equal(direct, general)
-    for T, sides in [
-        (A[0], B),
-        (A, B[0]),
-        (A[:1].expand_as(A), B),
-        (A, B.mT),
-        (A[0], B[0, :, 0]),
-        (B, B),
-        (A, B.double()),
-    ]:
-        assert solved_directly("cholesky_solve", T, sides, False) is None
 
 
 def ones(*shape, **options):

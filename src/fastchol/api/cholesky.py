@@ -13,6 +13,7 @@ from fastchol.api.cholesky_backward import gradient_of_input, tangent_of_factor
 from fastchol.api.compositions import WITH_INFO, factorization_in
 from fastchol.api.internals import are_plain, raise_on_failure
 from fastchol.api.operation import Operation, Tensors, is_distributed
+from fastchol.api.shortcut import factored_directly
 from fastchol.core import check_precision
 from fastchol.engines.cuda.cholesky.flags import FactorFlags
 from fastchol.engines.cuda.info.engine import InfoFlags
@@ -184,6 +185,8 @@ def factor_and_info(
     A: Tensor, upper: bool, precision: str = "full", column_major: bool = False
 ) -> tuple[Tensor, Tensor]:
     """On our engines or with torch, for a plain tensor. Without `column_major`, in whichever layout that gives."""
+    if results := factored_directly(A, upper, precision, column_major):
+        return results[0], results[1]
     return _with_torch(A, upper) if reason_for_torch(A, precision) else on_engines(A, upper, precision, column_major)
 
 

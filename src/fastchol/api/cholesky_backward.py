@@ -9,6 +9,7 @@ from torch import Tensor
 from fastchol.api import engines, substitution
 from fastchol.api.formulas import halved_lower, mirrored_half, product, turned, widened
 from fastchol.api.operation import Operation, Tensors
+from fastchol.api.shortcut import solved_directly
 from fastchol.api.solve_triangular import inverse_times, times_inverse
 from fastchol.engines.cuda.solve.flags import SolveFlags
 
@@ -58,6 +59,8 @@ class BackwardPass(Operation):
         substitution.check_sides(lower, gradient, "cholesky_backward")
 
     def compute(self, lower: Tensor, gradient: Tensor) -> Tensors:
+        if (result := solved_directly("cholesky_backward", lower, gradient)) is not None:
+            return (result,)
         return (_with_torch(lower, gradient) if reason_for_torch(lower, gradient) else on_engines(lower, gradient),)
 
     def empty(self, lower: Tensor, gradient: Tensor) -> Tensors:

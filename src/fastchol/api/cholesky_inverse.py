@@ -11,6 +11,7 @@ from fastchol.api.arguments import check_type, public
 from fastchol.api.cholesky_solve import CHOLESKY_SOLVE
 from fastchol.api.formulas import plus_adjoint, turned
 from fastchol.api.operation import Operation, Tensors
+from fastchol.api.shortcut import inverted_directly
 from fastchol.api.solve_triangular import times_inverse
 from fastchol.engines.cuda.solve.flags import SolveFlags
 
@@ -54,6 +55,8 @@ class FactoredInverse(Operation):
         substitution.check_square(factor, "cholesky_inverse")
 
     def compute(self, factor: Tensor, upper: bool) -> Tensors:
+        if (inverse := inverted_directly(factor, upper)) is not None:
+            return (inverse,)
         if reason_for_torch(factor, upper):
             return (torch_cholesky_inverse(factor, upper),)
         return (on_engines(factor, upper),)

@@ -89,6 +89,8 @@ def _shifted(matrices: Tensor, shifts: Tensor) -> Tensor:
 class JitteredFactorization(Operation):
     """The derivatives are those of the factor of A + jitter·I, for the attempt that was returned."""
 
+    differentiable_results = 2
+
     def check(self, A: Tensor, jitter: float, tries: int, relative: bool, upper: bool) -> None:
         check_type("A", A, Tensor)
         check_type("relative", relative, bool)

@@ -11,7 +11,7 @@ from fastchol.api import substitution
 from fastchol.api.arguments import check_type, public, write_out
 from fastchol.api.formulas import plus_adjoint, product, side_by_side, turned
 from fastchol.api.operation import Operation, Tensors
-from fastchol.api.shortcut import solved_directly
+from fastchol.api.shortcut import are_unobserved, solved_directly
 
 
 @public(torch_cholesky_solve)
@@ -24,7 +24,8 @@ def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False, *, out: T
         upper: the factors are U with A = UᴴU, instead of L with A = LLᴴ.
         out: a tensor on the same device for the result.
     """
-    if out is None and (solution := solved_directly("cholesky_solve", input2, input, upper)) is not None:
+    simple = out is None and are_unobserved(input2, input, upper)
+    if simple and (solution := solved_directly("cholesky_solve", input2, input, upper)) is not None:
         return solution
     CHOLESKY_SOLVE.check(input, input2, upper)
     if out is None:

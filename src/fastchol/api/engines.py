@@ -6,8 +6,8 @@ The matrices are the first input. Their batch dimensions may have any rank, and 
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,15 @@ from fastchol.dispatch import find_route, is_installed, is_left_to_torch
 from fastchol.runtime.device import open_device, opened_devices
 
 BY_RULE = "a route rule names torch"
+
+_Decision = TypeVar("_Decision")
+_DECISIONS: list[Any] = []
+
+
+def until_release(decide: Callable[..., _Decision]) -> Callable[..., _Decision]:
+    """Caches a function whose answers depend on the routes."""
+    _DECISIONS.append(cached := functools.lru_cache(maxsize=2048)(decide))
+    return cached
 
 
 def reason_against(A: Tensor) -> str | None:
@@ -74,13 +83,14 @@ def plan_name(operation: str, A: Tensor, precision: str, right_hand_sides: int =
 
 def reason_unserved(operation: str, A: Tensor, precision: str = "full", right_hand_sides: int = 0) -> str | None:
     """Why these matrices, which are on a GPU, get no plan: `BY_RULE` or another reason. None if they get one."""
-    return _reason_unserved(A.get_device(), A.shape, A.dtype, precision, operation, right_hand_sides)
+    return reason_unserved_for(A.get_device(), A.shape, A.dtype, precision, operation, right_hand_sides)
 
 
-@functools.lru_cache(maxsize=2048)
-def _reason_unserved(
+@until_release
+def reason_unserved_for(
     index: int, shape: torch.Size, dtype: torch.dtype, precision: str, operation: str, right_hand_sides: int
 ) -> str | None:
+    """The same for such matrices on `cuda:index`."""
     problem = describe_problem(math.prod(shape[:-2]), shape[-1], dtype, precision, True, operation, right_hand_sides)
     card = open_device(index).card
     if is_left_to_torch(problem, card):
@@ -98,6 +108,7 @@ def release() -> None:
     Results, work still in flight and graphs that the caller has captured stay valid. Later calls rebuild the rest.
     """
     executor_for.cache_clear()
-    _reason_unserved.cache_clear()
+    for decisions in _DECISIONS:
+        decisions.cache_clear()
     for device in opened_devices():
         device.release()

@@ -30,6 +30,8 @@ class Operation(ABC):
     results always come as a tuple. Each has the broadcast batch shape, and the first is a batch of matrices.
     """
 
+    differentiable_results = 1
+
     def __init__(self, schema: str, *tags: torch.Tag) -> None:
         full_name, _, signature = schema.partition("(")
         name, _, overload = full_name.partition(".")
@@ -178,9 +180,12 @@ class Eager(OneLevelFunction):
         results = compute(*arguments)
         ctx.operation, ctx.options = operation, arguments[len(inputs) :]
         ctx.save_for_backward(*operation.saved(inputs, results))
+        ctx.set_materialize_grads(operation.differentiable_results > 1)  # zeros for `info` would cost a launch
         return results
 
-    backward = staticmethod(Fastchol.backward)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        return (None,) * len(ctx.needs_input_grad) if gradients[0] is None else Fastchol.backward(ctx, *gradients)
 
 
 def need_gradients(inputs: Sequence[Tensor]) -> bool:

@@ -26,6 +26,7 @@ from fastchol.api.internals import (
     without_torch_function,
 )
 from fastchol.api.operation import Operation, Tensors, need_gradients
+from fastchol.api.shortcut import factored_directly, inverted_directly, solved_directly
 from fastchol.routes.table import FACTORIZATION
 
 BACKEND = "CUDA"  # the dispatcher's name for the kernels that are overridden
@@ -46,14 +47,15 @@ def _accepts(operation: Operation, *arguments: Any) -> bool:
 
 
 def _factor(A: Tensor, upper: bool = False, check_errors: bool = False, caller: str = "linalg.cholesky_ex") -> Any:
-    if not _accepts(cholesky.UNCHECKED, A, upper, "full") or not A.numel() or cholesky.reason_for_torch(A, "full"):
-        return None
-    if engines.reason_unserved(FACTORIZATION, A):  # for float32 an error in our own functions, but not in torch's
-        return None
-    factor, info = cholesky.on_engines(A, upper, "full", column_major=True)
+    if not (results := factored_directly(A, upper, "full", True)):
+        if not _accepts(cholesky.UNCHECKED, A, upper, "full") or not A.numel() or cholesky.reason_for_torch(A, "full"):
+            return None
+        if engines.reason_unserved(FACTORIZATION, A):  # for float32 an error in our own functions, but not in torch's
+            return None
+        results = cholesky.on_engines(A, upper, "full", column_major=True)
     if check_errors:
-        raise_on_failure(info, caller)
-    return factor, info
+        raise_on_failure(results[1], caller)
+    return tuple(results)
 
 
 def _factor_or_raise(A: Tensor, upper: bool = False) -> Any:
@@ -61,14 +63,19 @@ def _factor_or_raise(A: Tensor, upper: bool = False) -> Any:
 
 
 def _solve_triangular(A: Tensor, B: Tensor, upper: bool, left: bool = True, unitriangular: bool = False) -> Any:
+    if A.is_neg() or B.is_neg():  # the dispatcher leaves a lazy negation to this op alone
+        A, B = A.resolve_neg(), B.resolve_neg()
+    if left and (solution := solved_directly("solve_triangular", A, B, upper, unitriangular)) is not None:
+        return (solution,)
     arguments = (A, B, upper, left, unitriangular)
     if not _accepts(solve_triangular.SOLVE_TRIANGULAR, *arguments) or solve_triangular.reason_for_torch(*arguments):
         return None
-    # The dispatcher leaves a lazy negation to this op alone.
-    return (solve_triangular.on_engines(A.resolve_neg(), B.resolve_neg(), *arguments[2:]),)
+    return (solve_triangular.on_engines(*arguments),)
 
 
 def _solve(B: Tensor, factor: Tensor, upper: bool = False) -> Any:
+    if (solution := solved_directly("cholesky_solve", factor, B, upper)) is not None:
+        return (solution,)
     arguments = (B, factor, upper)
     if not _accepts(cholesky_solve.CHOLESKY_SOLVE, *arguments) or cholesky_solve.reason_for_torch(*arguments):
         return None
@@ -76,11 +83,12 @@ def _solve(B: Tensor, factor: Tensor, upper: bool = False) -> Any:
 
 
 def _invert(factor: Tensor, upper: bool = False) -> Any:
-    if not _accepts(cholesky_inverse.CHOLESKY_INVERSE, factor, upper) or cholesky_inverse.reason_for_torch(
-        factor, upper
-    ):
+    if (inverse := inverted_directly(factor, upper)) is not None:
+        return (inverse,)
+    arguments = (factor, upper)
+    if not _accepts(cholesky_inverse.CHOLESKY_INVERSE, *arguments) or cholesky_inverse.reason_for_torch(*arguments):
         return None
-    return (cholesky_inverse.on_engines(factor, upper),)
+    return (cholesky_inverse.on_engines(*arguments),)
 
 
 def _computing(ours: Kernel, torchs: Any) -> Kernel:

@@ -1,51 +1,106 @@
-"""The commonest solve in few steps. The host sets the pace of small ones, and checks are most of its work."""
+"""The commonest calls in few steps: dense operands that need one plan, and no copy or broadcast.
 
-import functools
+The host sets the pace of small calls, and inside a larger program every step finds the CPU's caches cold. So all that
+follows from shapes, strides and options is decided once. These functions take plain tensors of any shape. None leaves
+the call to the general path, which also raises every error.
+"""
+
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Size, Tensor
 
-from fastchol.api import engines, substitution
+from fastchol.api import engines
+from fastchol.api.compositions import WITH_INFO
 from fastchol.api.internals import are_plain
 from fastchol.api.operation import need_gradients
+from fastchol.engines.cuda.cholesky.flags import FactorFlags
 from fastchol.engines.cuda.solve.flags import SolveFlags
+from fastchol.routes.table import FACTORIZATION
+
+Call = tuple[Size, str, int, tuple[Any, ...]]  # the last arguments of `engines.run`
+Kind = tuple[int, torch.dtype, Size, Sequence[int]]  # of a tensor: its GPU, type, shape and strides
 
 
-def solved_directly(operation: str, T: Tensor, B: Tensor, upper: bool, unit: bool = False) -> Tensor | None:
-    """The solution, if these are dense systems for our engines that nothing else would notice. Any arguments may come.
-
-    None leaves the call to the general path, which also raises every error.
-    """
-    inputs = (T, B)
+def are_unobserved(T: Any, B: Any, upper: Any, unit: Any = False) -> bool:
+    """For a public function's arguments: whether they have the right types, and nothing would notice the op."""
     if type(T) is not Tensor or type(B) is not Tensor or type(upper) is not bool or type(unit) is not bool:
-        return None
-    if need_gradients(inputs) or not are_plain(inputs) or T.dtype != B.dtype or T.device != B.device:
-        return None
-    call = _describe(operation, T.shape, T.stride(), B.shape, B.stride(), upper, unit)
-    if call is None or substitution.reason_for_torch(operation, T, B):
-        return None
-    return engines.run(operation, inputs, *call)[0]
+        return False
+    return not need_gradients((T, B)) and are_plain((T, B))
 
 
-@functools.lru_cache(maxsize=512)
-def _describe(
-    operation: str, shape: Size, strides: Sequence[int], sides: Size, of_sides: Sequence[int], upper: bool, unit: bool
-) -> tuple[Size, str, int, SolveFlags] | None:
-    """The last arguments of `engines.run`, unless something is amiss, or must be broadcast or copied."""
-    if len(shape) < 2 or shape[-1] != shape[-2] or sides[:-1] != shape[:-1]:
+def factored_directly(A: Tensor, upper: bool, precision: str, column_major: bool) -> Sequence[Tensor] | None:
+    """The factors and `info`. U is column-major, and L is row-major unless `column_major`."""
+    if engines.reason_against(A) or not (call := _factorization(_kind(A), upper, precision, column_major)):
         return None
-    turned, sides_column_major = _is_column_major(shape, strides), _is_column_major(sides, of_sides)
-    if turned is None or sides_column_major is None:
+    results = engines.run(WITH_INFO, (A,), *call)
+    return (results[0].mT, results[1]) if upper else results
+
+
+def solved_directly(operation: str, T: Tensor, B: Tensor, upper: bool = False, unit: bool = False) -> Tensor | None:
+    """The result of `solve_triangular` or `cholesky_solve` by columns, or that of `cholesky_backward` by rows."""
+    if engines.reason_against(T) or not (call := _solve(operation, _kind(T), _kind(B), upper, unit)):
+        return None
+    return engines.run(operation, (T, B), *call)[0]
+
+
+def inverted_directly(factor: Tensor, upper: bool) -> Tensor | None:
+    """The column-major result of `cholesky_inverse`."""
+    if engines.reason_against(factor) or not (call := _inverse(_kind(factor), upper)):
+        return None
+    return engines.run("cholesky_inverse", (factor,), *call)[0]
+
+
+def _kind(tensor: Tensor) -> Kind:
+    return tensor.get_device(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+@engines.until_release
+def _factorization(kind: Kind, upper: bool, precision: str, column_major: bool) -> Call | None:
+    if (turned := _served_layout(FACTORIZATION, kind, precision)) is None:
+        return None
+    if _served_layout(WITH_INFO, kind, precision) is None:
+        return None
+    return kind[2][:-2], precision, 0, FactorFlags(True, turned != upper, column_major and not upper)
+
+
+@engines.until_release
+def _solve(operation: str, kind: Kind, sides: Kind, upper: bool, unit: bool) -> Call | None:
+    shape, of_sides, backward = kind[2], sides[2], operation == "cholesky_backward"
+    if kind[:2] != sides[:2] or len(shape) < 2 or of_sides[:-1] != shape[:-1] or (backward and of_sides != shape):
+        return None
+    count = 0 if backward else of_sides[-1]
+    if (by_columns := _is_column_major(sides)) is None or (
+        turned := _served_layout(operation, kind, "full", count)
+    ) is None:
         return None
     transposed = turned and operation == "solve_triangular"
-    return shape[:-2], "full", sides[-1], SolveFlags(upper != turned, transposed, unit, sides_column_major, True)
+    return shape[:-2], "full", count, SolveFlags(upper != turned, transposed, unit, by_columns, not backward)
 
 
-def _is_column_major(shape: Size, strides: Sequence[int]) -> bool | None:
-    """None unless the matrices are densely packed."""
+@engines.until_release
+def _inverse(kind: Kind, upper: bool) -> Call | None:
+    if (turned := _served_layout("cholesky_inverse", kind)) is None:
+        return None
+    return kind[2][:-2], "full", 0, SolveFlags(upper != turned, result_column_major=True)
+
+
+def _served_layout(operation: str, kind: Kind, precision: str = "full", right_hand_sides: int = 0) -> bool | None:
+    """As `_is_column_major`, but also None unless they are square matrices that our engines serve."""
+    index, dtype, shape, _ = kind
+    if dtype not in (torch.float32, torch.float64) or len(shape) < 2 or shape[-1] != shape[-2] or 0 in shape:
+        return None
+    unserved = engines.reason_unserved_for(index, shape, dtype, precision, operation, right_hand_sides)
+    return None if unserved else _is_column_major(kind)
+
+
+def _is_column_major(kind: Kind) -> bool | None:
+    """None unless the matrices are densely packed, and have entries."""
+    shape, strides = kind[2:]
     batch = [math.prod(shape[d + 1 :]) for d in range(len(shape) - 2)]
     for column_major, inner in ((False, (shape[-1], 1)), (True, (1, shape[-2]))):
         if all(size == 1 or own == dense for size, own, dense in zip(shape, strides, (*batch, *inner), strict=True)):
-            return column_major
+            return None if 0 in shape else column_major
     return None

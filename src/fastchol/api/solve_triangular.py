@@ -10,7 +10,7 @@ from fastchol.api import substitution
 from fastchol.api.arguments import check_out, check_type, public
 from fastchol.api.formulas import product, side_by_side
 from fastchol.api.operation import Operation, Tensors
-from fastchol.api.shortcut import solved_directly
+from fastchol.api.shortcut import are_unobserved, solved_directly
 
 _CALLER = "linalg.solve_triangular"
 
@@ -29,7 +29,7 @@ def solve_triangular(
         unitriangular: take A's diagonal as ones, without reading it.
         out: a tensor of A's dtype and device for the result. It may be B.
     """
-    if out is None and left is True:
+    if out is None and left is True and are_unobserved(input, B, upper, unitriangular):
         solution = solved_directly("solve_triangular", input, B, upper, unitriangular)
         if solution is not None:
             return solution
