@@ -1809,6 +1809,100 @@ using Omitted = Numerics::Omitted;
 constexpr int TALLEST = Variant::tall ? 2 : 1;
 static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has the registers for two tiles");
 """,
+    "cholesky/wide.cu": r"""// 128 < n <= 16 * STRIPS <= 256, in float32. One block factors one matrix, in two rounds of half the columns each.
+//
+// The first round has a warp for every strip. The UPPER ones factor their square, and the LOWER ones solve their strips
+// against it and leave the results in shared memory. An upper warp that has had its turn on the chain then takes a strip
+// of the remaining square, and subtracts those results as they come: the first to be free takes the longest. In the
+// second round they factor that square.
+//
+// Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), ALIGNED (rows start on 16 bytes),
+// SHARED_BYTES, and those of flags.py.
+#include "debug.cuh"
+#include "numerics/halves.cuh"
+#include "tile/beneath.cuh"
+#include "tile/strip.cuh"
+
+constexpr int UPPER = (STRIPS + 1) / 2, LOWER = STRIPS - UPPER;
+
+using Numerics = FullNumerics<true>;
+using MatrixStrip = Strip<float, ALIGNED, READS_COLUMNS, WRITES_COLUMNS>;
+
+struct Shared {
+  DiagonalScratch<Numerics, UPPER> squares[2];
+  Stored<Numerics> solved[UPPER][LOWER];  // by step and strip, as right operands
+  MatrixStrip::Sorter sorters[STRIPS];
+  alignas(16) float scales[32 * UPPER];
+  PhaseBarrier step_solved[UPPER];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+struct Arguments {
+  const float* input;
+  float* output;
+  int* info;
+  u64 n;
+};
+
+// Brings strip `place` of the second square up to date.
+DEVICE void subtract_first_round(Floats (&fragments)[UPPER], Shared& shared, int place) {
+#pragma unroll 1
+  for (int p = 0; p < UPPER; ++p) {
+    dawdle();
+    shared.step_solved[p].wait(0);
+    const Split left = Numerics::negated(load<Split>(shared.solved[p][place]));
+#pragma unroll
+    for (int q = 0; q < LOWER; ++q) {
+      if (q % 2 == 0 && q > place) break;
+      fragments[q] = Numerics::updated(fragments[q], left, load<Split>(shared.solved[p][q]));
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wide(const Arguments args) {
+  Shared& shared = shared_memory<Shared>();
+  const int warp = warp_index();
+#pragma unroll 1
+  for (int round = 0; round < 2; ++round) {
+    const int place = round ? LOWER - 1 - warp : warp, left = 16 * UPPER * round, top = left + 16 * place;
+    if (place < 0) return;
+    // The term is always zero. Without it, addresses would be made ahead of the loop, and spill.
+    const int n = args.n + (place >> 5);
+    const float* input = args.input + u64(blockIdx.x) * (n * n);
+    float* output = args.output + u64(blockIdx.x) * (n * n);
+    const float diagonal = round == 0 && threadIdx.x < n ? __ldg(input + threadIdx.x * (n + 1)) : 1;
+    auto& square = shared.squares[round];
+    Floats fragments[UPPER];
+    MatrixStrip strip(output + place_of<WRITES_COLUMNS>(top, left, n), n, top, left, shared.sorters);
+    strip.load(fragments, input + place_of<READS_COLUMNS>(top, left, n));
+    if (place < UPPER) square.eliminations[place].prepare();
+    if (round == 0) {
+      strip.store_zeros(warp + 1, STRIPS);
+      if (threadIdx.x < 32 * UPPER) shared.scales[threadIdx.x] = Numerics::scale_for(diagonal);
+      if (threadIdx.x < UPPER) shared.step_solved[threadIdx.x].init(LOWER);
+      __syncthreads();
+    }
+    strip.scale(fragments, shared.scales + top, shared.scales + left);
+    const auto keep = [&](int p, const Floats& fragment, bool left) { strip.store(p, fragment, left); };
+    if (place >= UPPER) {
+      solve_beneath_tile(fragments, square, STRIPS, [&](int p, const Split& x) {
+        store(shared.solved[p][place - UPPER], Numerics::negated(x));
+        __syncwarp();
+        if (lane_index() == 0) shared.step_solved[p].arrive();
+        keep(p, Numerics::value(x), true);
+      });
+      return;
+    }
+    if (round == 1) subtract_first_round(fragments, shared, place);
+    factor_tile(fragments, {}, square, place, round ? LOWER : STRIPS, Keeper(keep));
+  }
+  if (INFO && warp == 0) {  // it had the last strip
+    int failure = shared.squares[0].first_failure(16 * UPPER);
+    if (failure == 16 * UPPER) failure += shared.squares[1].first_failure(args.n - 16 * UPPER);
+    if (lane_index() == 0) args.info[blockIdx.x] = failure < args.n ? failure + 1 : 0;
+  }
+}
+""",
     "debug.cuh": r"""// The two switches that tests may set for any kernel: DELAYS and POLL_LIMIT.
 #pragma once
 #include "ptx/base.cuh"
@@ -3205,6 +3299,29 @@ DEVICE void warpgroup_mma(float* d, u32 left, u32 right) {
       : "l"(operand_descriptor(left)), "l"(operand_descriptor(right)), "n"(int(ADD)));
 }
 """,
+    "tile/beneath.cuh": r"""// Solves strips that lie beneath a diagonal tile, in step with the warps of the same block that are factoring it.
+#pragma once
+#include "tile/diagonal.cuh"
+
+// For the warps past the tile's own, which have counted them among their `warps` in `factor_tile`. Each solved
+// fragment goes to `keep(p, X)`, as a left operand. After the last, the warp meets no barrier.
+template <class Numerics, int STEPS, class Entries, class Keep>
+DEVICE void solve_beneath_tile(Entries (&fragments)[STEPS], const DiagonalScratch<Numerics, STEPS>& scratch, int warps,
+                               Keep keep) {
+#pragma unroll 1
+  for (int p = 0;; ++p) {
+    const Elimination<Numerics>& pivots = scratch.eliminations[p];
+    const auto b = Numerics::right_hand_side(fragments[0]);
+    barrier_sync(PIVOTS_READY, 32 * (warps - p));
+    const auto left =
+        Numerics::rounded(Numerics::solve(fragments[0], b, pivots.inverse(), [&] { return pivots.negated_lower(); }));
+    keep(p, left);
+    if (p == STEPS - 1) return;
+    barrier_sync(PANEL_READY, 32 * (warps - p - 1));
+    advance<Numerics>(&fragments, STEPS - 1 - p, &left, scratch.panel);
+  }
+}
+""",
     "tile/diagonal.cuh": r"""// Factors a diagonal tile held as one strip a warp, 16 columns a step.
 //
 // In step p, warp p eliminates its pivot fragment, the one on the diagonal, and inverts it on the way. Each warp below
@@ -4499,15 +4616,56 @@ def threads_plan(problem: Problem) -> Plan:
 
 
 # ======================================================================================================================
+# fastchol.engines.cuda.cholesky.wide
+#
+# The plan of wide.cu, for 128 < n <= 256. Sizes here mirror the kernel's structs, which assert that they fit.
+# ======================================================================================================================
+
+@dataclass(frozen=True)
+class WideConfiguration(Configuration):
+    """The size of the matrices decides everything. It has not run on a GPU, so no default takes it."""
+
+    family = "wide"
+
+
+def _wide_bytes(problem: Problem) -> int:
+    """For each step: two Eliminations, two slots of a panel, the lower strips' operands, scales and a barrier."""
+    strips = -(-problem.n // 16)
+    return -(-strips // 2) * (1024 * (8 + strips // 2) + 144) + strips * (16 if problem.rows_aligned else 1024)
+
+
+def wide_fits(problem: Problem, card: Card) -> bool:
+    """Whether it can serve the problem."""
+    return problem.dtype == "float32" and 128 < problem.n <= 256 and _wide_bytes(problem) <= card.shared_bytes
+
+
+def wide_plan(problem: Problem) -> Plan:
+    """One block a matrix, one warp for every 16 rows."""
+    flags, strips, shared = FactorFlags.of(problem), -(-problem.n // 16), _wide_bytes(problem)
+    kernel = cuda_kernel(
+        "cholesky_wide",
+        "cholesky/wide.cu",
+        STRIPS=strips,
+        RESIDENT=2 if strips <= 10 else 1,
+        SHARED_BYTES=shared,
+        ALIGNED=problem.rows_aligned,
+        **flags.defines(),
+    )
+    launch = Launch(kernel, problem.batch, 32 * strips, shared, {**flags.arguments(), "n": problem.n})
+    return Plan("wide", (launch,), *flags.layouts(problem))
+
+
+# ======================================================================================================================
 # fastchol.engines.cuda.engine
 #
 # The inline CUDA engine's factorization: which kernel family serves a problem, and with which configuration.
 # ======================================================================================================================
 
 def _cuda_families(problem: Problem, card: Card) -> list[Configuration]:
-    """The default configuration of each family that can serve the problem, the quickest first."""
+    """The default configuration of each family that can serve the problem, the default one first."""
     small = [(8, ThreadsConfiguration()), (32, RegistersConfiguration()), (TILE, BlockConfiguration())]
-    large = [default_dataflow(problem, card)] if dataflow_fits(problem, card) else []
+    large: list[Configuration] = [default_dataflow(problem, card)] if dataflow_fits(problem, card) else []
+    large += [WideConfiguration()] if wide_fits(problem, card) else []
     return [*(family for largest, family in small if problem.n <= largest), *large]
 
 
@@ -4533,13 +4691,15 @@ class CudaEngine:
             choices.append(replace(default, tensor_memory=True))
             if default.fast and problem.n > 4 * TILE:
                 choices.append(replace(default, tensor_memory=True, tall=not default.tall))
-        return [choice.options() for choice in choices]
+        return [choice.options() for choice in (*choices, *families[1:])]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
         """The plan for a candidate, or for any other options of a family."""
         chosen = configure(options, *_cuda_families(problem, card))
         if isinstance(chosen, DataflowConfiguration):
             return dataflow_for(problem, card, chosen).plan()
+        if isinstance(chosen, WideConfiguration):
+            return wide_plan(problem)
         if isinstance(chosen, ThreadsConfiguration):
             return threads_plan(problem)
         return block_plan(problem, card) if isinstance(chosen, BlockConfiguration) else registers_plan(problem, card)

@@ -23,6 +23,7 @@ SANITIZED = {
         (7, {"family": "threads"}),
         *((n, {"family": "registers"}) for n in (11, 32)),
         *((n, {"family": "block"}) for n in (64, 127)),
+        (163, {"family": "wide"}),
         (257, {"family": "dataflow", "express": 1}),
         (516, {"family": "dataflow", "express": 1, "tall": 1}),
         (515, {"family": "dataflow", "express": 0, "tall": 0}),

@@ -67,7 +67,8 @@ def test_the_default_plans_fit(card):
     routes = default_routes(card)
     if card.capability >= (8, 0):
         assert {problem.operation for problem in routes} == OPERATIONS.keys()
-        assert kernels_by_source(card).keys() >= {name for name in CUDA_SOURCES if name.endswith(".cu")}
+        unused = {name for name in CUDA_SOURCES if name.endswith(".cu")} - kernels_by_source(card).keys()
+        assert unused <= {"cholesky/wide.cu"}  # only a rule takes that one
     for problem, route in routes.items():
         for launch in route.plan.launches:
             assert launch.shared_bytes <= card.shared_bytes and launch.threads <= 1024, problem

@@ -19,6 +19,7 @@ from matrices import dense, from_fast_pass, rbf, residual
 pytestmark = pytest.mark.gpu
 
 CASES = [
+    ("cuda", 300, 160, {"family": "wide"}),
     ("cuda", 2, 1024, {"family": "dataflow", "express": 1}),
     ("cuda", 3, 643, {"family": "dataflow", "fast": 0, "express": 1}),
     ("cuda", 50, 512, {"family": "dataflow", "express": 0}),

@@ -41,7 +41,9 @@ def assert_no_spills(kernels, card):
         # On Blackwell, tall panels of unaligned rows have a few more addresses than registers. No ranked shape is such.
         defines = dict(kernel.defines)
         crowded = card is not H100 and defines.get("TALL") and defines["PANELS"] and not defines["ALIGNED"]
-        assert max(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", log))) <= (64 if crowded else 0), (kernel, log)
+        doubled = kernel.entry == "cholesky_wide" and defines["RESIDENT"] == 2  # a few words buy a second block
+        allowed = 64 if crowded else 24 if doubled else 0
+        assert max(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", log))) <= allowed, (kernel, log)
         # With fewer at launch, the workers would wait for ever for the registers that they ask for.
         assert "flow/roles.cuh" not in kernel.sources or "Used 168 registers" in log
 
@@ -57,6 +59,12 @@ def test_every_kernel_compiles(card):
         return is_ranked or switches % 2 == (card is B200)
 
     assert_no_spills(list(filter(is_taken, kernels_for(card))), card)
+
+
+@pytest.mark.parametrize(("card", "sizes"), [(H100, (160, 256)), (B200, (223, 256))], ids=["sm_90a", "sm_100a"])
+def test_the_wide_kernels_compile(card, sizes):
+    launches = [CudaEngine().plan(Problem(1, n), card, {"family": "wide"}).launches[0] for n in sizes]
+    assert_no_spills([each.kernel for each in launches], card)
 
 
 @pytest.mark.parametrize("card", [B200, B300], ids=lambda card: card.architecture)

@@ -19,10 +19,12 @@ EMULATED = [(5, "float32", READS), (14, "float64", WRITES), (28, "float32", BOTH
 EMULATED += [(35, "float32", WRITES), (36, "float64", READS), (260, "float32", BOTH)]
 ON_GPU = [(n, "float32", BOTH) for n in (6, 12, 32, 64, 127, 640)]
 ON_GPU += [(515, "float32", READS), (128, "float32", WRITES), (384, "float64", BOTH)]
+WIDE = [(132, "float32", BOTH), (177, "float32", READS)]
 
 
 def plan_of(problem, card):
-    return CudaEngine().plan(problem, card, CudaEngine().candidates(problem, card)[0])
+    options = {"family": "wide"} if 128 < problem.n <= 192 else CudaEngine().candidates(problem, card)[0]
+    return CudaEngine().plan(problem, card, options)
 
 
 def run_on_gpu(plan, data, *diagonals, in_place=False):
@@ -45,7 +47,8 @@ def run_emulated(plan, data, *diagonals, in_place=False):
 
 @pytest.mark.parametrize(
     ("on_gpu", "n", "dtype", "flags"),
-    [(False, *case) for case in EMULATED] + [pytest.param(True, *case, marks=pytest.mark.gpu) for case in ON_GPU],
+    [(False, *case) for case in EMULATED + WIDE]
+    + [pytest.param(True, *case, marks=pytest.mark.gpu) for case in ON_GPU + WIDE],
 )
 def test_the_same_bits_and_the_first_failure(on_gpu, n, dtype, flags):
     """The first matrix is doubtful at its second pivot, and the second fails twice."""
@@ -53,12 +56,13 @@ def test_the_same_bits_and_the_first_failure(on_gpu, n, dtype, flags):
     data[0, 1:, 0] = data[0, 2:, 1] = 0
     data[0, 0, 0], data[0, 1, 0], data[0, 1, 1] = 9, 9, 9 + 64 * torch.finfo(data.dtype).eps
     data[0, 2:, 2:] += torch.eye(n - 2)
-    data[1, n // 3, n // 3], data[1, -1, -1] = torch.inf, -1
+    failure = n - 9 if n == 177 else n // 3  # in either round of `wide`
+    data[1, failure, failure], data[1, -1, -1] = torch.inf, -1
     data = poison_upper(data)
     run, card = (run_on_gpu, open_device(0).card) if on_gpu else (run_emulated, H100)
     problem = Problem(len(data), n, dtype)
     expected, plan = run(plan_of(problem, card), data), plan_of(replace(problem, flags=flags), card)
     diagonals = [data.diagonal(dim1=1, dim2=2)] * (len(plan.inputs) - 1)
     factor, info = run(plan, data, *diagonals, in_place=flags.in_place)
-    assert info.tolist() == first_bad_pivot(expected) == [0, n // 3 + 1, 0][: len(data)]
+    assert info.tolist() == first_bad_pivot(expected) == [0, failure + 1, 0][: len(data)]
     assert torch.equal(factor[::2], expected[::2])

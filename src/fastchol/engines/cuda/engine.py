@@ -15,13 +15,15 @@ from fastchol.engines.cuda.cholesky.dataflow import (
 )
 from fastchol.engines.cuda.cholesky.registers import RegistersConfiguration, registers_plan
 from fastchol.engines.cuda.cholesky.threads import ThreadsConfiguration, threads_plan
+from fastchol.engines.cuda.cholesky.wide import WideConfiguration, wide_fits, wide_plan
 from fastchol.runtime.plan import Card, Plan
 
 
 def _cuda_families(problem: Problem, card: Card) -> list[Configuration]:
-    """The default configuration of each family that can serve the problem, the quickest first."""
+    """The default configuration of each family that can serve the problem, the default one first."""
     small = [(8, ThreadsConfiguration()), (32, RegistersConfiguration()), (TILE, BlockConfiguration())]
-    large = [default_dataflow(problem, card)] if dataflow_fits(problem, card) else []
+    large: list[Configuration] = [default_dataflow(problem, card)] if dataflow_fits(problem, card) else []
+    large += [WideConfiguration()] if wide_fits(problem, card) else []
     return [*(family for largest, family in small if problem.n <= largest), *large]
 
 
@@ -47,13 +49,15 @@ class CudaEngine:
             choices.append(replace(default, tensor_memory=True))
             if default.fast and problem.n > 4 * TILE:
                 choices.append(replace(default, tensor_memory=True, tall=not default.tall))
-        return [choice.options() for choice in choices]
+        return [choice.options() for choice in (*choices, *families[1:])]
 
     def plan(self, problem: Problem, card: Card, options: Options) -> Plan:
         """The plan for a candidate, or for any other options of a family."""
         chosen = configure(options, *_cuda_families(problem, card))
         if isinstance(chosen, DataflowConfiguration):
             return dataflow_for(problem, card, chosen).plan()
+        if isinstance(chosen, WideConfiguration):
+            return wide_plan(problem)
         if isinstance(chosen, ThreadsConfiguration):
             return threads_plan(problem)
         return block_plan(problem, card) if isinstance(chosen, BlockConfiguration) else registers_plan(problem, card)
