@@ -19,8 +19,8 @@ from solve_cases import Case
 def kernels_for(card):
     engine, launches = CudaEngine(), []
     for aligned in (True, False):
-        for n in (8, 16, 32, 48, 64, 80, 96, 112, 128, 256, 1024):
-            problem = Problem(1, n, precision="fast", aligned=aligned)
+        for batch, n in (*((1000, n) for n in (8, 16, *range(32, 129, 16))), (1, 128), (1, 256), (1, 1024)):
+            problem = Problem(batch, n, precision="fast", aligned=aligned)
             choices = engine.candidates(problem, card)
             if n > 128:
                 kinds = [{"fast": 0}, {"fast": 1, "tall": 0}, {"fast": 1, "tall": 1}]

@@ -41,6 +41,21 @@ def test_small_matrices_of_any_size_and_scale(n, batch, exponent, hard):
     assert_factors(default_plan(batch, n), (rbf if hard else dense)(batch, n) * 4.0**exponent)
 
 
+@pytest.mark.parametrize("n", [36, 63, 128])
+def test_the_kernel_for_few_matrices_gives_the_bits_of_that_for_many(n):
+    data, plan = torch.cat([dense(1, n), rbf(1, n)]), default_plan(2, n)
+    crowded = CudaEngine().plan(Problem(2, n), replace(H100, multiprocessors=1), {"family": "block"})
+    assert crowded.launches[0].kernel != plan.launches[0].kernel
+    assert torch.equal(assert_factors(crowded, data), emulate(plan, data))
+
+
+def test_a_loop_over_sizes_meets_few_kernels():
+    def count(sizes):
+        return len({launch.kernel for n in sizes for launch in default_plan(1, n).launches})
+
+    assert (count(range(9, 33)), count(range(33, 129)), count(range(129, 401))) == (4, 2, 4)
+
+
 @pytest.mark.parametrize("n", [24, 48, 132])
 def test_rows_of_wildly_different_scale_keep_their_own_accuracy(n):
     scales = 2.0 ** torch.randint(-60, 60, (n,), generator=torch.Generator().manual_seed(n))

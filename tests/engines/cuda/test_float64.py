@@ -14,7 +14,7 @@ from fastchol.runtime.plan import Card
 from matrices import H100, first_bad_pivot, poison_upper, residual
 
 EMULATED = [(3, 3), (3, 8), (3, 13), (2, 32), (2, 47), (2, 112), (1, 260)]
-ON_GPU = [(1000, 3), (70, 8), (9, 13), (9, 32), (5, 47), (5, 64), (3, 127), (3, 128), (2, 1024), (3, 515), (70, 384)]
+ON_GPU = [(1000, 3), (70, 8), (9, 13), (9, 32), (5, 47), (200, 64), (3, 127), (3, 128), (2, 1024), (3, 515), (70, 384)]
 every_family = pytest.mark.parametrize(
     ("on_gpu", "batch", "n"),
     [(False, *shape) for shape in EMULATED] + [pytest.param(True, *shape, marks=pytest.mark.gpu) for shape in ON_GPU],

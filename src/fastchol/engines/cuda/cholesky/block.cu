@@ -1,7 +1,7 @@
 // n <= 16 * STRIPS <= 128. One block factors one matrix as a single diagonal tile, a warp for every 16 rows.
 //
-// Compile-time parameters: DOUBLE, STRIPS, RESIDENT (blocks to fit on a multiprocessor), GATHER (see below), ALIGNED
-// (rows start on 16 bytes), SHARED_BYTES, and those of flags.py.
+// Compile-time parameters: DOUBLE, STRIPS, OR_FEWER (n may need fewer strips), RESIDENT (blocks to fit on a
+// multiprocessor), GATHER (see below), ALIGNED (rows start on 16 bytes), SHARED_BYTES, and those of flags.py.
 #include "numerics/doubles.cuh"
 #include "numerics/halves.cuh"
 #include "tile/diagonal.cuh"
@@ -43,6 +43,7 @@ DEVICE void copy_run(Real* to, const Real* from, int count) {
 extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_block(const Arguments args) {
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_index(), n = args.n, top = 16 * warp, row = top + lane_index() % 16;
+  const int warps = OR_FEWER ? (n + 15) / 16 : STRIPS;
   const Real* input = args.input + blockIdx.x * args.n * args.n;
   Real* output = args.output + blockIdx.x * args.n * args.n + place_of<WRITES_COLUMNS>(top, 0, n);
   Real* target = GATHER ? shared.gathered[warp] + misalignment(output) : output;
@@ -50,14 +51,14 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   Fragment<Real> fragments[STRIPS];
   MatrixStrip strip(target, n, top, 0, shared.sorters);
   strip.load(fragments, input + place_of<READS_COLUMNS>(top, 0, n));
-  strip.store_zeros(warp + 1, STRIPS);
+  strip.store_zeros(warp + 1, warps);
   shared.diagonal.eliminations[warp].prepare();
   if (lane_index() < 16) shared.scales[row] = Numerics::scale_for(diagonal);
   __syncthreads();
   strip.scale(fragments, shared.scales + top, shared.scales);
   const auto keep = [&](int p, const Fragment<Real>& fragment, bool left) { strip.store(p, fragment, left); };
-  factor_tile(fragments, {}, shared.diagonal, warp, STRIPS, Keeper(keep));
-  if (INFO && warp == STRIPS - 1) {
+  factor_tile(fragments, {}, shared.diagonal, warp, warps, Keeper(keep));
+  if (INFO && warp == warps - 1) {
     const int failure = shared.diagonal.first_failure(n);
     if (lane_index() == 0) args.info[blockIdx.x] = failure < n ? failure + 1 : 0;
   }

@@ -27,7 +27,10 @@ def strip_bytes(problem: Problem) -> int:
 
 def block_plan(problem: Problem, card: Card) -> Plan:
     """One block a matrix, one warp for every 16 rows."""
-    flags, strips = FactorFlags.of(problem), -(-problem.n // 16)
+    flags, warps = FactorFlags.of(problem), -(-problem.n // 16)
+    # With a multiprocessor for each matrix, a smaller kernel would gain nothing for the time that it takes to compile.
+    few = problem.batch <= card.multiprocessors
+    strips = 8 if few else warps
     shared = strips * (strip_bytes(problem) + 16 * problem.entry_bytes)
     gathered = strips * (256 * problem.entry_bytes * strips + 16)
     gather = (
@@ -40,11 +43,12 @@ def block_plan(problem: Problem, card: Card) -> Plan:
         "cholesky/block.cu",
         DOUBLE=problem.dtype == "float64",
         STRIPS=strips,
+        OR_FEWER=few,
         RESIDENT=min(resident, 4) if card.is_like_b200 and strips == 4 else resident,  # a fifth would spill there
         GATHER=gather,
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
         **flags.defines(),
     )
-    launch = Launch(kernel, problem.batch, 32 * strips, shared, {**flags.arguments(), "n": problem.n})
+    launch = Launch(kernel, problem.batch, 32 * warps, shared, {**flags.arguments(), "n": problem.n})
     return Plan("block", (launch,), *flags.layouts(problem))
