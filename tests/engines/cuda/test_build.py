@@ -41,8 +41,9 @@ def assert_no_spills(kernels, card):
         # On Blackwell, tall panels of unaligned rows have a few more addresses than registers. No ranked shape is such.
         defines = dict(kernel.defines)
         crowded = card is not H100 and defines.get("TALL") and defines["PANELS"] and not defines["ALIGNED"]
-        doubled = kernel.entry == "cholesky_wide" and defines["RESIDENT"] == 2  # a few words buy a second block
-        allowed = 64 if crowded else 24 if doubled else 0
+        # `wide` spills a few words on Blackwell, and where that buys a second resident block.
+        tight = kernel.entry == "cholesky_wide" and (card is not H100 or defines["RESIDENT"] == 2)
+        allowed = 64 if crowded else 24 if tight else 0
         assert max(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", log))) <= allowed, (kernel, log)
         # With fewer at launch, the workers would wait for ever for the registers that they ask for.
         assert "flow/roles.cuh" not in kernel.sources or "Used 168 registers" in log

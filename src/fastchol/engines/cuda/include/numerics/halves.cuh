@@ -111,8 +111,8 @@ struct FullNumerics : HalfNumerics {
     multiply_add(residual, left.parts[HIGH], factor.parts[LOW]);
     multiply_add(residual, left.parts[LOW], factor.parts[HIGH]);
     multiply_add(residual, left.parts[LOW], factor.parts[LOW]);
-    residual = residual + b * (__any_sync(ALL_LANES, sparse) ? SPARSE_EXCESS : 0);
-    return value(left) + product<FOURTH>(split(residual * (1 / INVERSE_SCALE)), inverse);
+    const Floats correction = product<FOURTH>(split(residual * (1 / INVERSE_SCALE)), inverse), rough = value(left);
+    return rough + (correction + rough * (__any_sync(ALL_LANES, sparse) ? SPARSE_EXCESS : 0));
   }
 
  private:
