@@ -1813,13 +1813,13 @@ static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has th
     "cholesky/wide.cu": r"""// 128 < n <= 16 * STRIPS <= 256, in float32. One block factors one matrix, in two rounds of half the columns each.
 //
 // The first round has a warp for every strip. The UPPER ones factor their square, and the LOWER ones solve their strips
-// against it and leave the results in shared memory. An upper warp that has had its turn on the chain then takes a strip
-// of the remaining square, and subtracts those results as they come: the first to be free takes the longest. In the
-// second round they factor that square.
+// against it and leave the results in shared memory. An upper warp that has had its turn on the chain then takes a
+// strip of the remaining square, and subtracts those results as they come: the first to be free takes the longest. In
+// the second round they factor that square.
 //
 // Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), ALIGNED (rows start on 16 bytes),
 // SHARED_BYTES, and those of flags.py.
-#include "debug.cuh"
+#include "flow/arrive.cuh"
 #include "numerics/halves.cuh"
 #include "tile/beneath.cuh"
 #include "tile/strip.cuh"
@@ -1888,8 +1888,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wid
     if (place >= UPPER) {
       solve_beneath_tile(fragments, square, STRIPS, [&](int p, const Split& x) {
         store(shared.solved[p][place - UPPER], Numerics::negated(x));
-        __syncwarp();
-        if (lane_index() == 0) shared.step_solved[p].arrive();
+        warp_arrive(shared.step_solved[p]);
         keep(p, Numerics::value(x), true);
       });
       return;
@@ -1917,6 +1916,19 @@ DEVICE void dawdle() {
 #ifdef DELAYS
   pause_at_random();
 #endif
+}
+""",
+    "flow/arrive.cuh": r"""// How a whole warp arrives at a phase barrier.
+#pragma once
+#include "debug.cuh"
+#include "ptx/barriers.cuh"
+#include "warps.cuh"
+
+// One arrival for all that the warp has done so far.
+DEVICE void warp_arrive(PhaseBarrier& barrier) {
+  __syncwarp();
+  if (lane_index() == 0) barrier.arrive();
+  dawdle();
 }
 """,
     "flow/mailbox.cuh": r"""// How a task passes through a block. The loader posts it, the workers report each step that they finish, and the herald
@@ -2133,19 +2145,10 @@ struct Cursor {
 """,
     "flow/roles.cuh": r"""// A persistent block has twelve warps: eight workers, which hold a strip of a tile each, and four helpers.
 #pragma once
-#include "debug.cuh"
-#include "ptx/barriers.cuh"
-#include "warps.cuh"
+#include "flow/arrive.cuh"
 
 constexpr int WORKERS = 8, HELPERS = 4;
 constexpr int BLOCK_THREADS = 32 * (WORKERS + HELPERS);
-
-// One arrival for all that the warp has done so far.
-DEVICE void warp_arrive(PhaseBarrier& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
-  dawdle();
-}
 
 // Runs `worker(its number)` or `helper(its number)`. Every thread starts with 168 registers, and the helpers give GIFT
 // of them to each worker's thread.

@@ -72,9 +72,8 @@ def _solve(operation: str, kind: Kind, sides: Kind, upper: bool, unit: bool) -> 
     if kind[:2] != sides[:2] or len(shape) < 2 or of_sides[:-1] != shape[:-1] or (backward and of_sides != shape):
         return None
     count = 0 if backward else of_sides[-1]
-    if (by_columns := _is_column_major(sides)) is None or (
-        turned := _served_layout(operation, kind, "full", count)
-    ) is None:
+    by_columns = _is_column_major(sides)
+    if by_columns is None or (turned := _served_layout(operation, kind, "full", count)) is None:
         return None
     transposed = turned and operation == "solve_triangular"
     return shape[:-2], "full", count, SolveFlags(upper != turned, transposed, unit, by_columns, not backward)

@@ -1,13 +1,13 @@
 // 128 < n <= 16 * STRIPS <= 256, in float32. One block factors one matrix, in two rounds of half the columns each.
 //
 // The first round has a warp for every strip. The UPPER ones factor their square, and the LOWER ones solve their strips
-// against it and leave the results in shared memory. An upper warp that has had its turn on the chain then takes a strip
-// of the remaining square, and subtracts those results as they come: the first to be free takes the longest. In the
-// second round they factor that square.
+// against it and leave the results in shared memory. An upper warp that has had its turn on the chain then takes a
+// strip of the remaining square, and subtracts those results as they come: the first to be free takes the longest. In
+// the second round they factor that square.
 //
 // Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), ALIGNED (rows start on 16 bytes),
 // SHARED_BYTES, and those of flags.py.
-#include "debug.cuh"
+#include "flow/arrive.cuh"
 #include "numerics/halves.cuh"
 #include "tile/beneath.cuh"
 #include "tile/strip.cuh"
@@ -76,8 +76,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wid
     if (place >= UPPER) {
       solve_beneath_tile(fragments, square, STRIPS, [&](int p, const Split& x) {
         store(shared.solved[p][place - UPPER], Numerics::negated(x));
-        __syncwarp();
-        if (lane_index() == 0) shared.step_solved[p].arrive();
+        warp_arrive(shared.step_solved[p]);
         keep(p, Numerics::value(x), true);
       });
       return;

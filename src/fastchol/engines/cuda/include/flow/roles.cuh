@@ -1,18 +1,9 @@
 // A persistent block has twelve warps: eight workers, which hold a strip of a tile each, and four helpers.
 #pragma once
-#include "debug.cuh"
-#include "ptx/barriers.cuh"
-#include "warps.cuh"
+#include "flow/arrive.cuh"
 
 constexpr int WORKERS = 8, HELPERS = 4;
 constexpr int BLOCK_THREADS = 32 * (WORKERS + HELPERS);
-
-// One arrival for all that the warp has done so far.
-DEVICE void warp_arrive(PhaseBarrier& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
-  dawdle();
-}
 
 // Runs `worker(its number)` or `helper(its number)`. Every thread starts with 168 registers, and the helpers give GIFT
 // of them to each worker's thread.
