@@ -577,13 +577,15 @@ DEVICE void add_to_diagonal(Entries (&fragments)[TILE_STEPS], const Turn& turn, 
 }
 
 // A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
-template <int HEIGHT>
+// The numerics are a parameter, so that only one precision's branches are compiled.
+template <int HEIGHT, class Numerics = ::Numerics>
 DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
   const Briefing& briefing = turn.briefing();
   Shared& shared = turn.shared;
   const bool diagonal = HEIGHT == 1 && task.diagonal(), chained = HEIGHT == 1 && on_chain(task);
+  const bool hurried = HEIGHT == 1 && hurries(args, task);
 
   // Load A[row][column], and use the wait to get ready.
   Entries fragments[HEIGHT][TILE_STEPS];
@@ -602,8 +604,7 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
       mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
   }
   turn.report(LOADS_ISSUED);
-  if (diagonal || chained) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
-  if (diagonal) shared.diagonal.eliminations[warp].prepare();
+  if (diagonal || chained || hurried) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
 
   // Scale it.
   turn.wait(turn.mailbox().briefed);
@@ -611,7 +612,8 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
     strips[h].scale(fragments[h], briefing.row_scales + TILE * h + 16 * warp, briefing.column_scales, args.resumed());
   });
   if (Variant::shifted && diagonal) add_to_diagonal(fragments[0], turn, warp);
-  if (chained && briefing.failed) fragments[0][0] = fragments[0][0] * Real(__uint_as_float(~0u));
+  if ((chained || hurried) && briefing.failed) fragments[0][0] = fragments[0][0] * Real(__uint_as_float(~0u));
+  if (diagonal) prepare_diagonal(shared.diagonal, fragments[0], warp);
   stamp(turn, LOADED, warp == 0);
 
   // Subtract L[row][k] times L[column][k] transposed, for every k left of the column.
@@ -624,13 +626,17 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
   stamp(turn, ACCUMULATED, warp == 0);
 
   // Factor what is left, or solve it against L[column][column].
-  if (diagonal)
-    factor_diagonal(turn, fragments[0], strips[0], accounts, warp);
-  else if (chained)
-    solve_below(turn, fragments, strips, accounts, warp,
-                ExpressSteps(turn.operands(task.column).diagonal_step(0), shared.express.inbox, warp));
-  else
-    solve_below(turn, fragments, strips, accounts, warp, RingSteps{cursor});
+  if (diagonal) {
+    factor_diagonal<Numerics>(turn, shared.diagonal, fragments[0], strips[0], accounts, warp);
+  } else if constexpr (Variant::fast) {
+    if (hurried) hurry<Numerics>(turn, fragments[0], warp);
+    solve_and_tally(turn, fragments, strips, accounts.tally, warp, cursor, hurried);
+  } else if (chained) {
+    solve_below<Numerics>(turn, fragments[0], strips[0], accounts.omitted, warp,
+                          ExpressSteps(turn.operands(task.column).diagonal_step(0), shared.express.inbox, warp));
+  } else {
+    solve_below<Numerics>(turn, fragments[0], strips[0], accounts.omitted, warp, RingSteps{cursor});
+  }
   accounts.tally.hand_in(turn, warp);
 }
 
@@ -649,10 +655,10 @@ DEVICE void run_worker(Turn turn, int warp) {
   }
 }
 
-// Registers for each worker's thread: more where its strips alone take 128 and its operands or sums need some too.
-constexpr int GIFT = Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS) ? 56
-                     : sizeof(Real) == 8                                                  ? 48
-                                                                                          : 40;
+// Registers for each worker's thread: more where two strips take 128, and their operands or sums need some too.
+constexpr bool CROWDED =
+    (Variant::fast && Variant::express) || (Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS));
+constexpr int GIFT = CROWDED ? 56 : sizeof(Real) == 8 ? 48 : 40;
 
 enum Helper { LOADER, HERALD, AUDITOR };
 constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
@@ -689,8 +695,14 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow
 
 constexpr u32 UNWRITTEN = 0x7ffe7ffe;  // a NaN, but not one that conversion to fp16 and negation make
 
-// Steps use the two halves in turn.
-using Inbox = Slot[2][MOST_SLOTS];
+// Fast precision's solved steps come sooner than a poll returns, so a diagonal tile takes two at once.
+constexpr int AT_ONCE = Variant::fast ? 2 : 1;
+
+// Its two halves are used in turn.
+union Inbox {
+  Slot steps[2][MOST_SLOTS];                                     // of a diagonal tile
+  StoredOperand<Rounded::PARTS> strips[2][AT_ONCE][TILE_STEPS];  // of the tile below it
+};
 
 // Marks the first PARTS parts of an operand, which lie `stride` bytes apart.
 template <int PARTS>
@@ -742,28 +754,39 @@ DEVICE void poll(Missing missing, Fetch fetch) {
 }
 
 // Subtracts the tile left of a diagonal tile, times its transpose, step by step as it is solved.
-DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], Omitted& omitted, const Step* slab, Inbox& inbox,
+DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], Omitted& omitted, const Step* slabs, Inbox& inbox,
                                 int warp) {
-  Rounded held = slab->peek(warp);
+  Rounded held[AT_ONCE];
+  each<AT_ONCE>([&](int i) { held[i] = slabs[i].peek(warp); });
 #pragma unroll 1
-  for (int p = 0; p < TILE_STEPS; ++p) {
-    poll([&] { return unwritten(held); }, [&] { held = slab->peek(warp); });
-    const Rounded left = Numerics::flipped(held), right = Numerics::negated(left);
-    Slot* slots = inbox[p % 2];
-    store(slots[warp], right);
-    omitted.add(left);
-    if (p + 1 < TILE_STEPS) {
-      held = (++slab)->peek(warp);
+  for (int p = 0; p < TILE_STEPS; p += AT_ONCE, slabs += AT_ONCE) {
+    auto& shared = inbox.strips[p / AT_ONCE % 2];
+    Rounded left[AT_ONCE];
+    each<AT_ONCE>([&](int i) {
+      const auto fetch_rest = [&] {
+        each<AT_ONCE>([&](int k) {
+          if (k >= i) held[k] = slabs[k].peek(warp);
+        });
+      };
+      poll([&] { return unwritten(held[i]); }, fetch_rest);
+      left[i] = Numerics::flipped(held[i]);
+      store(shared[i][warp], Numerics::negated(left[i]));
+      omitted.add(left[i]);
+    });
+    if (p + AT_ONCE < TILE_STEPS) {
+      each<AT_ONCE>([&](int i) { held[i] = slabs[AT_ONCE + i].peek(warp); });
     } else if (warp == 0) {  // the chain goes on here, and needs no other strip
       barrier_arrive(EXPRESS_READY, 32 * WORKERS);
-      fragments[0] = Numerics::updated(fragments[0], left, right);
+      each<AT_ONCE>(
+          [&](int i) { fragments[0] = Numerics::updated(fragments[0], left[i], Numerics::negated(left[i])); });
       return;
     }
     barrier_sync(EXPRESS_READY, 32 * WORKERS);
 #pragma unroll
     for (int q = 0; q < TILE_STEPS; ++q) {
-      if (q % (4 / Rounded::PARTS) == 0 && q > warp) break;
-      fragments[q] = Numerics::updated(fragments[q], left, load<Rounded>(slots[q]));
+      if (q % (4 / AT_ONCE / Rounded::PARTS) == 0 && q > warp) break;
+      each<AT_ONCE>(
+          [&](int i) { fragments[q] = Numerics::updated(fragments[q], left[i], load<Rounded>(shared[i][q])); });
     }
   }
 }
@@ -781,12 +804,12 @@ struct ExpressSteps {
     if (warp == 0) {
       Rounded ninth = peek<Rounded>(first[WORKERS]);
       poll([&] { return unwritten(ninth); }, [&] { ninth = peek<Rounded>(first[WORKERS]); });
-      store(inbox[0][WORKERS], ninth);
+      store(inbox.steps[0][WORKERS], ninth);
     }
   }
 
   DEVICE const Slot* take(int p) {
-    Slot* slots = inbox[p % 2];
+    Slot* slots = inbox.steps[p % 2];
     if (warp < slots_in_step(p)) {
       poll([&] { return unwritten(held); }, [&] { fetch(); });
       store(slots[warp], held);
@@ -806,12 +829,244 @@ struct ExpressSteps {
     });
   }
 };
+
+// The same for a solve in a hurry, which has no use for the pivot fragment. Warp 0 fetches each step's inverse, and the
+// others a fragment below the pivots.
+struct HurriedSteps {
+  int warp, place;
+  const Slot* first;  // this warp's slot of the first step
+  Inbox& inbox;
+  Precise held = {};
+
+  DEVICE HurriedSteps(const Slot* step, Inbox& inbox, int warp)
+      : warp(warp), place(warp ? slot_of_strip(0, warp) : INVERSE), first(step + place), inbox(inbox) {
+    fetch(0);
+  }
+
+  DEVICE const Slot* take(int p) {
+    Slot* slots = inbox.steps[p % 2];
+    if (p + warp < TILE_STEPS) {
+      poll([&] { return unwritten(held); }, [&] { fetch(p); });
+      slots[place].parts[0][lane_index()] = held.parts[0];
+      if (warp == 0) slots[place].parts[1][lane_index()] = held.parts[1];
+      if (p + 1 + warp < TILE_STEPS) fetch(p + 1);
+    }
+    barrier_sync(EXPRESS_READY, 32 * WORKERS);
+    return slots;
+  }
+
+ private:
+  DEVICE void fetch(int p) {
+    const Slot& slot = first[slots_before_step(p)];
+    held.parts[0] = load_relaxed(slot.parts[0] + lane_index());
+    if (warp == 0) held.parts[1] = load_relaxed(slot.parts[1] + lane_index());
+  }
+};
 """,
-    "cholesky/finish.cuh": r"""// How the workers finish a task once it has all its updates: they factor a diagonal tile, and solve any other against
-// the diagonal tile above it. Either way each step is published as soon as it is done.
+    "cholesky/fast_diagonal.cuh": r"""// How the workers factor a diagonal tile in fast precision. The steps are those of tile/diagonal.cuh, with two changes:
+// a pivot fragment is inverted by Newton's iteration if that converges, and every residual is tallied for the guard.
 #pragma once
 #include "cholesky/guard.cuh"
+#include "cholesky/publisher.cuh"
+#include "tile/newton.cuh"
+
+// Before the tile's updates. A worker's two slots are its own until its turn on the chain ends.
+template <class Numerics>
+DEVICE void prepare_diagonal(IterationScratch<Numerics, WORKERS>& scratch, Floats (&fragments)[TILE_STEPS], int warp) {
+  store(scratch.pivots[warp], Newton::shares());
+  if (warp == 0) fragments[0] = mirrored(fragments[0], scratch.inverses[0]);
+}
+
+// Replaces the fragment in `cells` by its factor. Out of line, so that it takes no registers from the usual path.
+template <class Numerics>
+RARELY_CALLED void eliminate_instead(Elimination<Numerics>& elimination, float* cells, Stored<Numerics>& inverse) {
+  elimination.prepare();
+  elimination.factor(Floats::read(cells, 16), cells);
+  store(inverse, Numerics::coupled(elimination.inverse()));
+  elimination.lower().write(cells, 16);
+}
+
+// One worker's part. With a stash, its tallies and stores wait until the chain has left the tile.
+template <class Numerics>
+struct IteratedTile {
+  using Floats = Fragment<typename Numerics::Real>;
+  using Rounded = typename Numerics::Rounded;
+  using Precise = typename Numerics::Precise;
+
+  const Turn& turn;
+  IterationScratch<Numerics, WORKERS>& scratch;
+  DiagonalPublisher publisher;
+  Tally<Numerics>& tally;
+  int warp, warps;
+
+  // The first `warps` warps call this.
+  DEVICE void factor(Floats (&fragments)[TILE_STEPS]) {
+#pragma unroll 1
+    for (int p = 0; p < warp - 1; ++p) {
+      barrier_sync(PIVOTS_READY, at_pivots(p));
+      const Floats b = fragments[0];
+      const Rounded left = solve_and_share(p, b);
+      barrier_sync(PANEL_READY, at_panel(p));
+      advance<Numerics>(&fragments, warp - p, &left, scratch.panel);
+      publisher.solved(p, Numerics::negated(left));
+      if (STASHES)
+        publisher.stash(p, b);
+      else
+        settle(p, b, left);
+    }
+
+    // From here on, this warp is the chain. The last update hardly moves the diagonal, so the balance need not wait.
+    Floats a = warp > 0 ? fragments[1] : fragments[0];
+    const Balance balance(a);
+    if (warp > 0) a = mirrored(a, scratch.inverses[warp]);
+    Newton newton(load<Newton::Shares>(scratch.pivots[warp]));
+    Rounded left = {};
+    if (warp > 0) {
+      barrier_sync(PIVOTS_READY, at_pivots(warp - 1));
+      left = solve_and_share(warp - 1, fragments[0]);
+      a = Numerics::updated(a, left, Numerics::negated(left));
+      barrier_arrive(PANEL_READY, at_panel(warp - 1));
+      publisher.solved(warp - 1, Numerics::negated(left));
+    }
+    uint4 y;
+    Floats lower;
+    const bool converged = newton.invert(a, balance, y);
+    Precise inverse = Numerics::near_diagonal(y, balance.columns);
+    if (__builtin_expect(!converged, 0)) {  // this factor has only float32's residual
+      float* cells = reinterpret_cast<float*>(scratch.pivots + warp);
+      __syncwarp();
+      a.write(cells, 16);
+      eliminate_instead(scratch.elimination, cells, scratch.inverses[warp]);
+      inverse = load<Precise>(scratch.inverses[warp]), lower = Floats::read(cells, 16);
+      __syncwarp();
+    }
+    store(scratch.inverses[warp], inverse);
+    barrier_arrive(PIVOTS_READY, at_pivots(warp));
+
+    publisher.inverted(inverse);
+    if (converged) lower = lower_triangle(Numerics::solve_near_diagonal(a, inverse));
+    const Precise precise = Numerics::precise(lower), negated = Numerics::negated(precise);
+    store(scratch.pivots[warp], negated);
+    publisher.factored(negated);
+
+    if (converged) check(warp, lower_triangle(a + product<false>(precise, negated)));
+    check_pivots(turn, lower, warp);
+    if (STASHES && publisher.wanted) turn.wait(turn.mailbox().reports[TILE_STEPS - 1]);
+    publisher.strip.store(warp, lower, false);
+    if (warp > 0) settle(warp - 1, fragments[0], left);
+#pragma unroll 2
+    for (int p = 0; STASHES && p < warp - 1; ++p) {
+      const Floats b = publisher.stashed(p);
+      settle(p, b, solved(p, b));
+    }
+  }
+
+ private:
+  // Threads at the barriers of step p.
+  DEVICE int at_pivots(int p) const { return 32 * (warps - p); }
+  DEVICE int at_panel(int p) const { return 32 * (warps - p - 1); }
+
+  DEVICE Rounded solved(int p, const Floats& b) const {
+    Rounded left[1];
+    Numerics::solve({b}, Numerics::load_near_diagonal(scratch.inverses[p]), scratch.inverses[p], left);
+    return left[0];
+  }
+
+  DEVICE Rounded solve_and_share(int p, const Floats& b) {
+    const Rounded left = solved(p, b);
+    store(scratch.panel[warp - p - 1], Numerics::negated(left));
+    return left;
+  }
+
+  DEVICE void check(int p, const Floats& residual) { tally.template add<1>(turn, p, {residual}, {publisher.strip}); }
+
+  // Tallies and stores fragment p, which was solved from `b`. Warp p has its factor ready when it reports that step.
+  DEVICE void settle(int p, const Floats& b, const Rounded& left) {
+    turn.wait(turn.mailbox().reports[p]);
+    check(p, Numerics::residual(b, left, load<Precise>(scratch.pivots[p])));
+    publisher.strip.store(p, Numerics::value(left), true);
+  }
+};
+""",
+    "cholesky/fast_solve.cuh": r"""// How the workers solve a tile below the diagonal in fast precision.
+//
+// Each tile of a row waits for all eight steps of the one to its left, so with few matrices these solves set the pace
+// as much as the pivots do. Such a tile is first solved in a hurry, and then again for the guard and the output.
+#pragma once
+#include "cholesky/guard.cuh"
+#include "cholesky/results.cuh"
 #include "cholesky/timeline.cuh"
+
+// Solves a copy of the strip, and only publishes the results.
+template <class Numerics>
+DEVICE void hurry(const Turn& turn, const Entries (&strip)[TILE_STEPS], int warp) {
+  HurriedSteps steps(turn.operands(turn.task.column).diagonal_step(0), turn.shared.express.inbox, warp);
+  Entries fragments[TILE_STEPS];
+  each<TILE_STEPS>([&](int q) { fragments[q] = strip[q]; });
+  Step* slabs = turn.operands(turn.task.row).slabs(TILE_STEPS * turn.task.column);
+  each<TILE_STEPS>([&](int p) {
+    const Slot* step = steps.take(p);
+    const Precise inverse = Numerics::load_near_diagonal(step[INVERSE]);
+    Rounded left[1], right[TILE_STEPS];
+    each<TILE_STEPS>([&](int q) {
+      if (q > p) right[q] = load<Rounded>(step[slot_of_strip(p, q)]);
+    });
+    Numerics::solve({fragments[p]}, inverse, step[INVERSE], left);
+    slabs[p].publish(warp, Numerics::flipped(left[0]));
+    each<TILE_STEPS>([&](int q) {
+      if (q > p) fragments[q] = Numerics::updated(fragments[q], left[0], right[q]);
+    });
+    turn.report(p);
+    stamp(turn, STEP + p, warp == 0);
+  });
+  turn.wait(turn.mailbox().published);  // or the herald's fence would wait for the output too
+}
+
+// The diagonal tile's steps come from the ring. The strips move up as in `advance`.
+template <class Numerics, int HEIGHT>
+DEVICE void solve_and_tally(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEPS],
+                            const TileStrip (&strips)[HEIGHT], Tally<Numerics>& tally, int warp, RingCursor& cursor,
+                            bool published) {
+  constexpr bool ROOMY = HEIGHT == 1;  // there are registers to load early, and to tally late
+  const Task& task = turn.task;
+  Step* slabs[HEIGHT];
+  each<HEIGHT>([&](int h) { slabs[h] = turn.operands(task.row + h).slabs(TILE_STEPS * task.column); });
+#pragma unroll 1
+  for (int p = 0; p < TILE_STEPS; ++p) {
+    const Slot* step = cursor.take().slots;
+    const Precise inverse = Numerics::load_near_diagonal(step[INVERSE]);
+    Rounded left[HEIGHT], right[TILE_STEPS - 1];
+    const auto fetch = [&](int q) { right[q] = load<Rounded>(step[slot_of_strip(0, q + 1)]); };
+    const auto update = [&](int q) {
+      each<HEIGHT>([&](int h) { fragments[h][q] = Numerics::updated(fragments[h][q + 1], left[h], right[q]); });
+    };
+    Precise lower;
+    if (ROOMY) each<3>(fetch), lower = load<Precise>(step[PIVOT_FRAGMENT]);
+    Entries residuals[HEIGHT];
+    each<HEIGHT>([&](int h) { residuals[h] = fragments[h][0]; });
+    Numerics::solve(residuals, inverse, step[INVERSE], left);
+    if (!ROOMY) lower = load<Precise>(step[PIVOT_FRAGMENT]);
+    if (!published) each<HEIGHT>([&](int h) { slabs[h][p].publish(warp, Numerics::flipped(left[h])); });
+    each<HEIGHT>([&](int h) { residuals[h] = Numerics::residual(residuals[h], left[h], lower); });
+    if (!ROOMY) tally.add(turn, p, residuals, strips), each<3>(fetch);
+    each<3>(update);
+    if (p < 4) {
+      each<4>([&](int q) { fetch(3 + q); });
+      each<4>([&](int q) { update(3 + q); });
+    }
+    if (!published) turn.report(p), stamp(turn, STEP + p, warp == 0);
+    cursor.release();
+    if (ROOMY) tally.add(turn, p, residuals, strips);
+    each<HEIGHT>([&](int h) { keep_solved(turn, task.row + h, strips[h], warp, p, left[h]); });
+  }
+}
+""",
+    "cholesky/finish.cuh": r"""// How the workers finish a task once it has all its updates: they factor a diagonal tile, and solve any other against
+// the diagonal tile above it. Either way each step is published as soon as it is done. Fast precision has its own way
+// to do each, in fast_diagonal.cuh and fast_solve.cuh.
+#pragma once
+#include "cholesky/fast_diagonal.cuh"
+#include "cholesky/fast_solve.cuh"
 
 // What a worker carries through the steps of a task, besides its strips.
 struct Accounts {
@@ -819,110 +1074,35 @@ struct Accounts {
   Tally<Numerics> tally;
 };
 
-// One worker's listener in `factor_tile`.
-struct DiagonalPublisher {
-  static constexpr bool PUBLISHES = true;
-
-  const Turn& turn;
-  const TileStrip& strip;
-  Tally<Numerics>& tally;
-  int warp;
-  bool wanted = has_readers(turn.args, turn.task);
-  Slot* step = turn.operands(turn.task.row).diagonal_step(0);
-
-  DEVICE void solved(int p, const Rounded& right) {
-    if (wanted) publish(step[slot_of_strip(p, warp)], unmistakable(right));
-    turn.report(p);
-    step += slots_in_step(p);
-  }
-
-  DEVICE Entries factored() {
-    Elimination<Numerics>& own = turn.shared.diagonal.eliminations[warp];
-    stamp(turn, STEP + warp);
-    if (wanted) publish(step[INVERSE], unmistakable(own.inverse()));
-    __syncwarp();  // keeps the reads below from delaying that
-    const Entries lower = own.lower();
-    const Precise negated = Numerics::negated(Numerics::precise(lower));
-    if (wanted) publish(step[PIVOT_FRAGMENT], unmistakable(negated));
-    tally.offer(own, negated);
-    turn.report(warp);
-    return lower;
-  }
-
-  DEVICE void check(int p, const Entries& b, const Rounded& x) {
-    tally.add<1>(turn, p, {b}, {x}, [&] { return tally.offered(turn.shared.diagonal.eliminations[p]); }, {strip});
-  }
-
-  DEVICE void keep(int p, const Entries& fragment, bool left) const {
-    if (STASHES && wanted)
-      each<Entries::PIECES>([&](int i) { stashed(p, i) = fragment.piece(i); });
-    else
-      strip.store(p, fragment, left);
-  }
-
-  DEVICE void empty_stash() const {
-    if (!STASHES || !wanted) return;
-    turn.wait(turn.mailbox().published);
-#pragma unroll 1
-    for (int p = 0; p <= warp; ++p) {
-      Entries fragment;
-      each<Entries::PIECES>([&](int i) { fragment.set_piece(i, stashed(p, i)); });
-      strip.store(p, fragment, p < warp);
-    }
-  }
-
-  // Warp 0 may get here while the others still read the inbox, so its part of the stash lies at the far end.
-  DEVICE Piece<Real>& stashed(int p, int piece) const {
-    return turn.shared.express.stash[triangle(WORKERS) - triangle(warp + 1) + p][piece][lane_index()];
-  }
-};
-
-// Lowers the matrix's `info` to this tile's first failed pivot, if it has one. Zero stands for none.
-DEVICE void note_failure(const Turn& turn, int rows) {
-  const int failure = turn.shared.diagonal.first_failure(rows), order = TILE * turn.task.row + failure + 1;
+// Lowers the matrix's `info` to the tile's first failed pivot, if that is among its `rows`. Zero stands for none.
+DEVICE void note_failure(const Turn& turn, int failure, int rows) {
+  const int order = TILE * turn.task.row + failure + 1;
   int* info = turn.args.info + turn.task.matrix;
   if (failure < rows && lane_index() == 0 && atomicCAS(info, 0, order) != 0) atomicMin(info, order);
   __syncwarp();
 }
 
-DEVICE void factor_diagonal(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip,
-                            Accounts& accounts, int warp) {
-  const int lane = lane_index(), rows = int(turn.args.n) - TILE * turn.task.row, warps = min(WORKERS, (rows + 15) / 16);
+// What a worker can do for a diagonal tile before its updates.
+template <class Numerics>
+DEVICE void prepare_diagonal(DiagonalScratch<Numerics, WORKERS>& scratch, Entries (&)[TILE_STEPS], int warp) {
+  scratch.eliminations[warp].prepare();
+}
+
+template <class Numerics, class Scratch>
+DEVICE void factor_diagonal(const Turn& turn, Scratch& scratch, Entries (&fragments)[TILE_STEPS],
+                            const TileStrip& strip, Accounts& accounts, int warp) {
+  const int lane = lane_index(), rows = min(TILE, int(turn.args.n) - TILE * turn.task.row), warps = (rows + 15) / 16;
   // The steps that go on without this warp.
-  if (lane < TILE_STEPS && (lane > warp || warp >= warps)) turn.mailbox().reports[lane].arrive();
+  turn.report_ahead(lane < TILE_STEPS && (lane > warp || warp >= warps));
   if (warp >= warps) return;
-  const DiagonalPublisher publisher{turn, strip, accounts.tally, warp};
-  factor_tile(fragments, accounts.omitted, turn.shared.diagonal, warp, warps, publisher);
-  publisher.empty_stash();
-  if (Variant::info && warp == warps - 1) note_failure(turn, min(rows, TILE));
-  if constexpr (Numerics::NEEDS_GUARD) check_pivots(turn, warp, rows);
-}
-
-// Writes a solved fragment in plain rows too, for the product that updates later panels. That sums four steps at
-// a time in the tensor cores, small terms best first, and early columns tend to be the largest: so each four are
-// reversed.
-DEVICE void export_to_planes(const Turn& turn, int tile_row, int warp, int p, const Rounded& left) {
-  const u64 padded = TILE * turn.args.tiles(), pitch = 2 * padded, plane = padded * pitch;
-  char* row = turn.args.planes + turn.task.member * Rounded::PARTS * plane +
-              (TILE * tile_row + 16 * warp + Entries::row(0)) * pitch +
-              2 * (TILE * turn.task.column + 16 * (p ^ 3) + Entries::column(0));
-  each<Rounded::PARTS>([&](int i) {
-    const uint4& part = left.parts[i];
-    *reinterpret_cast<uint2*>(row + i * plane) = make_uint2(part.x, part.z);
-    *reinterpret_cast<uint2*>(row + i * plane + 2 * pitch) = make_uint2(part.y, part.w);
-  });
-}
-
-// The same in e4m3, and divided by 128 to fit its range.
-DEVICE void export_in_eight_bits(const Turn& turn, int tile_row, int warp, int p, const Rounded& left) {
-  const u64 padded = TILE * turn.args.tiles();
-  char* row = turn.args.planes + (turn.task.member * padded + TILE * tile_row + 16 * warp + Entries::row(0)) * padded +
-              TILE * turn.task.column + 16 * p + Entries::column(0);
-  const Entries x = Numerics::value(left) * Real(0x1p-7);
-  each<2>([&](int half) {
-    *reinterpret_cast<u32*>(row + Entries::row_offset(half) * padded) =
-        pack_e4m3(x.at(half, 0), x.at(half, 1), x.at(half, 2), x.at(half, 3));
-  });
+  const DiagonalPublisher publisher{turn, strip, warp};
+  if constexpr (Variant::fast) {
+    IteratedTile<Numerics>{turn, scratch, publisher, accounts.tally, warp, warps}.factor(fragments);
+  } else {
+    factor_tile(fragments, accounts.omitted, scratch, warp, warps, publisher);
+    publisher.empty_stash();
+    if (Variant::info && warp == warps - 1) note_failure(turn, scratch.first_failure(rows), rows);
+  }
 }
 
 // The diagonal tile's steps as the loader brings them.
@@ -933,42 +1113,28 @@ struct RingSteps {
   DEVICE void release() { cursor.release(); }
 };
 
-// `steps` is RingSteps or ExpressSteps.
-template <int HEIGHT, class Steps>
-DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEPS], const TileStrip (&strips)[HEIGHT],
-                        Accounts& accounts, int warp, Steps steps) {
+// In full precision. `steps` is RingSteps or ExpressSteps.
+template <class Numerics, class Steps>
+DEVICE void solve_below(const Turn& turn, Entries (&fragments)[TILE_STEPS], const TileStrip& strip, Omitted& omitted,
+                        int warp, Steps steps) {
   const Task& task = turn.task;
   // A diagonal tile that gets this one by express adds up for itself what the update omits.
   const bool saves_omitted = !on_chain(task) || task.row >= turn.args.end;
-  Step* slabs[HEIGHT];
-  each<HEIGHT>([&](int h) { slabs[h] = turn.operands(task.row + h).slabs(TILE_STEPS * task.column); });
+  Step* slabs = turn.operands(task.row).slabs(TILE_STEPS * task.column);
 #pragma unroll 1
   for (int p = 0; p < TILE_STEPS; ++p) {
-    Precise b[HEIGHT];
-    Rounded left[HEIGHT];
-    each<HEIGHT>([&](int h) { b[h] = Numerics::right_hand_side(fragments[h][0]); });
+    const Precise b = Numerics::right_hand_side(fragments[0]);
     const Slot* step = steps.take(p);
-    const Precise inverse = load<Precise>(step[INVERSE]);
     const auto lower = [&] { return load<Precise>(step[PIVOT_FRAGMENT]); };
-    each<HEIGHT>([&](int h) { left[h] = Numerics::rounded(Numerics::solve(fragments[h][0], b[h], inverse, lower)); });
-    each<HEIGHT>([&](int h) { slabs[h]++->publish(warp, unmistakable(Numerics::flipped(left[h]))); });
-    accounts.omitted.add(left[0]);
-    if (p == TILE_STEPS - 1 && saves_omitted) accounts.omitted.save(turn.omitted_of(warp));
+    const Rounded left = Numerics::rounded(Numerics::solve(fragments[0], b, load<Precise>(step[INVERSE]), lower));
+    slabs[p].publish(warp, unmistakable(Numerics::flipped(left)));
+    omitted.add(left);
+    if (p == TILE_STEPS - 1 && saves_omitted) omitted.save(turn.omitted_of(warp));
     turn.report(p);
     stamp(turn, STEP + p, warp == 0);
-    Entries unsolved[HEIGHT];
-    each<HEIGHT>([&](int h) { unsolved[h] = fragments[h][0]; });
-    accounts.tally.add(turn, p, unsolved, left, lower, strips);
-    advance<Numerics, HEIGHT>(fragments, TILE_STEPS - 1 - p, left, step + slot_of_strip(0, 1));
+    advance<Numerics>(&fragments, TILE_STEPS - 1 - p, &left, step + slot_of_strip(0, 1));
     steps.release();
-    each<HEIGHT>([&](int h) {
-      if (!Variant::panels || task.row + h < turn.args.end) return;
-      if constexpr (Variant::eight_bits)
-        export_in_eight_bits(turn, task.row + h, warp, p, left[h]);
-      else
-        export_to_planes(turn, task.row + h, warp, p, left[h]);
-    });
-    each<HEIGHT>([&](int h) { strips[h].store(p, Numerics::value(left[h]), true); });
+    keep_solved(turn, task.row, strip, warp, p, left);
   }
 }
 """,
@@ -976,10 +1142,11 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_STEP
 // the leaderboard's tolerance, 20 n 2^-23 times the 1-norm of A, and all its pivots are strong.
 //
 // Updates use the factor exactly as it is returned. So apart from float32 rounding, a fragment's residual is what its
-// own solve leaves, B - X L', and the workers compute that. A column of the symmetric residual runs along a row of the
-// lower triangle and then down a column. Each task therefore bounds the sums of magnitudes along its rows and down its
-// columns. Its auditor warp divides them by a lower bound on the tolerance, and adds these shares to a ledger, which
-// has a word for each row of tiles. The sums are integers, so the verdict does not depend on their order.
+// own solve or factorization leaves, B - X L', and the workers compute that. A column of the symmetric residual runs
+// along a row of the lower triangle and then down a column. Each task therefore bounds the sums of magnitudes along its
+// rows and down its columns. Its auditor warp divides them by a lower bound on the tolerance, and adds these shares to
+// a ledger, which has a word for each row of tiles. The sums are integers, so the verdict does not depend on their
+// order.
 #pragma once
 #include "cholesky/turn.cuh"
 
@@ -1038,35 +1205,18 @@ struct Tally {
   float rows = 0;    // the sum of all this lane's entries
   float column = 0;  // the most that it has in any one column
 
-  // Adds the residuals of step p in each of the task's tiles, where `b` was solved to `x`.
-  template <int HEIGHT, class Lower>
-  DEVICE void add(const Turn& turn, int p, const Entries (&b)[HEIGHT], const Rounded (&x)[HEIGHT], Lower lower,
-                  const TileStrip (&strips)[HEIGHT]) {
-    if constexpr (Numerics::NEEDS_GUARD) {
-      Entries residuals[HEIGHT];
-      each<HEIGHT>([&](int h) { residuals[h] = Numerics::residual(b[h], x[h], lower()); });
-      const float4 weights = piece_at(turn.briefing().column_weights + 16 * p + Entries::column(0));
-      each<4>([&](int c) {
-        float sum = fabs(residuals[0].at(0, c)) * strips[0].unscale[0];
-        each<2 * HEIGHT>([&](int i) {
-          if (i > 0) sum = fma(fabs(residuals[i / 2].at(i % 2, c)), strips[i / 2].unscale[i % 2], sum);
-        });
-        sum *= entry_of(weights, c);
-        rows += sum, column = fmaxf(column, sum);
+  // Adds the residuals of step p in each of the task's tiles.
+  template <int HEIGHT>
+  DEVICE void add(const Turn& turn, int p, const Floats (&residuals)[HEIGHT], const TileStrip (&strips)[HEIGHT]) {
+    const float4 weights = piece_at(turn.briefing().column_weights + 16 * p + Floats::column(0));
+    each<4>([&](int c) {
+      float sum = fabs(residuals[0].at(0, c)) * strips[0].unscale[0];
+      each<2 * HEIGHT>([&](int i) {
+        if (i > 0) sum = fma(fabs(residuals[i / 2].at(i % 2, c)), strips[i / 2].unscale[i % 2], sum);
       });
-    }
-  }
-
-  // In a diagonal tile, the warp that has factored a pivot fragment offers it to those below.
-  static DEVICE void offer(Elimination<Numerics>& own, const Precise& lower) {
-    if constexpr (Numerics::NEEDS_GUARD) each<2>([&](int part) { own.spare(part) = lower.parts[part]; });
-  }
-
-  static DEVICE Precise offered(Elimination<Numerics>& above) {
-    if constexpr (Numerics::NEEDS_GUARD)
-      return {above.spare(HIGH), above.spare(LOW)};
-    else
-      return {};
+      sum *= entry_of(weights, c);
+      rows += sum, column = fmaxf(column, sum);
+    });
   }
 
   // Four lanes share a row, and eight a column.
@@ -1081,10 +1231,14 @@ struct Tally {
 
 // A weak pivot means an ill-conditioned matrix, which rounding to fp16 could make indefinite. Anything that is not
 // finite in a row reaches that row's pivot, and fails the comparison too.
-DEVICE void check_pivots(const Turn& turn, int warp, int rows) {
-  const int row = 16 * warp + lane_index() % 16;
-  const float root = turn.shared.diagonal.eliminations[warp].diagonal(lane_index() % 16);
-  const bool weak = row < rows && !(root * root >= turn.briefing().weakest_pivots[row]);
+DEVICE void check_pivots(const Turn& turn, const Floats& lower, int warp) {
+  bool weak = false;
+  each<2>([&](int half) {
+    const int row = 16 * warp + Floats::row(half);
+    const float root = lane_index() & 4 ? lower.at(half, 2 * half + 1) : lower.at(half, 2 * half);
+    const bool counts = lane_index() % 4 == lane_index() / 8 && TILE * turn.task.row + row < int(turn.args.n);
+    weak |= counts && !(root * fabs(root) >= turn.briefing().weakest_pivots[row]);
+  });
   if (__any_sync(ALL_LANES, weak) && lane_index() == 0) turn.ask_for_redo();
 }
 """,
@@ -1115,6 +1269,18 @@ DEVICE void zero_mirror(const Turn& turn, int tile_row) {
     });
 }
 
+// Once the last tile has its updates, a matrix's operands are dead. L2 would otherwise write them all to memory. An
+// express reader of an abandoned matrix could still be polling, and must not find an old mark.
+constexpr bool DISCARDS = !Variant::express && !Variant::panels && !Variant::redo;
+
+DEVICE void discard_operands(const Turn& turn) {
+  turn.wait(turn.mailbox().reports[0]);
+  char* end = reinterpret_cast<char*>(turn.operands(turn.task.row).diagonal_step(0));
+#pragma unroll 4
+  for (char* line = turn.operands(0).start + L2_LINE * lane_index(); line < end; line += 32 * L2_LINE)
+    discard_line(line);
+}
+
 DEVICE void run_herald(Turn turn, u32 members) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
@@ -1123,14 +1289,16 @@ DEVICE void run_herald(Turn turn, u32 members) {
       turn.wait(turn.mailbox().reports[LOADS_ISSUED]);
       if (lane_index() == 0) raise_release(turn.state(task.row).armed + task.diagonal(), 1);
     }
-    if (lane_index() <= task.tall() && has_readers(args, task))
+    u32* steps = &turn.state(task.row + (lane_index() & task.tall())).steps;
+    if (has_readers(args, task))
       turn.relay_steps([&](int done) {
-        raise_release(&turn.state(task.row + lane_index()).steps, TILE_STEPS * task.column + done);
+        if (lane_index() <= task.tall()) raise_release(steps, TILE_STEPS * task.column + done);
       });
     stamp(turn, PUBLISHED);
     warp_arrive(turn.mailbox().published);
 #pragma unroll 1
     for (int row = task.row; row <= task.last_row(); ++row) zero_mirror(turn, row);
+    if (DISCARDS && task.member < int(args.discarded) && !has_readers(args, task)) discard_operands(turn);
   }
   depart(args, members);
 }
@@ -1194,31 +1362,29 @@ DEVICE void load_updates(const Turn& turn, RingCursor& cursor, Watch& watch) {
   const OperandRow right = turn.operands(task.column);
   const int end = ring_steps_end(turn.args, task), lane = lane_index();
   watch.follow(&turn.state(lane == 0 ? task.row : lane == 1 ? task.last_row() : task.column).steps);
-#pragma unroll 1
-  for (int step = TILE_STEPS * turn.args.first; step < end; step += DEPTH)
-    cursor.fill_slabs(watch, step + DEPTH, [&](Stage& stage, PhaseBarrier& filled) {
-      constexpr u32 BYTES = sizeof(stage.slabs.right);
-      bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
-      if (task.diagonal()) return BYTES;
-      bulk_copy(stage.slabs.left[0], upper.slabs(step), BYTES, filled);
-      if (!task.tall()) return 2 * BYTES;
-      bulk_copy(stage.slabs.left[TALLEST - 1], lower.slabs(step), BYTES, filled);
-      return 3 * BYTES;
-    });
+  const int first = TILE_STEPS * turn.args.first;
+  cursor.fill_slabs<DEPTH>(watch, first, end, [&](u32 step, Stage& stage, PhaseBarrier& filled) {
+    constexpr u32 BYTES = sizeof(stage.slabs.right);
+    bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
+    if (task.diagonal()) return BYTES;
+    bulk_copy(stage.slabs.left[0], upper.slabs(step), BYTES, filled);
+    if (!task.tall()) return 2 * BYTES;
+    bulk_copy(stage.slabs.left[TALLEST - 1], lower.slabs(step), BYTES, filled);
+    return 3 * BYTES;
+  });
 }
 
 // The steps of the diagonal tile above the task.
 DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& watch) {
-  const int column = turn.task.column;
+  const int column = turn.task.column, first = TILE_STEPS * column;
   const OperandRow row = turn.operands(column);
   watch.follow(&turn.state(column).steps);
-#pragma unroll 1
-  for (int p = 0; p < TILE_STEPS; ++p)
-    cursor.fill(watch, TILE_STEPS * column + p + 1, [&](RingCursor::Stage& stage, PhaseBarrier& filled) {
-      const u32 bytes = slots_in_step(p) * sizeof(Slot);
-      bulk_copy(stage.slots, row.diagonal_step(p), bytes, filled);
-      return bytes;
-    });
+  cursor.fill(watch, first, first + TILE_STEPS, [&](u32 step, RingCursor::Stage& stage, PhaseBarrier& filled) {
+    const int p = step % TILE_STEPS;
+    const u32 bytes = slots_in_step(p) * sizeof(Slot);
+    bulk_copy(stage.slots, row.diagonal_step(p), bytes, filled);
+    return bytes;
+  });
 }
 
 // A matrix that is to be redone needs no more work. Tasks of it that are under way may be waiting for this one, so it
@@ -1265,7 +1431,7 @@ DEVICE void run_loader(Turn turn, u32 members) {
     load_updates(turn, cursor, watch);
     // The ring is no part of a solve on the chain. A ticket drawn now would lie idle, while another block might be
     // free.
-    if (task.diagonal() || on_chain(task))
+    if (task.diagonal() || (on_chain(task) && !Variant::fast))
       turn.wait(turn.mailbox().reports[TILE_STEPS / 2]);
     else
       load_diagonal_steps(turn, cursor, watch);
@@ -1329,6 +1495,75 @@ struct Control {
 DEVICE void request_redo(Control* control, u32* redo_list, int matrix) {
   if (atomicExch(control->redo_marks + matrix, 1u) == 0) redo_list[atomicAdd(&control->redo_count, 1u)] = matrix;
 }
+""",
+    "cholesky/publisher.cuh": r"""// How one worker publishes and stores its strip of a diagonal tile.
+#pragma once
+#include "cholesky/timeline.cuh"
+
+// It is also a listener for `factor_tile`.
+struct DiagonalPublisher {
+  static constexpr bool PUBLISHES = true;
+
+  const Turn& turn;
+  const TileStrip& strip;
+  int warp;
+  bool wanted = has_readers(turn.args, turn.task);
+  Slot* step = turn.operands(turn.task.row).diagonal_step(0);
+
+  DEVICE void solved(int p, const Rounded& right) {
+    if (wanted) publish(step[slot_of_strip(p, warp)], unmistakable(right));
+    turn.report(p);
+    step += slots_in_step(p);
+  }
+
+  DEVICE void inverted(const Precise& inverse) const {
+    stamp(turn, STEP + warp);
+    if (wanted) publish(step[INVERSE], unmistakable(inverse));
+  }
+
+  DEVICE void factored(const Precise& negated_lower) const {
+    if (wanted) publish(step[PIVOT_FRAGMENT], unmistakable(negated_lower));
+    turn.report_by_lanes(warp);
+  }
+
+  template <class Own>
+  DEVICE Entries eliminated(const Own& own) const {
+    inverted(own.inverse());
+    __syncwarp();  // keeps the reads below from delaying that
+    const Entries lower = own.lower();
+    factored(Numerics::negated(Numerics::precise(lower)));
+    return lower;
+  }
+
+  DEVICE void keep(int p, const Entries& fragment, bool left) const {
+    if (STASHES && wanted)
+      stash(p, fragment);
+    else
+      strip.store(p, fragment, left);
+  }
+
+  DEVICE void empty_stash() const {
+    if (!STASHES || !wanted) return;
+    turn.wait(turn.mailbox().published);
+#pragma unroll 1
+    for (int p = 0; p <= warp; ++p) strip.store(p, stashed(p), p < warp);
+  }
+
+  DEVICE void stash(int p, const Entries& fragment) const {
+    each<Entries::PIECES>([&](int i) { place_in_stash(p, i) = fragment.piece(i); });
+  }
+
+  DEVICE Entries stashed(int p) const {
+    Entries fragment;
+    each<Entries::PIECES>([&](int i) { fragment.set_piece(i, place_in_stash(p, i)); });
+    return fragment;
+  }
+
+  // Warp 0 may get here while the others still read the inbox, so its part of the stash lies at the far end.
+  DEVICE Piece<Real>& place_in_stash(int p, int piece) const {
+    return turn.shared.express.stash[triangle(WORKERS) - triangle(warp + 1) + p][piece][lane_index()];
+  }
+};
 """,
     "cholesky/registers.cu": r"""// n <= SIZE <= 32. SIZE lanes own a matrix and hold a row each in registers; warps never wait for each other.
 // Shared memory only transposes: coalesced pieces to rows on the way in, and back on the way out.
@@ -1463,6 +1698,47 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_regi
   each<MOVES>([&](int i) { store_if(Move(i).inside(matrices, n), output + Move(i).offset(n), moved[i]); });
 }
 """,
+    "cholesky/results.cuh": r"""// Where a worker stores the solved fragments of a tile below the diagonal.
+#pragma once
+#include "cholesky/turn.cuh"
+
+// Writes a solved fragment in plain rows too, for the product that updates later panels. That sums four steps at
+// a time in the tensor cores, small terms best first, and early columns tend to be the largest: so each four are
+// reversed.
+DEVICE void export_to_planes(const Turn& turn, int tile_row, int warp, int p, const Rounded& left) {
+  const u64 padded = TILE * turn.args.tiles(), pitch = 2 * padded, plane = padded * pitch;
+  char* row = turn.args.planes + turn.task.member * Rounded::PARTS * plane +
+              (TILE * tile_row + 16 * warp + Entries::row(0)) * pitch +
+              2 * (TILE * turn.task.column + 16 * (p ^ 3) + Entries::column(0));
+  each<Rounded::PARTS>([&](int i) {
+    const uint4& part = left.parts[i];
+    *reinterpret_cast<uint2*>(row + i * plane) = make_uint2(part.x, part.z);
+    *reinterpret_cast<uint2*>(row + i * plane + 2 * pitch) = make_uint2(part.y, part.w);
+  });
+}
+
+// The same in e4m3, and divided by 128 to fit its range.
+DEVICE void export_in_eight_bits(const Turn& turn, int tile_row, int warp, int p, const Rounded& left) {
+  const u64 padded = TILE * turn.args.tiles();
+  char* row = turn.args.planes + (turn.task.member * padded + TILE * tile_row + 16 * warp + Entries::row(0)) * padded +
+              TILE * turn.task.column + 16 * p + Entries::column(0);
+  const Entries x = Numerics::value(left) * Real(0x1p-7);
+  each<2>([&](int half) {
+    *reinterpret_cast<u32*>(row + Entries::row_offset(half) * padded) =
+        pack_e4m3(x.at(half, 0), x.at(half, 1), x.at(half, 2), x.at(half, 3));
+  });
+}
+
+DEVICE void keep_solved(const Turn& turn, int tile_row, const TileStrip& strip, int warp, int p, const Rounded& left) {
+  if (Variant::panels && tile_row >= turn.args.end) {
+    if constexpr (Variant::eight_bits)
+      export_in_eight_bits(turn, tile_row, warp, p, left);
+    else
+      export_to_planes(turn, tile_row, warp, p, left);
+  }
+  strip.store(p, Numerics::value(left), true);
+}
+""",
     "cholesky/schedule.cuh": r"""// The order of a launch's tasks. `Dataflow.tickets` in dataflow.py counts them the same way.
 //
 // Columns of tiles are taken a band at a time, so that tasks which run together share operands in L2. A band goes
@@ -1551,6 +1827,8 @@ struct Arguments {
   u64 batch, n;
   u64 group;       // how many matrices take turns in the ticket order
   u64 band;        // how many columns of tiles go down the matrix together
+  u64 hurried;     // how many tiles below each diagonal one are solved in a hurry
+  u64 discarded;   // how many matrices, from the first on, take their operands out of L2 when they finish
   u64 first, end;  // the launch's columns of tiles
   u64 tickets;     // for one matrix
 
@@ -1581,7 +1859,15 @@ DEVICE bool on_chain(const Task& task) { return Variant::express && task.row <= 
 DEVICE bool writes_express(const Arguments& args, const Task& task) {
   return on_chain(task) && has_readers(args, task);
 }
-DEVICE bool reads_express(const Arguments& args, const Task& task) { return on_chain(task) && task.row > args.first; }
+
+// In fast precision with express, single tiles near the diagonal are solved twice: first in a hurry, for their readers.
+DEVICE bool hurries(const Arguments& args, const Task& task) {
+  const int below = task.row - task.column;
+  return Variant::fast && Variant::express && !task.tall() && below > 0 && below <= int(args.hurried);
+}
+DEVICE bool reads_express(const Arguments& args, const Task& task) {
+  return (on_chain(task) || hurries(args, task)) && task.row > args.first;
+}
 
 // The steps of the updates that reach a task through the ring are those from the launch's first up to this one.
 DEVICE int ring_steps_end(const Arguments& args, const Task& task) {
@@ -1740,7 +2026,7 @@ union ExpressScratch {
 
 struct Shared {
   Rings ring;
-  DiagonalScratch<Numerics, WORKERS> diagonal;
+  Either<Variant::fast, IterationScratch<Numerics, WORKERS>, DiagonalScratch<Numerics, WORKERS>> diagonal;
   TileStrip::Sorter sorters[WORKERS];
   Mailbox<Task, Briefing> mailboxes[2];
   ExpressScratch express;  // last, so that other variants can leave it out
@@ -1768,7 +2054,6 @@ struct Turn : Turns<Task, Briefing> {
     return reinterpret_cast<float*>(args.notes) + (u64(task.member) * args.tiles() + task.row) * TILE + 16 * warp;
   }
   DEVICE Real shift() const { return args.shifts[task.matrix]; }
-  DEVICE void report(int step) const { warp_arrive(mailbox().reports[step]); }
   DEVICE void ask_for_redo() const { request_redo(args.control, args.redo_list, task.matrix); }
 };
 """,
@@ -1785,6 +2070,7 @@ using Product = Either<TENSOR_MEMORY, TensorMemoryProduct<Numerics>,
                        Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>>;
 
 struct Variant {
+  static constexpr bool fast = FAST;        // single fp16 products, under a guard
   static constexpr bool redo = REDO;        // only the matrices on the redo list
   static constexpr bool shifted = SHIFTED;  // the caller's shift is added to each matrix's diagonal
   static constexpr bool panels = PANELS;    // only some columns of tiles
@@ -1819,7 +2105,7 @@ static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has th
 //
 // Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), ALIGNED (rows start on 16 bytes),
 // SHARED_BYTES, and those of flags.py.
-#include "flow/arrive.cuh"
+#include "debug.cuh"
 #include "numerics/halves.cuh"
 #include "tile/beneath.cuh"
 #include "tile/strip.cuh"
@@ -1880,7 +2166,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wid
     if (round == 0) {
       strip.store_zeros(warp + 1, STRIPS);
       if (threadIdx.x < 32 * UPPER) shared.scales[threadIdx.x] = Numerics::scale_for(diagonal);
-      if (threadIdx.x < UPPER) shared.step_solved[threadIdx.x].init(LOWER);
+      if (threadIdx.x < UPPER) shared.step_solved[threadIdx.x].init(32 * LOWER);
       __syncthreads();
     }
     strip.scale(fragments, shared.scales + top, shared.scales + left);
@@ -1888,7 +2174,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wid
     if (place >= UPPER) {
       solve_beneath_tile(fragments, square, STRIPS, [&](int p, const Split& x) {
         store(shared.solved[p][place - UPPER], Numerics::negated(x));
-        warp_arrive(shared.step_solved[p]);
+        shared.step_solved[p].arrive();  // by every lane, which is the order that racecheck can follow
         keep(p, Numerics::value(x), true);
       });
       return;
@@ -1954,7 +2240,7 @@ struct Mailbox {
   // must follow.
   DEVICE void init(int warp, int receivers) {
     if (lane_index() != 0) return;
-    if (warp < REPORT_COUNT) reports[warp].init(WORKERS);
+    if (warp < REPORT_COUNT) reports[warp].init(32 * WORKERS);
     if (warp == REPORT_COUNT) posted.init(1), briefed.init(32);
     if (warp == REPORT_COUNT + 1) published.init(1), vacated.init(32 * receivers);
   }
@@ -1998,12 +2284,31 @@ struct Turns {
     ++count;
   }
 
-  // For the herald: calls `announce(steps done)` as the workers report, and skips counts that are already out of date.
+  // For a worker, of all that it has done so far.
+  DEVICE void report(int step) const {
+    __syncwarp();
+    mailbox().reports[step].arrive_32_times_if(lane_index() == 0);
+    dawdle();
+  }
+
+  // The same where other workers wait for it. Racecheck follows the order only if every lane arrives.
+  DEVICE void report_by_lanes(int step) const {
+    mailbox().reports[step].arrive();
+    dawdle();
+  }
+
+  // Makes the reports in which a worker has no part. Each lane says whether that holds for the one of its number.
+  DEVICE void report_ahead(bool skipped) const {
+    mailbox().reports[min(lane_index(), REPORT_COUNT - 1)].arrive_32_times_if(skipped);
+  }
+
+  // For the whole herald warp: calls `announce(steps done)` as the workers report, and skips counts that are already
+  // out of date.
   template <class Announce>
   DEVICE void relay_steps(Announce announce) const {
     for (int done = 0; done < TILE_STEPS;) {
       wait(mailbox().reports[done++]);
-      while (done < TILE_STEPS && mailbox().reports[done].passed(parity())) ++done;
+      while (done < TILE_STEPS && !__any_sync(ALL_LANES, !mailbox().reports[done].passed(parity()))) ++done;
       announce(done);
     }
   }
@@ -2038,6 +2343,9 @@ struct Watch {
 
   // Each lane may name its own.
   DEVICE void follow(const u32* own) { counter = own, seen = 0; }
+
+  // For what an earlier launch has written.
+  DEVICE void follow_nothing() { seen = ~0u; }
 
   // Whether all counters reached `steps`; bulk copies may then read what they count. After one wait has run out, the
   // block never waits again.
@@ -2083,43 +2391,64 @@ struct Ring {
   }
 };
 
+// A stage of a ring of LENGTH, and the parity of the laps so far. A lone warp is slow to divide, so this counts both.
+template <int LENGTH>
+struct RingPlace {
+  u32 index = 0, lap = 0;
+
+  DEVICE void next() {
+    const bool wraps = index == LENGTH - 1;
+    index = wraps ? 0 : index + 1, lap ^= wraps;
+  }
+
+  DEVICE void skip(u32 stages) { index += stages, lap ^= index / LENGTH % 2, index %= LENGTH; }
+
+  // The index so many stages back, at most LENGTH.
+  DEVICE u32 before(u32 stages) const { return min(index - stages, index - stages + LENGTH); }
+};
+
 // A warp's place in the ring. Every warp that uses the ring counts stages for itself.
 template <class Ring>
 struct Cursor {
   using Stage = typename Ring::Stage;
 
   Ring& ring;
-  u32 count = 0;
+  RingPlace<Ring::LENGTH> place = {};
 
-  // For the loader. Once `watch` has seen `steps`, fills the next stage by `copy(stage, barrier)`, which returns its
-  // bytes. If that wait runs out the stage is filled with NaN, so that the result shows the failure.
-  template <class Copy>
-  DEVICE void fill(Watch& watch, u32 steps, Copy copy) {
-    ring.emptied[index()].wait(lap() ^ 1);
-    Stage& stage = ring.stages[index()];
-    PhaseBarrier& filled = ring.filled[index()];
-    if (__builtin_expect(watch.await(steps), 1)) {
-      if (issues_copies()) bulk_commit(copy(stage, filled), filled);
-    } else {
+  // For the loader. Fills a stage for every DEPTH steps up to `end`, once `watch` has seen them, by `copy(first step,
+  // stage, barrier)`, which returns its bytes. If a wait runs out the stage is filled with NaN, so that the result
+  // shows the failure.
+  template <u32 DEPTH = 1, class Copy>
+  DEVICE void fill(Watch& watch, u32 step, u32 end, Copy copy) {
 #pragma unroll 1
-      for (u32 i = lane_index(); i < sizeof(Stage) / 4; i += 32) reinterpret_cast<u32*>(&stage)[i] = ~0u;
-      fence_async_shared();
-      warp_arrive(filled);
+    while (step < end) {
+      if (__builtin_expect(!watch.await(step + DEPTH), 0)) {
+        spoil(), place.next(), step += DEPTH;
+        continue;
+      }
+      // This loop must outrun the tensor cores, so it does nothing else.
+      const u32 last = min(end, watch.seen) - DEPTH;
+#pragma unroll 1
+      do {
+        PhaseBarrier& filled = ring.filled[place.index];
+        ring.emptied[place.index].wait(place.lap ^ 1);
+        if (issues_copies()) bulk_commit(copy(step, ring.stages[place.index], filled), filled);
+        place.next();
+      } while ((step += DEPTH) <= last);
     }
-    ++count;
   }
 
   // The same for a product's slabs, which product/tensor_memory.cuh keeps in a ring apart.
-  template <class Copy>
-  DEVICE void fill_slabs(Watch& watch, u32 steps, Copy copy) {
-    fill(watch, steps, copy);
+  template <u32 DEPTH, class Copy>
+  DEVICE void fill_slabs(Watch& watch, u32 step, u32 end, Copy copy) {
+    fill<DEPTH>(watch, step, end, copy);
   }
 
   // For the workers.
   DEVICE const Stage& take() {
-    ring.filled[index()].wait(lap());
-    const Stage& stage = ring.stages[index()];
-    ++count;
+    ring.filled[place.index].wait(place.lap);
+    const Stage& stage = ring.stages[place.index];
+    place.next();
     return stage;
   }
 
@@ -2128,19 +2457,25 @@ struct Cursor {
   // can follow.
   DEVICE void release(int older = 0) {
     fence_async_shared();
-    ring.emptied[(count - 1 - older) % Ring::LENGTH].arrive();
+    ring.emptied[place.before(1 + older)].arrive();
     dawdle();
   }
 
   // The same for a stage that only wgmma read, `older` stages before the last. It shares the copy's proxy.
   DEVICE void release_after_wgmma(int older = 0) {
-    if (lane_index() == 0) ring.emptied[(count - 1 - older) % Ring::LENGTH].arrive_32_times();
+    ring.emptied[place.before(1 + older)].arrive_32_times_if(lane_index() == 0);
     dawdle();
   }
 
  private:
-  DEVICE u32 index() const { return count % Ring::LENGTH; }
-  DEVICE u32 lap() const { return count / Ring::LENGTH % 2; }
+  DEVICE void spoil() const {
+    ring.emptied[place.index].wait(place.lap ^ 1);
+    u32* words = reinterpret_cast<u32*>(ring.stages + place.index);
+#pragma unroll 1
+    for (u32 i = lane_index(); i < sizeof(Stage) / 4; i += 32) words[i] = ~0u;
+    fence_async_shared();
+    warp_arrive(ring.filled[place.index]);
+  }
 };
 """,
     "flow/roles.cuh": r"""// A persistent block has twelve warps: eight workers, which hold a strip of a tile each, and four helpers.
@@ -2227,6 +2562,7 @@ struct DoubleNumerics {
 
   static DEVICE Precise precise(const Doubles& fragment) { return rounded(fragment); }
   static DEVICE Precise right_hand_side(const Doubles& b) { return rounded(b); }
+  static DEVICE bool repeats_errors(const Precise&) { return false; }
 
   // Where the columns of L are strongly coupled, its inverse amplifies rounding errors, so the residual is solved once
   // more.
@@ -2292,7 +2628,7 @@ struct FastNumerics : HalfNumerics {
   static constexpr bool NEEDS_GUARD = true;
   static constexpr float DOUBTFUL_PIVOT = 0;  // the guard refuses far larger ones
 
-  static DEVICE Rounded rounded(const Floats& x) { return {split(x).parts[HIGH]}; }
+  static DEVICE Rounded rounded(const Floats& x) { return {halves_of(x)}; }
   static DEVICE Floats value(const Rounded& left) { return widened(left.parts[HIGH]); }
 
   static DEVICE Floats updated(Floats sum, const Rounded& left, const Rounded& right) {
@@ -2300,15 +2636,41 @@ struct FastNumerics : HalfNumerics {
     return sum;
   }
 
-  static DEVICE Floats updated_promptly(const Floats& sum, const Rounded& left, const Rounded& right) {
-    return updated(sum, left, right);
+  // The inverse of a pivot fragment has two forms, which the last bit of each lane's fifth word tells apart.
+  //
+  // With weakly coupled columns it is (I + Y) D, for a diagonal D that leaves Y small. Its parts are then Y in fp16 and
+  // the floats of D in this lane's columns, and only the term with Y is rounded.
+  static DEVICE Precise near_diagonal(const uint4& y, const float4& d) {
+    const uint4 bits = {__float_as_uint(d.x) & ~1, __float_as_uint(d.y), __float_as_uint(d.z), __float_as_uint(d.w)};
+    return {flipped(Rounded{y}).parts[HIGH], bits};
   }
 
-  static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE)); }
+  // Any other is split, after scaling by INVERSE_SCALE.
+  static DEVICE Precise coupled(Split inverse) { return inverse.parts[LOW].x |= 1, inverse; }
 
-  template <class Lower>
-  static DEVICE Floats solve(const Floats&, const Split& right_hand_side, const Split& inverse, Lower) {
-    return prompt_product<false>(right_hand_side, inverse);
+  static DEVICE Floats solve_near_diagonal(Floats b, const Precise& inverse) {
+    const uint4& bits = inverse.parts[LOW];
+    const u32 d[4] = {bits.x, bits.y, bits.z, bits.w};
+    each<8>([&](int i) { b.at(i / 4, i % 4) *= __uint_as_float(d[i % 4]); });
+    multiply_add(b, halves_of(b), inverse.parts[HIGH]);
+    return b;
+  }
+
+  // Reads an inverse as if it were near a diagonal. Lanes of equal columns share their read of D, which saves
+  // bandwidth.
+  static DEVICE Precise load_near_diagonal(const StoredOperand<2>& inverse) {
+    return {load_shared(inverse.parts[HIGH] + lane_index()), load_shared(inverse.parts[LOW] + lane_index() % 4)};
+  }
+
+  // One fragment from each of HEIGHT strips. `loaded` is what `load_near_diagonal` has read of the inverse.
+  template <int HEIGHT>
+  static DEVICE void solve(const Floats (&b)[HEIGHT], const Precise& loaded, const StoredOperand<2>& inverse,
+                           Rounded (&x)[HEIGHT]) {
+    const bool is_coupled = __any_sync(ALL_LANES, loaded.parts[LOW].x & 1);
+    each<HEIGHT>([&](int h) { x[h] = rounded(solve_near_diagonal(b[h], loaded)); });
+    if (__builtin_expect(!is_coupled, 1)) return;
+    const Split whole = load<Split>(inverse);
+    each<HEIGHT>([&](int h) { x[h] = rounded(product<false>(split(b[h] * (1 / INVERSE_SCALE)), whole)); });
   }
 
   // B - X L', for the X that is kept.
@@ -2346,6 +2708,8 @@ struct FullNumerics : HalfNumerics {
   }
 
   static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE), SOLVE_EXCESS); }
+
+  static DEVICE bool repeats_errors(const Split& b) { return __any_sync(ALL_LANES, is_sparse(b.parts[HIGH])); }
 
   // The residual is solved once more in two cases, where errors would add up. If the columns of L are strongly coupled,
   // its inverse amplifies them. And a sparse B has entries that no update has touched: a stencil repeats those all
@@ -2400,9 +2764,12 @@ struct FullNumerics : HalfNumerics {
 //   Omitted                  collects what the updates leave out of the diagonal, to be subtracted from each pivot
 //   precise(x)               a pivot fragment, or its inverse times INVERSE_SCALE, as a left operand
 //   right_hand_side(B)       what `solve` needs of B, which can be made before the inverse is known
+//   repeats_errors(B)        whether that looks like a stencil's, so that the next pivots need exact roots
 //   solve(B, ...)            the X with X L' = B, from the inverse of L as a right operand and `lower()`, which is -L
 //   DOUBTFUL_PIVOT           a scaled pivot under this may be all rounding error (see pivots.cuh); zero to never ask
 //   NEEDS_GUARD              whether the result must be checked, by `residual`
+//
+// Fast precision has a `solve` of its own, and neither `updated_promptly` nor anything about right-hand sides.
 #pragma once
 #include "tile/operand.cuh"
 
@@ -2427,6 +2794,12 @@ struct NothingOmitted {
 using Floats = Fragment<float>;
 using Split = Operand<2>;
 enum Part { HIGH, LOW };
+
+// The nearest fp16 numbers, as one part of a left operand.
+DEVICE uint4 halves_of(const Floats& fragment) {
+  const float* v = fragment.v;
+  return {pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]), pack_halves(v[6], v[7])};
+}
 
 // As a left operand, of the fragment times 1 + `excess`. Float32 could not hold so small a change, but the low part
 // can.
@@ -2691,18 +3064,18 @@ struct Cursor<IssuedRings<SlabRing, WorkerRing, TALLEST>> : Cursor<WorkerRing> {
 
   DEVICE Cursor(Rings& rings) : Cursor<WorkerRing>{rings.for_workers}, slabs{rings.for_issuer}, sums{rings.sums} {}
 
-  template <class Copy>
-  DEVICE void fill_slabs(Watch& watch, u32 steps, Copy copy) {
-    slabs.fill(watch, steps, copy);
+  template <u32 DEPTH, class Copy>
+  DEVICE void fill_slabs(Watch& watch, u32 step, u32 end, Copy copy) {
+    slabs.template fill<DEPTH>(watch, step, end, copy);
   }
 
   // The issuer's elected lane hands back the stage taken last, as soon as the tensor cores have read it.
-  DEVICE void release_slabs() { arrive_after_products(slabs.ring.emptied[(slabs.count - 1) % SlabRing::LENGTH]); }
+  DEVICE void release_slabs() { arrive_after_products(slabs.ring.emptied[slabs.place.before(1)]); }
 
   // The issuer's last act. No arrival may be left under way when the block ends.
   DEVICE void close() {
-    for (u32 i = slabs.count; i < slabs.count + SlabRing::LENGTH; ++i)
-      slabs.ring.emptied[i % SlabRing::LENGTH].wait(i / SlabRing::LENGTH % 2 ^ 1);
+    for (int i = 0; i < SlabRing::LENGTH; ++i, slabs.place.next())
+      slabs.ring.emptied[slabs.place.index].wait(slabs.place.lap ^ 1);
     sums.close();
   }
 };
@@ -2906,6 +3279,13 @@ DEVICE u32 pack_halves(float first, float second) {
   return pair;
 }
 
+// a * b + c, in each half.
+DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
 // From sm_89 on. Rounds to nearest, and gives 448 for anything larger.
 DEVICE u32 pack_e4m3(float first, float second, float third, float fourth) {
   u32 four;
@@ -2930,6 +3310,13 @@ DEVICE void mma(float* d, const uint4& a, u32 b0, u32 b1) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
+
+// The same with sums in fp16: `upper` is the pair in d[0] and d[1].
+DEVICE void mma_in_halves(u32& upper, u32& lower, const uint4& a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+      : "+r"(upper), "+r"(lower)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
 """,
     "ptx/barriers.cuh": r"""// Barriers inside a block.
 #pragma once
@@ -2944,17 +3331,11 @@ DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("barrier.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// `barrier_sync` or, without WAIT, `barrier_arrive`, under a predicate that is the same in every lane.
-template <bool WAIT>
-DEVICE void barrier_if(bool wanted, int name, int threads) {
-  if constexpr (WAIT)
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.sync %1, %2; }" ::"r"(u32(wanted)), "r"(name),
-                 "r"(threads)
-                 : "memory");
-  else
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
-                 "r"(threads)
-                 : "memory");
+// Under a predicate that is the same in every lane.
+DEVICE void barrier_arrive_if(bool wanted, int name, int threads) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
+               "r"(threads)
+               : "memory");
 }
 
 // An mbarrier. Some thread must see each phase end before anyone arrives for the next.
@@ -2970,9 +3351,18 @@ struct PhaseBarrier {
   }
 
   // Counts for a whole warp.
-  DEVICE void arrive_32_times() {
+  DEVICE void arrive_32_times_if(bool wanted) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0], 32;" ::"r"(shared_address(this)) : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared.b64 _, [%1], 32; }" ::"r"(u32(wanted)),
+        "r"(shared_address(this))
+        : "memory");
+#else
+    if (!wanted) return;
+    // Here an arrival with a count may not be the one that ends the phase.
+    asm volatile("{ .reg .b64 s; mbarrier.arrive.noComplete.shared.b64 s, [%0], 31; }" ::"r"(shared_address(this))
+                 : "memory");
+    arrive();
 #endif
   }
 
@@ -3182,6 +3572,13 @@ DEVICE void store_relaxed(uint4* to, const uint4& v) {
   asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                : "memory");
 }
+
+// ---- Data that nobody will read again
+
+constexpr int L2_LINE = 128;
+
+// L2 may drop this line without writing it back, which leaves its contents undefined.
+DEVICE void discard_line(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 """,
     "ptx/mma_float64.cuh": r"""// Products on the float64 tensor cores.
 #pragma once
@@ -3363,8 +3760,10 @@ struct Elimination {
     });
   }
 
-  // Returns whether the result is doubtful. `backup` is room for 256 entries, from which `factor_exactly` then starts.
-  DEVICE bool factor(const Fragment<Real>& fragment, Real* backup) {
+  // Returns whether `factor_exactly` must follow, which the caller may know already. `backup` is room for 256 entries,
+  // from which that then starts.
+  DEVICE bool factor(const Fragment<Real>& fragment, Real* backup, bool exactly = false) {
+    if (__builtin_expect(exactly, 0)) return fragment.write(backup, 16), true;
     const u32 least = pass<false>(fragment, backup);
     return DOUBTS && __any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT));
   }
@@ -3392,12 +3791,6 @@ struct Elimination {
     return Numerics::flipped(Numerics::precise(Fragment<Real>::read(cell + 16, COLUMN_PITCH)));
   }
   DEVICE Precise negated_lower() const { return Numerics::negated(Numerics::precise(lower())); }
-
-  // Floats leave room beside the columns for one operand, to spare other warps the making of it.
-  DEVICE uint4& spare(int part) {
-    static_assert(Precise::PARTS == 2 && COLUMN_PITCH == 48);
-    return *reinterpret_cast<uint4*>(cell + Fragment<Real>::row(part) * COLUMN_PITCH + 32 + Fragment<Real>::column(0));
-  }
 
  private:
   static constexpr bool DOUBTS = Numerics::DOUBTFUL_PIVOT > 0;
@@ -3450,6 +3843,13 @@ struct DiagonalScratch {
   DEVICE auto* backup() { return reinterpret_cast<typename Numerics::Real*>(panel + STRIP_COUNT - 1); }
 };
 
+// The same where pivot fragments are inverted as in newton.cuh.
+template <class Numerics, int STRIP_COUNT>
+struct IterationScratch {
+  Stored<Numerics> inverses[STRIP_COUNT], pivots[STRIP_COUNT], panel[STRIP_COUNT];
+  Elimination<Numerics> elimination;  // for a fragment on which the iteration fails
+};
+
 // What `factor_tile` tells a caller that only wants the result: each finished fragment p, by `keep(p, fragment, left)`,
 // where `left` is false for the one on the diagonal.
 template <class Keep>
@@ -3463,23 +3863,23 @@ struct Keeper {
 // The first `warps` warps call this, each after `prepare()` on its own Elimination, and with what earlier updates have
 // `omitted`. The listener is a Keeper or, if it PUBLISHES, also has these, which run as soon as can be:
 //
-//   factored()           the warp's Elimination is done; returns its lower()
-//   solved(p, X)         a fragment, as the right operand -X
-//   check(p, B, X)       the same before and after its solve, once warp p has returned from `factored`
+//   eliminated(own)   the warp's Elimination is done; returns its lower()
+//   solved(p, X)      a fragment, as the right operand -X
 template <class Numerics, int STRIP_COUNT, class Entries, class Listener>
 DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Omitted omitted,
                         DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Listener listener) {
   using Rounded = typename Numerics::Rounded;
-  constexpr bool PUBLISHES = Listener::PUBLISHES, CHECKS = PUBLISHES && Numerics::NEEDS_GUARD;
-  // Threads at the barriers of step p. For the checks, a warp arrives at two more after its own.
-  const auto at_pivots = [&](int p) { return 32 * (warps - p + (CHECKS && p > 0)); };
-  const auto at_panel = [&](int p) { return 32 * (warps - p - !CHECKS); };
+  constexpr bool PUBLISHES = Listener::PUBLISHES;
+  // Threads at the barriers of step p.
+  const auto at_pivots = [&](int p) { return 32 * (warps - p); };
+  const auto at_panel = [&](int p) { return 32 * (warps - p - 1); };
 
   Rounded left = {};
-  Entries unsolved = {};
+  bool repeating = false;  // whether the errors of approximate roots would repeat, and add up
   const auto solve_and_share = [&](int p) {
     const Elimination<Numerics>& pivots = scratch.eliminations[p];
     const auto b = Numerics::right_hand_side(fragments[0]);
+    repeating = Numerics::repeats_errors(b);
     // The count depends on `b` by a term that is always zero, as the assembler would otherwise put off making `b` until
     // after the wait, where it would lengthen the chain.
     const uint4& last = b.parts[b.PARTS - 1];
@@ -3496,32 +3896,25 @@ DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Om
       if constexpr (PUBLISHES) listener.solved(p, Numerics::negated(left));
       listener.keep(p, Numerics::value(left), true);
       barrier_sync(PANEL_READY, at_panel(p));
-      if constexpr (CHECKS) listener.check(p, fragments[0], left);
       advance<Numerics>(&fragments, warp - p, &left, scratch.panel);
     }
     if (warp > 0) {  // from here on, this warp is the chain
       solve_and_share(warp - 1);
-      unsolved = fragments[0];
       fragments[0] = Numerics::updated_promptly(fragments[1], left, Numerics::negated(left));
       barrier_arrive(PANEL_READY, at_panel(warp - 1));
       if constexpr (PUBLISHES) listener.solved(warp - 1, Numerics::negated(left));
     }
   }
   omitted.subtract_from(fragments[0]);
-  const bool doubtful = scratch.eliminations[warp].factor(fragments[0], scratch.backup());
-  barrier_if<CHECKS>(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
+  const bool doubtful = scratch.eliminations[warp].factor(fragments[0], scratch.backup(), repeating);
+  barrier_arrive_if(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
   if (__builtin_expect(doubtful, 0)) {
     scratch.eliminations[warp].factor_exactly(scratch.backup());
-    barrier_if<CHECKS>(true, PIVOTS_READY, at_pivots(warp));
+    barrier_arrive(PIVOTS_READY, at_pivots(warp));
   }
 
   Entries lower = {};
-  if constexpr (PUBLISHES) lower = listener.factored();
-  if constexpr (CHECKS) {
-    if (warp + 1 < warps)
-      barrier_arrive(PANEL_READY, at_panel(warp)), barrier_arrive(PIVOTS_READY, at_pivots(warp + 1));
-    if (warp > 0) listener.check(warp - 1, unsolved, left);
-  }
+  if constexpr (PUBLISHES) lower = listener.eliminated(scratch.eliminations[warp]);
   if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
   listener.keep(warp, PUBLISHES ? lower : scratch.eliminations[warp].lower(), false);
 }
@@ -3673,6 +4066,135 @@ template <bool COLUMNS, class Index>
 DEVICE Index place_of(Index row, Index column, Index n) {
   return COLUMNS ? column * n + row : row * n + column;
 }
+""",
+    "tile/newton.cuh": r"""// Fast precision's inverse factor of a pivot fragment, by Newton's iteration on the tensor cores. Where the columns are
+// weakly coupled, a few rounds of products replace sixteen pivots that each wait for the last.
+//
+// D is a diagonal matrix that brings the fragment A near the identity, and W = I + Y is lower triangular. The error is
+// E = W D A D W' - I, and F is its lower triangle with half its diagonal, so that E = F + F'. The round W <- (I - F) W
+// squares that error. E and Y are small, so fp16 is enough for them.
+#pragma once
+#include "numerics/halves.cuh"
+
+// The diagonal of D, for this lane's rows and columns.
+struct Balance {
+  float rows[2];
+  float4 columns;
+
+  // `near` need only have about the diagonal of A. Eight lanes hold two entries of that each.
+  DEVICE explicit Balance(const Floats& near) {
+    const int lane = lane_index();
+    float own[2];
+    each<2>([&](int half) {
+      own[half] = inverse_root<false>(lane & 4 ? near.at(half, 2 * half + 1) : near.at(half, 2 * half));
+      rows[half] = __shfl_sync(ALL_LANES, own[half], lane / 8 * 9 + (lane & 4));
+    });
+    columns = piece_of<float>([&](int c) { return __shfl_sync(ALL_LANES, own[c / 2], lane % 4 * 9 + c % 2 * 4); });
+  }
+};
+
+// The fragment with one value below its diagonal, one on it and one above.
+DEVICE Floats by_triangles(float below, float on, float above) {
+  Floats fragment;
+  each<8>([&](int i) {
+    const int row = Floats::row(i / 4), column = Floats::column(i % 4);
+    fragment.at(i / 4, i % 4) = row > column ? below : row == column ? on : above;
+  });
+  return fragment;
+}
+
+DEVICE Floats lower_triangle(Floats fragment) {
+  each<8>([&](int i) {
+    if (Floats::row(i / 4) < Floats::column(i % 4)) fragment.at(i / 4, i % 4) = 0;
+  });
+  return fragment;
+}
+
+// The symmetric fragment with this lower triangle, by way of some `room` in shared memory.
+DEVICE Floats mirrored(Floats fragment, StoredOperand<2>& room) {
+  float* cells = reinterpret_cast<float*>(&room);
+  fragment.write(cells, 16);
+  __syncwarp();
+  each<8>([&](int i) {
+    const int row = Floats::row(i / 4), column = Floats::column(i % 4);
+    if (row < column) fragment.at(i / 4, i % 4) = cells[16 * column + row];
+  });
+  __syncwarp();
+  return fragment;
+}
+
+// Fragments in fp16 are left operands here, which is also how the tensor cores return their sums.
+class Newton {
+ public:
+  using Shares = Operand<2>;  // of each entry of E, in -F and in F'
+
+  // Constants, which a caller can make ahead of time.
+  static DEVICE Shares shares() { return {halves_of(by_triangles(-1, -0.5f, 0)), halves_of(by_triangles(0, 0.5f, 1))}; }
+
+  DEVICE explicit Newton(const Shares& shares) : less_lower(shares.parts[0]), upper(shares.parts[1]) {}
+
+  // Finds Y for a symmetric `a`, and returns whether it is both accurate and small.
+  DEVICE bool invert(Floats a, const Balance& balance, uint4& y) {
+    const Floats identity = by_triangles(0, 1, 0);
+    each<8>([&](int i) {
+      float& entry = a.at(i / 4, i % 4);
+      entry = fma(entry, balance.rows[i / 4] * entry_of(balance.columns, i % 4), -identity.at(i / 4, i % 4));
+    });
+    error = halves_of(a);
+    transposed = times(error, negative(upper));
+    next_error();
+#pragma unroll 1
+    for (int rounds = 2;; ++rounds) {
+      transposed = added(times(error, negative(upper), transposed), transposed, times(error, less_lower));
+      next_error();
+      // The last round needs no next error, and gives Y in place of Y'.
+      y = added(times(error, less_lower), times(error, less_lower, halves_of(identity)), transposed);
+      if (!__any_sync(ALL_LANES, too_large())) return true;
+      if (rounds == MOST_ROUNDS) return false;
+    }
+  }
+
+ private:
+  static constexpr int MOST_ROUNDS = 4;
+
+  uint4 less_lower, upper;
+  uint4 error, transposed;  // E, and Y'
+
+  static DEVICE uint4 negative(const uint4& a) {
+    constexpr u32 SIGNS = 0x80008000;
+    return {a.x ^ SIGNS, a.y ^ SIGNS, a.z ^ SIGNS, a.w ^ SIGNS};
+  }
+
+  // Entry by entry.
+  static DEVICE uint4 times(const uint4& a, const uint4& b, const uint4& plus = {}) {
+    return {fma_halves(a.x, b.x, plus.x), fma_halves(a.y, b.y, plus.y), fma_halves(a.z, b.z, plus.z),
+            fma_halves(a.w, b.w, plus.w)};
+  }
+
+  // sum + left times right transposed.
+  static DEVICE uint4 added(uint4 sum, const uint4& left, const uint4& right) {
+    mma_in_halves(sum.x, sum.y, left, right.x, right.z);
+    mma_in_halves(sum.z, sum.w, left, right.y, right.w);
+    return sum;
+  }
+
+  // It is P - (F' + P) F', where P = -F E.
+  DEVICE void next_error() {
+    const uint4 less_f = times(error, less_lower), p = added({}, less_f, error);
+    error = added(p, times(error, upper, p), less_f);
+  }
+
+  static DEVICE u32 squares(const uint4& a) {
+    return fma_halves(a.x, a.x, fma_halves(a.y, a.y, fma_halves(a.z, a.z, fma_halves(a.w, a.w, 0))));
+  }
+
+  // In each half of a lane, the squares of E may come to 2^-12, so that the last round leaves errors near 2^-12. Those
+  // of Y may come to 1/2, past which its rounding would show. Any fp16 from 2 up has the same high bit, as has NaN.
+  DEVICE bool too_large() const {
+    constexpr u32 FOUR = 0x44004400, TWO_TO_THE_13 = 0x70007000, TWO = 0x40004000;
+    return fma_halves(squares(error), TWO_TO_THE_13, fma_halves(squares(transposed), FOUR, 0)) & TWO;
+  }
+};
 """,
     "tile/operand.cuh": r"""// An operand is a fragment in the form that tensor cores multiply: some parts of 16 bytes in each lane. What the parts
 // mean is up to the numerics; here they are only moved.
@@ -4343,6 +4865,7 @@ _SOLVE_RING_BYTES = 6 * 9 * 1024 + 512
 _FOUR_PRODUCTS_BELOW = 384
 _EXPRESS_BYTES = 36 * 1024
 _DIAGONAL_SLOTS = 44
+_MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
 _LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
 
@@ -4479,6 +5002,8 @@ class Dataflow(DataflowConfiguration):
             "n": problem.n,
             "group": min(problem.batch, self.group),
             "band": self.band,
+            "hurried": self.tiles if 2 * problem.batch * self.tiles <= card.multiprocessors else 2,
+            "discarded": max(problem.batch - self.group, 0) if self.tiles <= _MOST_TILES_DISCARDED else 0,
             "first": first,
             "end": end,
             "tickets": tickets,
@@ -4518,7 +5043,7 @@ def _default_band(tiles: int, group: int, tall: bool) -> int:
     """Wider as the operands of a group outgrow L2. A single column at a time keeps the pivot chain shortest."""
     if not tall:
         return 1 if tiles < 64 else 2 if tiles < 96 else 3
-    return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 136 else 4
+    return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 112 else 4
 
 
 def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
@@ -4631,7 +5156,7 @@ def threads_plan(problem: Problem) -> Plan:
 
 @dataclass(frozen=True)
 class WideConfiguration(Configuration):
-    """The size of the matrices decides everything. It has not run on a GPU, so no default takes it."""
+    """The size of the matrices decides everything."""
 
     family = "wide"
 
@@ -4645,6 +5170,11 @@ def _wide_bytes(problem: Problem) -> int:
 def wide_fits(problem: Problem, card: Card) -> bool:
     """Whether it can serve the problem."""
     return problem.dtype == "float32" and 128 < problem.n <= 256 and _wide_bytes(problem) <= card.shared_bytes
+
+
+def wide_wins(problem: Problem, card: Card) -> bool:
+    """With blocks to spare, the dataflow kernel is about as quick, and one build of it serves every n."""
+    return problem.batch * (4 if problem.n <= 224 else 2) > card.multiprocessors
 
 
 def wide_plan(problem: Problem) -> Plan:
@@ -4673,7 +5203,8 @@ def _cuda_families(problem: Problem, card: Card) -> list[Configuration]:
     """The default configuration of each family that can serve the problem, the default one first."""
     small = [(8, ThreadsConfiguration()), (32, RegistersConfiguration()), (TILE, BlockConfiguration())]
     large: list[Configuration] = [default_dataflow(problem, card)] if dataflow_fits(problem, card) else []
-    large += [WideConfiguration()] if wide_fits(problem, card) else []
+    if wide_fits(problem, card):
+        large.insert(0 if wide_wins(problem, card) else 1, WideConfiguration())
     return [*(family for largest, family in small if problem.n <= largest), *large]
 
 
@@ -4687,7 +5218,7 @@ class CudaEngine:
             return []
         default = families[0]
         if not isinstance(default, DataflowConfiguration):
-            return [default.options()]
+            return [each.options() for each in (families if problem.n > TILE else [default])]
         choices = [default, replace(default, express=not default.express), replace(default, band=default.band + 1)]
         if default.fast:
             choices.append(replace(default, fast=False))

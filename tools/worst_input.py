@@ -22,6 +22,7 @@ from reference import EPS
 
 # As in guard.cuh and auditor.cuh.
 WEAKEST_PIVOT, DIAGONAL_ALLOWANCE, LEDGER_LIMIT, SAMPLED_ENTRIES, TILE = 2.0**-6, 3 / 16, 11 / 16, 1024, 128
+MOST_ROUNDS = 4  # as in newton.cuh
 
 
 class Outcome(NamedTuple):
@@ -40,17 +41,47 @@ def scales_of(matrix: torch.Tensor) -> torch.Tensor:
     return (78.0 - ((matrix.diagonal().view(torch.int32) >> 23) + 1) // 2).exp2()
 
 
+def iterated(pivots: torch.Tensor, balance: torch.Tensor) -> torch.Tensor | None:
+    """Y as newton.cuh finds it, or None where the kernel eliminates instead."""
+
+    def rounded(exact: torch.Tensor) -> torch.Tensor:
+        return exact.half().float()
+
+    identity = torch.eye(len(pivots))
+    lower_share = torch.ones_like(pivots).tril(-1) + identity / 2
+    error = rounded(pivots * (balance[:, None] * balance) - identity)
+    transposed = torch.zeros_like(pivots)
+    for rounds in range(1, MOST_ROUNDS + 1):
+        lower, upper = error * lower_share, error * lower_share.T
+        transposed = rounded(rounded(transposed - upper) - transposed @ lower.T)
+        product = rounded(-lower @ error.T)
+        error = rounded(product - rounded(upper + product) @ lower.T)
+        sizes = (2**13 * error.square() + 4 * transposed.square()).view(4, 2, 2, 4, 2, 2).sum((1, 4))  # by half lanes
+        if rounds > 1 and sizes.max() < 2:
+            return rounded(rounded(identity - error * lower_share) @ transposed.T - error * lower_share)
+    return None
+
+
 def fast_pass(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The factor, and the residuals that its solves leave."""
+    """The factor, and the residuals that the kernel tallies. The size must be a multiple of 16."""
     scales = scales_of(matrix)
     scaled = matrix * scales[:, None] * scales
     factor, residuals = torch.zeros_like(matrix), torch.zeros_like(matrix)
     for left in range(0, len(matrix), 16):
         step, below = slice(left, left + 16), slice(left + 16, None)
         columns = scaled[left:, step] - factor[left:, :left] @ factor[step, :left].T
-        pivots, failed = torch.linalg.cholesky_ex(columns[:16])
-        factor[step, step] = torch.nan if failed else pivots
-        factor[below, step] = torch.linalg.solve_triangular(pivots.T, columns[16:], upper=True, left=False).half()
+        columns[:16] = columns[:16].tril() + columns[:16].tril(-1).T
+        last_update = factor[step, left - 16 * bool(left % TILE) : left].square().sum(1)
+        balance = (columns.diagonal() + last_update).rsqrt()
+        if (y := iterated(columns[:16], balance)) is not None:
+            solved = columns * balance + (columns * balance).half().float() @ y.T
+            pivots = solved[:16].tril()
+            residuals[step, step] = (columns[:16] - pivots @ pivots.T).tril()
+        else:
+            pivots, failed = torch.linalg.cholesky_ex(columns[:16])
+            pivots = pivots * (torch.nan if failed else 1)
+            solved = torch.linalg.solve_triangular(pivots.T, columns, upper=True, left=False)
+        factor[step, step], factor[below, step] = pivots, solved[16:].half()
         residuals[below, step] = columns[16:] - factor[below, step] @ pivots.T
     return factor / scales[:, None], residuals / scales[:, None] / scales
 
@@ -79,7 +110,7 @@ def ledger(matrix: torch.Tensor, residuals: torch.Tensor) -> torch.Tensor:
 def judge(matrix: torch.Tensor) -> Outcome:
     factor, residuals = fast_pass(matrix)
     error, norm = ((each.abs().sum(0).max()) for each in (factor @ factor.T - matrix, matrix))
-    strong = bool((factor.diagonal().square() >= WEAKEST_PIVOT * matrix.diagonal()).all())
+    strong = bool((factor.diagonal() * factor.diagonal().abs() >= WEAKEST_PIVOT * matrix.diagonal()).all())
     return Outcome(float(error / (20 * len(matrix) * EPS * norm)), float(ledger(matrix, residuals).max()), strong)
 
 

@@ -1,6 +1,7 @@
 """`patch`: who is reached, what stays torch's, and how it is undone. Without a GPU it patches the CPU's kernels."""
 
 import io
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -170,8 +171,16 @@ def test_an_exported_model_holds_only_torchs_ops(device):
 
 def test_may_be_undone_while_other_threads_are_calling(device):
     A = definite(3, device=device, dtype=torch.complex64)
+    expected, finished = factor(A), threading.Event()
+
+    def call():
+        return [factor(A) for _ in iter(finished.is_set, True)]
+
     with ThreadPoolExecutor(2) as pool:
-        callers = [pool.submit(lambda: [factor(A) for _ in range(300)]) for _ in range(2)]
-        while not all(each.done() for each in callers):
-            fastchol.patch().undo()
-    assert all(torch.equal(each, factor(A)) for caller in callers for each in caller.result())
+        callers = [pool.submit(call) for _ in range(2)]
+        try:
+            for _ in range(200):
+                fastchol.patch().undo()
+        finally:
+            finished.set()
+    assert all(caller.result() and torch.stack(caller.result()).eq(expected).all() for caller in callers)

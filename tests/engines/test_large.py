@@ -6,6 +6,7 @@ import torch
 from families import built_plan
 from fastchol.dispatch import ENGINES
 from fastchol.engines.base import Problem
+from fastchol.engines.triton.engine import TRITON_PANELS_ABOVE
 from fastchol.engines.triton.loose import loose_plan
 from fastchol.engines.triton.update import has_wide_products
 from fastchol.runtime.device import open_device
@@ -91,5 +92,6 @@ def test_every_family_is_factored(input_of, shape, route):
         assert verdict.passed, verdict.message
     if route:
         assert probed_residual(data, factor) < LIMITS[route[2]]
-        assert case != "dense" or from_fast_pass(factor) == [route[2] == "fast"]
+        blocked = route[0] == "triton" and n <= TRITON_PANELS_ABOVE  # that family has only full precision
+        assert case != "dense" or from_fast_pass(factor) == [route[2] == "fast" and not blocked]
         assert (factor.diagonal(dim1=1, dim2=2) > 0).all() and not factor.triu_(1).any()

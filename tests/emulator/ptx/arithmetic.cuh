@@ -34,6 +34,11 @@ inline float2 unpack_halves(u32 pair) {
   return {float(halves.first), float(halves.second)};
 }
 
+inline u32 fma_halves(u32 a, u32 b, u32 c) {
+  const float2 x = unpack_halves(a), y = unpack_halves(b), z = unpack_halves(c);
+  return __builtin_bit_cast(u32, Halves{_Float16(double(x.x) * y.x + z.x), _Float16(double(x.y) * y.y + z.y)});
+}
+
 using EightFloats = float __attribute__((vector_size(32)));
 using EightInts = int __attribute__((vector_size(32)));
 
@@ -85,4 +90,11 @@ inline void mma(float* d, const uint4& a, u32 b0, u32 b1) {
       row[k] = of(4 * g + k % 4).a[k / 4 * 2 + i / 2], column[k] = of(8 * t + i % 2 * 4 + k % 4).b[k / 4];
     d[i] = tensor_sum(d[i], row, column);
   }
+}
+
+inline void mma_in_halves(u32& upper, u32& lower, const uint4& a, u32 b0, u32 b1) {
+  const float2 first = unpack_halves(upper), second = unpack_halves(lower);
+  float d[4] = {first.x, first.y, second.x, second.y};
+  mma(d, a, b0, b1);
+  upper = pack_halves(d[0], d[1]), lower = pack_halves(d[2], d[3]);
 }

@@ -4,9 +4,8 @@
 inline void barrier_sync(int name, int threads) { machine::meet(name, threads, true); }
 inline void barrier_arrive(int name, int threads) { machine::meet(name, threads, false); }
 
-template <bool WAIT>
-void barrier_if(bool wanted, int name, int threads) {
-  if (wanted) machine::meet(name, threads, WAIT);
+inline void barrier_arrive_if(bool wanted, int name, int threads) {
+  if (wanted) barrier_arrive(name, threads);
 }
 
 struct alignas(8) PhaseBarrier {
@@ -22,7 +21,9 @@ struct alignas(8) PhaseBarrier {
     machine::require(!unseen, "an arrival on a barrier whose last phase nobody waited for");
     machine::require(pending > 0, "too many arrivals in one phase"), --pending, settle();
   }
-  void arrive_32_times() { pending -= 31, arrive(); }
+  void arrive_32_times_if(bool wanted) {
+    if (wanted) pending -= 31, arrive();
+  }
   bool passed(u32 parity) {
     if (phase % 2 == parity) return false;
     return unseen = 0, machine::fiber->met_at = ++machine::now, true;

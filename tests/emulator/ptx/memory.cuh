@@ -33,3 +33,6 @@ void store_relaxed(T* to, const T& value) {
 }
 inline u32 load_acquire(const u32* flag) { return *flag; }
 inline void raise_release(u32* flag, u32 value) { machine::yield(), *flag = std::max(*flag, value); }
+
+constexpr int L2_LINE = 128;
+inline void discard_line(void* line) { memset(line, 0xff, L2_LINE); }

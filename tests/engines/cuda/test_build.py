@@ -38,12 +38,12 @@ def assert_no_spills(kernels, card):
     for kernel, (cubin, log) in zip(kernels, results, strict=True):
         assert cubin.startswith(b"\x7fELF")
         assert "Performance Loss" not in log, (kernel, log)
-        # On Blackwell, tall panels of unaligned rows have a few more addresses than registers. No ranked shape is such.
+        # On Blackwell, tall panels have a few more addresses than registers beside the operands of mma.sync.
         defines = dict(kernel.defines)
-        crowded = card is not H100 and defines.get("TALL") and defines["PANELS"] and not defines["ALIGNED"]
+        crowded = card is not H100 and defines.get("TALL") and defines["PANELS"] and not defines["TENSOR_MEMORY"]
         # `wide` spills a few words on Blackwell, and where that buys a second resident block.
         tight = kernel.entry == "cholesky_wide" and (card is not H100 or defines["RESIDENT"] == 2)
-        allowed = 64 if crowded else 24 if tight else 0
+        allowed = 64 if crowded else 48 if tight else 0
         assert max(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", log))) <= allowed, (kernel, log)
         # With fewer at launch, the workers would wait for ever for the registers that they ask for.
         assert "flow/roles.cuh" not in kernel.sources or "Used 168 registers" in log

@@ -51,9 +51,14 @@ def test_a_bad_pivot_in_either_round_shows_where_it_is(on_gpu):
     assert first_bad_pivot(result) == [1, 80, 81, 160, 0] and residual(data[4:], result[4:]) < 3e-7
 
 
-def test_it_is_a_candidate_where_it_fits_and_no_default():
+def test_it_is_the_default_for_batches_that_keep_the_card_busy():
+    shapes = {(33, 129): False, (34, 224): True, (64, 256): False, (67, 256): True, (4000, 129): True}
+    assert {shape: find_route(Problem(*shape), H100, Routing()).plan.name == "wide" for shape in shapes} == shapes
+    assert {"family": "dataflow"}.items() <= CudaEngine().candidates(Problem(4000, 129), H100)[1].items()
+
+
+def test_it_is_a_candidate_where_it_fits():
     def is_offered(problem, card):
-        assert find_route(problem, card, Routing()).plan.name != "wide"
         return WIDE in CudaEngine().candidates(problem, card)
 
     assert [is_offered(Problem(64, n), B200) for n in (128, 129, 256, 257)] == [False, True, True, False]

@@ -15,7 +15,7 @@ from fastchol.engines.cuda.cholesky.dataflow import (
 )
 from fastchol.engines.cuda.cholesky.registers import RegistersConfiguration, registers_plan
 from fastchol.engines.cuda.cholesky.threads import ThreadsConfiguration, threads_plan
-from fastchol.engines.cuda.cholesky.wide import WideConfiguration, wide_fits, wide_plan
+from fastchol.engines.cuda.cholesky.wide import WideConfiguration, wide_fits, wide_plan, wide_wins
 from fastchol.runtime.plan import Card, Plan
 
 
@@ -23,7 +23,8 @@ def _cuda_families(problem: Problem, card: Card) -> list[Configuration]:
     """The default configuration of each family that can serve the problem, the default one first."""
     small = [(8, ThreadsConfiguration()), (32, RegistersConfiguration()), (TILE, BlockConfiguration())]
     large: list[Configuration] = [default_dataflow(problem, card)] if dataflow_fits(problem, card) else []
-    large += [WideConfiguration()] if wide_fits(problem, card) else []
+    if wide_fits(problem, card):
+        large.insert(0 if wide_wins(problem, card) else 1, WideConfiguration())
     return [*(family for largest, family in small if problem.n <= largest), *large]
 
 
@@ -37,7 +38,7 @@ class CudaEngine:
             return []
         default = families[0]
         if not isinstance(default, DataflowConfiguration):
-            return [default.options()]
+            return [each.options() for each in (families if problem.n > TILE else [default])]
         choices = [default, replace(default, express=not default.express), replace(default, band=default.band + 1)]
         if default.fast:
             choices.append(replace(default, fast=False))

@@ -20,13 +20,15 @@ DEVICE void add_to_diagonal(Entries (&fragments)[TILE_STEPS], const Turn& turn, 
 }
 
 // A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
-template <int HEIGHT>
+// The numerics are a parameter, so that only one precision's branches are compiled.
+template <int HEIGHT, class Numerics = ::Numerics>
 DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
   const Briefing& briefing = turn.briefing();
   Shared& shared = turn.shared;
   const bool diagonal = HEIGHT == 1 && task.diagonal(), chained = HEIGHT == 1 && on_chain(task);
+  const bool hurried = HEIGHT == 1 && hurries(args, task);
 
   // Load A[row][column], and use the wait to get ready.
   Entries fragments[HEIGHT][TILE_STEPS];
@@ -45,8 +47,7 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
       mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
   }
   turn.report(LOADS_ISSUED);
-  if (diagonal || chained) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
-  if (diagonal) shared.diagonal.eliminations[warp].prepare();
+  if (diagonal || chained || hurried) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
 
   // Scale it.
   turn.wait(turn.mailbox().briefed);
@@ -54,7 +55,8 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
     strips[h].scale(fragments[h], briefing.row_scales + TILE * h + 16 * warp, briefing.column_scales, args.resumed());
   });
   if (Variant::shifted && diagonal) add_to_diagonal(fragments[0], turn, warp);
-  if (chained && briefing.failed) fragments[0][0] = fragments[0][0] * Real(__uint_as_float(~0u));
+  if ((chained || hurried) && briefing.failed) fragments[0][0] = fragments[0][0] * Real(__uint_as_float(~0u));
+  if (diagonal) prepare_diagonal(shared.diagonal, fragments[0], warp);
   stamp(turn, LOADED, warp == 0);
 
   // Subtract L[row][k] times L[column][k] transposed, for every k left of the column.
@@ -67,13 +69,17 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
   stamp(turn, ACCUMULATED, warp == 0);
 
   // Factor what is left, or solve it against L[column][column].
-  if (diagonal)
-    factor_diagonal(turn, fragments[0], strips[0], accounts, warp);
-  else if (chained)
-    solve_below(turn, fragments, strips, accounts, warp,
-                ExpressSteps(turn.operands(task.column).diagonal_step(0), shared.express.inbox, warp));
-  else
-    solve_below(turn, fragments, strips, accounts, warp, RingSteps{cursor});
+  if (diagonal) {
+    factor_diagonal<Numerics>(turn, shared.diagonal, fragments[0], strips[0], accounts, warp);
+  } else if constexpr (Variant::fast) {
+    if (hurried) hurry<Numerics>(turn, fragments[0], warp);
+    solve_and_tally(turn, fragments, strips, accounts.tally, warp, cursor, hurried);
+  } else if (chained) {
+    solve_below<Numerics>(turn, fragments[0], strips[0], accounts.omitted, warp,
+                          ExpressSteps(turn.operands(task.column).diagonal_step(0), shared.express.inbox, warp));
+  } else {
+    solve_below<Numerics>(turn, fragments[0], strips[0], accounts.omitted, warp, RingSteps{cursor});
+  }
   accounts.tally.hand_in(turn, warp);
 }
 
@@ -92,10 +98,10 @@ DEVICE void run_worker(Turn turn, int warp) {
   }
 }
 
-// Registers for each worker's thread: more where its strips alone take 128 and its operands or sums need some too.
-constexpr int GIFT = Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS) ? 56
-                     : sizeof(Real) == 8                                                  ? 48
-                                                                                          : 40;
+// Registers for each worker's thread: more where two strips take 128, and their operands or sums need some too.
+constexpr bool CROWDED =
+    (Variant::fast && Variant::express) || (Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS));
+constexpr int GIFT = CROWDED ? 56 : sizeof(Real) == 8 ? 48 : 40;
 
 enum Helper { LOADER, HERALD, AUDITOR };
 constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader

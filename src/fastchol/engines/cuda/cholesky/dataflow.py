@@ -22,6 +22,7 @@ _SOLVE_RING_BYTES = 6 * 9 * 1024 + 512
 _FOUR_PRODUCTS_BELOW = 384
 _EXPRESS_BYTES = 36 * 1024
 _DIAGONAL_SLOTS = 44
+_MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
 _LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
 
@@ -158,6 +159,8 @@ class Dataflow(DataflowConfiguration):
             "n": problem.n,
             "group": min(problem.batch, self.group),
             "band": self.band,
+            "hurried": self.tiles if 2 * problem.batch * self.tiles <= card.multiprocessors else 2,
+            "discarded": max(problem.batch - self.group, 0) if self.tiles <= _MOST_TILES_DISCARDED else 0,
             "first": first,
             "end": end,
             "tickets": tickets,
@@ -197,7 +200,7 @@ def _default_band(tiles: int, group: int, tall: bool) -> int:
     """Wider as the operands of a group outgrow L2. A single column at a time keeps the pivot chain shortest."""
     if not tall:
         return 1 if tiles < 64 else 2 if tiles < 96 else 3
-    return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 136 else 4
+    return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 112 else 4
 
 
 def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:

@@ -8,8 +8,14 @@
 
 constexpr u32 UNWRITTEN = 0x7ffe7ffe;  // a NaN, but not one that conversion to fp16 and negation make
 
-// Steps use the two halves in turn.
-using Inbox = Slot[2][MOST_SLOTS];
+// Fast precision's solved steps come sooner than a poll returns, so a diagonal tile takes two at once.
+constexpr int AT_ONCE = Variant::fast ? 2 : 1;
+
+// Its two halves are used in turn.
+union Inbox {
+  Slot steps[2][MOST_SLOTS];                                     // of a diagonal tile
+  StoredOperand<Rounded::PARTS> strips[2][AT_ONCE][TILE_STEPS];  // of the tile below it
+};
 
 // Marks the first PARTS parts of an operand, which lie `stride` bytes apart.
 template <int PARTS>
@@ -61,28 +67,39 @@ DEVICE void poll(Missing missing, Fetch fetch) {
 }
 
 // Subtracts the tile left of a diagonal tile, times its transpose, step by step as it is solved.
-DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], Omitted& omitted, const Step* slab, Inbox& inbox,
+DEVICE void subtract_by_express(Entries (&fragments)[TILE_STEPS], Omitted& omitted, const Step* slabs, Inbox& inbox,
                                 int warp) {
-  Rounded held = slab->peek(warp);
+  Rounded held[AT_ONCE];
+  each<AT_ONCE>([&](int i) { held[i] = slabs[i].peek(warp); });
 #pragma unroll 1
-  for (int p = 0; p < TILE_STEPS; ++p) {
-    poll([&] { return unwritten(held); }, [&] { held = slab->peek(warp); });
-    const Rounded left = Numerics::flipped(held), right = Numerics::negated(left);
-    Slot* slots = inbox[p % 2];
-    store(slots[warp], right);
-    omitted.add(left);
-    if (p + 1 < TILE_STEPS) {
-      held = (++slab)->peek(warp);
+  for (int p = 0; p < TILE_STEPS; p += AT_ONCE, slabs += AT_ONCE) {
+    auto& shared = inbox.strips[p / AT_ONCE % 2];
+    Rounded left[AT_ONCE];
+    each<AT_ONCE>([&](int i) {
+      const auto fetch_rest = [&] {
+        each<AT_ONCE>([&](int k) {
+          if (k >= i) held[k] = slabs[k].peek(warp);
+        });
+      };
+      poll([&] { return unwritten(held[i]); }, fetch_rest);
+      left[i] = Numerics::flipped(held[i]);
+      store(shared[i][warp], Numerics::negated(left[i]));
+      omitted.add(left[i]);
+    });
+    if (p + AT_ONCE < TILE_STEPS) {
+      each<AT_ONCE>([&](int i) { held[i] = slabs[AT_ONCE + i].peek(warp); });
     } else if (warp == 0) {  // the chain goes on here, and needs no other strip
       barrier_arrive(EXPRESS_READY, 32 * WORKERS);
-      fragments[0] = Numerics::updated(fragments[0], left, right);
+      each<AT_ONCE>(
+          [&](int i) { fragments[0] = Numerics::updated(fragments[0], left[i], Numerics::negated(left[i])); });
       return;
     }
     barrier_sync(EXPRESS_READY, 32 * WORKERS);
 #pragma unroll
     for (int q = 0; q < TILE_STEPS; ++q) {
-      if (q % (4 / Rounded::PARTS) == 0 && q > warp) break;
-      fragments[q] = Numerics::updated(fragments[q], left, load<Rounded>(slots[q]));
+      if (q % (4 / AT_ONCE / Rounded::PARTS) == 0 && q > warp) break;
+      each<AT_ONCE>(
+          [&](int i) { fragments[q] = Numerics::updated(fragments[q], left[i], load<Rounded>(shared[i][q])); });
     }
   }
 }
@@ -100,12 +117,12 @@ struct ExpressSteps {
     if (warp == 0) {
       Rounded ninth = peek<Rounded>(first[WORKERS]);
       poll([&] { return unwritten(ninth); }, [&] { ninth = peek<Rounded>(first[WORKERS]); });
-      store(inbox[0][WORKERS], ninth);
+      store(inbox.steps[0][WORKERS], ninth);
     }
   }
 
   DEVICE const Slot* take(int p) {
-    Slot* slots = inbox[p % 2];
+    Slot* slots = inbox.steps[p % 2];
     if (warp < slots_in_step(p)) {
       poll([&] { return unwritten(held); }, [&] { fetch(); });
       store(slots[warp], held);
@@ -123,5 +140,38 @@ struct ExpressSteps {
     each<Precise::PARTS>([&](int i) {
       if (i < Rounded::PARTS || warp <= PIVOT_FRAGMENT) held.parts[i] = load_relaxed(own->parts[i] + lane_index());
     });
+  }
+};
+
+// The same for a solve in a hurry, which has no use for the pivot fragment. Warp 0 fetches each step's inverse, and the
+// others a fragment below the pivots.
+struct HurriedSteps {
+  int warp, place;
+  const Slot* first;  // this warp's slot of the first step
+  Inbox& inbox;
+  Precise held = {};
+
+  DEVICE HurriedSteps(const Slot* step, Inbox& inbox, int warp)
+      : warp(warp), place(warp ? slot_of_strip(0, warp) : INVERSE), first(step + place), inbox(inbox) {
+    fetch(0);
+  }
+
+  DEVICE const Slot* take(int p) {
+    Slot* slots = inbox.steps[p % 2];
+    if (p + warp < TILE_STEPS) {
+      poll([&] { return unwritten(held); }, [&] { fetch(p); });
+      slots[place].parts[0][lane_index()] = held.parts[0];
+      if (warp == 0) slots[place].parts[1][lane_index()] = held.parts[1];
+      if (p + 1 + warp < TILE_STEPS) fetch(p + 1);
+    }
+    barrier_sync(EXPRESS_READY, 32 * WORKERS);
+    return slots;
+  }
+
+ private:
+  DEVICE void fetch(int p) {
+    const Slot& slot = first[slots_before_step(p)];
+    held.parts[0] = load_relaxed(slot.parts[0] + lane_index());
+    if (warp == 0) held.parts[1] = load_relaxed(slot.parts[1] + lane_index());
   }
 };

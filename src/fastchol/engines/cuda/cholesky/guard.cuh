@@ -2,10 +2,11 @@
 // the leaderboard's tolerance, 20 n 2^-23 times the 1-norm of A, and all its pivots are strong.
 //
 // Updates use the factor exactly as it is returned. So apart from float32 rounding, a fragment's residual is what its
-// own solve leaves, B - X L', and the workers compute that. A column of the symmetric residual runs along a row of the
-// lower triangle and then down a column. Each task therefore bounds the sums of magnitudes along its rows and down its
-// columns. Its auditor warp divides them by a lower bound on the tolerance, and adds these shares to a ledger, which
-// has a word for each row of tiles. The sums are integers, so the verdict does not depend on their order.
+// own solve or factorization leaves, B - X L', and the workers compute that. A column of the symmetric residual runs
+// along a row of the lower triangle and then down a column. Each task therefore bounds the sums of magnitudes along its
+// rows and down its columns. Its auditor warp divides them by a lower bound on the tolerance, and adds these shares to
+// a ledger, which has a word for each row of tiles. The sums are integers, so the verdict does not depend on their
+// order.
 #pragma once
 #include "cholesky/turn.cuh"
 
@@ -64,35 +65,18 @@ struct Tally {
   float rows = 0;    // the sum of all this lane's entries
   float column = 0;  // the most that it has in any one column
 
-  // Adds the residuals of step p in each of the task's tiles, where `b` was solved to `x`.
-  template <int HEIGHT, class Lower>
-  DEVICE void add(const Turn& turn, int p, const Entries (&b)[HEIGHT], const Rounded (&x)[HEIGHT], Lower lower,
-                  const TileStrip (&strips)[HEIGHT]) {
-    if constexpr (Numerics::NEEDS_GUARD) {
-      Entries residuals[HEIGHT];
-      each<HEIGHT>([&](int h) { residuals[h] = Numerics::residual(b[h], x[h], lower()); });
-      const float4 weights = piece_at(turn.briefing().column_weights + 16 * p + Entries::column(0));
-      each<4>([&](int c) {
-        float sum = fabs(residuals[0].at(0, c)) * strips[0].unscale[0];
-        each<2 * HEIGHT>([&](int i) {
-          if (i > 0) sum = fma(fabs(residuals[i / 2].at(i % 2, c)), strips[i / 2].unscale[i % 2], sum);
-        });
-        sum *= entry_of(weights, c);
-        rows += sum, column = fmaxf(column, sum);
+  // Adds the residuals of step p in each of the task's tiles.
+  template <int HEIGHT>
+  DEVICE void add(const Turn& turn, int p, const Floats (&residuals)[HEIGHT], const TileStrip (&strips)[HEIGHT]) {
+    const float4 weights = piece_at(turn.briefing().column_weights + 16 * p + Floats::column(0));
+    each<4>([&](int c) {
+      float sum = fabs(residuals[0].at(0, c)) * strips[0].unscale[0];
+      each<2 * HEIGHT>([&](int i) {
+        if (i > 0) sum = fma(fabs(residuals[i / 2].at(i % 2, c)), strips[i / 2].unscale[i % 2], sum);
       });
-    }
-  }
-
-  // In a diagonal tile, the warp that has factored a pivot fragment offers it to those below.
-  static DEVICE void offer(Elimination<Numerics>& own, const Precise& lower) {
-    if constexpr (Numerics::NEEDS_GUARD) each<2>([&](int part) { own.spare(part) = lower.parts[part]; });
-  }
-
-  static DEVICE Precise offered(Elimination<Numerics>& above) {
-    if constexpr (Numerics::NEEDS_GUARD)
-      return {above.spare(HIGH), above.spare(LOW)};
-    else
-      return {};
+      sum *= entry_of(weights, c);
+      rows += sum, column = fmaxf(column, sum);
+    });
   }
 
   // Four lanes share a row, and eight a column.
@@ -107,9 +91,13 @@ struct Tally {
 
 // A weak pivot means an ill-conditioned matrix, which rounding to fp16 could make indefinite. Anything that is not
 // finite in a row reaches that row's pivot, and fails the comparison too.
-DEVICE void check_pivots(const Turn& turn, int warp, int rows) {
-  const int row = 16 * warp + lane_index() % 16;
-  const float root = turn.shared.diagonal.eliminations[warp].diagonal(lane_index() % 16);
-  const bool weak = row < rows && !(root * root >= turn.briefing().weakest_pivots[row]);
+DEVICE void check_pivots(const Turn& turn, const Floats& lower, int warp) {
+  bool weak = false;
+  each<2>([&](int half) {
+    const int row = 16 * warp + Floats::row(half);
+    const float root = lane_index() & 4 ? lower.at(half, 2 * half + 1) : lower.at(half, 2 * half);
+    const bool counts = lane_index() % 4 == lane_index() / 8 && TILE * turn.task.row + row < int(turn.args.n);
+    weak |= counts && !(root * fabs(root) >= turn.briefing().weakest_pivots[row]);
+  });
   if (__any_sync(ALL_LANES, weak) && lane_index() == 0) turn.ask_for_redo();
 }

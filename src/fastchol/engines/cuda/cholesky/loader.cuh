@@ -39,31 +39,29 @@ DEVICE void load_updates(const Turn& turn, RingCursor& cursor, Watch& watch) {
   const OperandRow right = turn.operands(task.column);
   const int end = ring_steps_end(turn.args, task), lane = lane_index();
   watch.follow(&turn.state(lane == 0 ? task.row : lane == 1 ? task.last_row() : task.column).steps);
-#pragma unroll 1
-  for (int step = TILE_STEPS * turn.args.first; step < end; step += DEPTH)
-    cursor.fill_slabs(watch, step + DEPTH, [&](Stage& stage, PhaseBarrier& filled) {
-      constexpr u32 BYTES = sizeof(stage.slabs.right);
-      bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
-      if (task.diagonal()) return BYTES;
-      bulk_copy(stage.slabs.left[0], upper.slabs(step), BYTES, filled);
-      if (!task.tall()) return 2 * BYTES;
-      bulk_copy(stage.slabs.left[TALLEST - 1], lower.slabs(step), BYTES, filled);
-      return 3 * BYTES;
-    });
+  const int first = TILE_STEPS * turn.args.first;
+  cursor.fill_slabs<DEPTH>(watch, first, end, [&](u32 step, Stage& stage, PhaseBarrier& filled) {
+    constexpr u32 BYTES = sizeof(stage.slabs.right);
+    bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
+    if (task.diagonal()) return BYTES;
+    bulk_copy(stage.slabs.left[0], upper.slabs(step), BYTES, filled);
+    if (!task.tall()) return 2 * BYTES;
+    bulk_copy(stage.slabs.left[TALLEST - 1], lower.slabs(step), BYTES, filled);
+    return 3 * BYTES;
+  });
 }
 
 // The steps of the diagonal tile above the task.
 DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& watch) {
-  const int column = turn.task.column;
+  const int column = turn.task.column, first = TILE_STEPS * column;
   const OperandRow row = turn.operands(column);
   watch.follow(&turn.state(column).steps);
-#pragma unroll 1
-  for (int p = 0; p < TILE_STEPS; ++p)
-    cursor.fill(watch, TILE_STEPS * column + p + 1, [&](RingCursor::Stage& stage, PhaseBarrier& filled) {
-      const u32 bytes = slots_in_step(p) * sizeof(Slot);
-      bulk_copy(stage.slots, row.diagonal_step(p), bytes, filled);
-      return bytes;
-    });
+  cursor.fill(watch, first, first + TILE_STEPS, [&](u32 step, RingCursor::Stage& stage, PhaseBarrier& filled) {
+    const int p = step % TILE_STEPS;
+    const u32 bytes = slots_in_step(p) * sizeof(Slot);
+    bulk_copy(stage.slots, row.diagonal_step(p), bytes, filled);
+    return bytes;
+  });
 }
 
 // A matrix that is to be redone needs no more work. Tasks of it that are under way may be waiting for this one, so it
@@ -110,7 +108,7 @@ DEVICE void run_loader(Turn turn, u32 members) {
     load_updates(turn, cursor, watch);
     // The ring is no part of a solve on the chain. A ticket drawn now would lie idle, while another block might be
     // free.
-    if (task.diagonal() || on_chain(task))
+    if (task.diagonal() || (on_chain(task) && !Variant::fast))
       turn.wait(turn.mailbox().reports[TILE_STEPS / 2]);
     else
       load_diagonal_steps(turn, cursor, watch);

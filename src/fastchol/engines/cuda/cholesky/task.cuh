@@ -18,6 +18,8 @@ struct Arguments {
   u64 batch, n;
   u64 group;       // how many matrices take turns in the ticket order
   u64 band;        // how many columns of tiles go down the matrix together
+  u64 hurried;     // how many tiles below each diagonal one are solved in a hurry
+  u64 discarded;   // how many matrices, from the first on, take their operands out of L2 when they finish
   u64 first, end;  // the launch's columns of tiles
   u64 tickets;     // for one matrix
 
@@ -48,7 +50,15 @@ DEVICE bool on_chain(const Task& task) { return Variant::express && task.row <= 
 DEVICE bool writes_express(const Arguments& args, const Task& task) {
   return on_chain(task) && has_readers(args, task);
 }
-DEVICE bool reads_express(const Arguments& args, const Task& task) { return on_chain(task) && task.row > args.first; }
+
+// In fast precision with express, single tiles near the diagonal are solved twice: first in a hurry, for their readers.
+DEVICE bool hurries(const Arguments& args, const Task& task) {
+  const int below = task.row - task.column;
+  return Variant::fast && Variant::express && !task.tall() && below > 0 && below <= int(args.hurried);
+}
+DEVICE bool reads_express(const Arguments& args, const Task& task) {
+  return (on_chain(task) || hurries(args, task)) && task.row > args.first;
+}
 
 // The steps of the updates that reach a task through the ring are those from the launch's first up to this one.
 DEVICE int ring_steps_end(const Arguments& args, const Task& task) {

@@ -44,7 +44,7 @@ union ExpressScratch {
 
 struct Shared {
   Rings ring;
-  DiagonalScratch<Numerics, WORKERS> diagonal;
+  Either<Variant::fast, IterationScratch<Numerics, WORKERS>, DiagonalScratch<Numerics, WORKERS>> diagonal;
   TileStrip::Sorter sorters[WORKERS];
   Mailbox<Task, Briefing> mailboxes[2];
   ExpressScratch express;  // last, so that other variants can leave it out
@@ -72,6 +72,5 @@ struct Turn : Turns<Task, Briefing> {
     return reinterpret_cast<float*>(args.notes) + (u64(task.member) * args.tiles() + task.row) * TILE + 16 * warp;
   }
   DEVICE Real shift() const { return args.shifts[task.matrix]; }
-  DEVICE void report(int step) const { warp_arrive(mailbox().reports[step]); }
   DEVICE void ask_for_redo() const { request_redo(args.control, args.redo_list, task.matrix); }
 };

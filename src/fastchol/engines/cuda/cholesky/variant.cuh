@@ -11,6 +11,7 @@ using Product = Either<TENSOR_MEMORY, TensorMemoryProduct<Numerics>,
                        Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>>;
 
 struct Variant {
+  static constexpr bool fast = FAST;        // single fp16 products, under a guard
   static constexpr bool redo = REDO;        // only the matrices on the redo list
   static constexpr bool shifted = SHIFTED;  // the caller's shift is added to each matrix's diagonal
   static constexpr bool panels = PANELS;    // only some columns of tiles

@@ -7,7 +7,7 @@
 //
 // Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), ALIGNED (rows start on 16 bytes),
 // SHARED_BYTES, and those of flags.py.
-#include "flow/arrive.cuh"
+#include "debug.cuh"
 #include "numerics/halves.cuh"
 #include "tile/beneath.cuh"
 #include "tile/strip.cuh"
@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wid
     if (round == 0) {
       strip.store_zeros(warp + 1, STRIPS);
       if (threadIdx.x < 32 * UPPER) shared.scales[threadIdx.x] = Numerics::scale_for(diagonal);
-      if (threadIdx.x < UPPER) shared.step_solved[threadIdx.x].init(LOWER);
+      if (threadIdx.x < UPPER) shared.step_solved[threadIdx.x].init(32 * LOWER);
       __syncthreads();
     }
     strip.scale(fragments, shared.scales + top, shared.scales + left);
@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wid
     if (place >= UPPER) {
       solve_beneath_tile(fragments, square, STRIPS, [&](int p, const Split& x) {
         store(shared.solved[p][place - UPPER], Numerics::negated(x));
-        warp_arrive(shared.step_solved[p]);
+        shared.step_solved[p].arrive();  // by every lane, which is the order that racecheck can follow
         keep(p, Numerics::value(x), true);
       });
       return;

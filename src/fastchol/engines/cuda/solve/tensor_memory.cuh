@@ -62,5 +62,5 @@ DEVICE void issue(RingCursor& cursor, int steps, int own_steps) {
       });
     cursor.sums.hand_over();
   }
-  cursor.count += own_steps;
+  cursor.place.skip(own_steps);
 }

@@ -68,20 +68,19 @@ DEVICE Task draw(const Arguments& args) {
 DEVICE void load_updates(const Arguments& args, const Task& task, RingCursor& cursor, Watch& watch) {
   const int first = task.first_column(args.sweep);
   const PackedTile* tile = args.packed.tile(task.matrix, task.column, first);
-  const StoredFragment* unknowns = args.packed.fragments(task.bundle, TILE_STEPS * first);
+  const StoredFragment* unknowns = args.packed.fragments(task.bundle, 0);
   watch.follow(args.counters + 1 + task.bundle);
+  if (args.sweep.multiply) watch.follow_nothing();
   Real unit = unit_of(tile);
 #pragma unroll 1
   for (int k = first; k < task.column; ++k, ++tile) {
     const u32 bytes = unit != 0 ? sizeof(Stage::column) / 3 * 2 : sizeof(Stage::column);
     unit = unit_of(tile + 1);
-#pragma unroll 1
-    for (int p = 0; p < TILE_STEPS; ++p, unknowns += WORKERS)
-      cursor.fill(watch, args.sweep.multiply ? 0 : TILE_STEPS * k + p + 1, [&](Stage& stage, PhaseBarrier& filled) {
-        bulk_copy(stage.column, reinterpret_cast<const char*>(tile) + p * bytes, bytes, filled);
-        bulk_copy(stage.unknowns, unknowns, sizeof(stage.unknowns), filled);
-        return bytes + u32(sizeof(stage.unknowns));
-      });
+    cursor.fill(watch, TILE_STEPS * k, TILE_STEPS * (k + 1), [&](u32 step, Stage& stage, PhaseBarrier& filled) {
+      bulk_copy(stage.column, reinterpret_cast<const char*>(tile) + step % TILE_STEPS * bytes, bytes, filled);
+      bulk_copy(stage.unknowns, unknowns + u64(step) * WORKERS, sizeof(stage.unknowns), filled);
+      return bytes + u32(sizeof(stage.unknowns));
+    });
   }
 }
 
@@ -89,18 +88,17 @@ DEVICE void load_own_steps(const Arguments& args, const Task& task, RingCursor& 
   const bool multiply = args.sweep.multiply;
   auto& diagonal = args.packed.diagonal(task.matrix, task.column, multiply)->diagonal;
   const StoredFragment* factors = args.packed.fragments(task.bundle, TILE_STEPS * task.column);
-#pragma unroll 1
-  for (int p = 0; p < task.own_steps(args.sweep); ++p)
-    cursor.fill(watch, 0, [&](Stage& stage, PhaseBarrier& filled) {
-      const u32 bytes = (TILE_STEPS - p) * sizeof(RightOperand),
-                more = multiply ? sizeof(stage.unknowns) : sizeof(Pivots);
-      bulk_copy(stage.column, diagonal.column(p), bytes, filled);
-      if (multiply)
-        bulk_copy(stage.unknowns, factors + p * WORKERS, more, filled);
-      else
-        bulk_copy(&stage.pivots, diagonal.pivots + p, more, filled);
-      return bytes + more;
-    });
+  watch.follow_nothing();
+  cursor.fill(watch, 0, task.own_steps(args.sweep), [&](int p, Stage& stage, PhaseBarrier& filled) {
+    const u32 bytes = (TILE_STEPS - p) * sizeof(RightOperand),
+              more = multiply ? sizeof(stage.unknowns) : sizeof(Pivots);
+    bulk_copy(stage.column, diagonal.column(p), bytes, filled);
+    if (multiply)
+      bulk_copy(stage.unknowns, factors + p * WORKERS, more, filled);
+    else
+      bulk_copy(&stage.pivots, diagonal.pivots + p, more, filled);
+    return bytes + more;
+  });
 }
 
 DEVICE void run_loader(const Arguments& args, Turn turn, RingCursor cursor) {
@@ -136,9 +134,10 @@ DEVICE void run_herald(const Arguments& args, Turn turn) {
   const Task& task = turn.task;
   const Sweep& sweep = args.sweep;
   for (; turn.receive(); turn.vacate()) {
-    if (lane_index() == 0 && task.has_readers(args))
-      turn.relay_steps(
-          [&](int done) { raise_release(args.counters + 1 + task.bundle, TILE_STEPS * task.column + done); });
+    if (task.has_readers(args))
+      turn.relay_steps([&](int done) {
+        if (lane_index() == 0) raise_release(args.counters + 1 + task.bundle, TILE_STEPS * task.column + done);
+      });
     __syncwarp();
     if (!sweep.zeros || task.row == task.column) continue;
     // The tile's mirror image. Lanes lie along whichever way is contiguous.
@@ -183,7 +182,7 @@ DEVICE void take_own_steps(const Arguments& args, const Turn& turn, RingCursor& 
     else
       cursor.release();
     if (sweep.multiply) result = result * Real(-0.5);
-    if (task.has_readers(args)) published[p * WORKERS].store(result), warp_arrive(turn.mailbox().reports[p]);
+    if (task.has_readers(args)) published[p * WORKERS].store(result), turn.report(p);
   }
   results.store(end - 1, result);
 #pragma unroll 1
@@ -200,8 +199,7 @@ DEVICE void run_worker(const Arguments& args, Turn turn, RingCursor cursor, int 
     Fragments strip;
     sweep.start(strip, task.matrix, task.top(warp), TILE * task.column);
     // Only steps that others read are reported one by one.
-    if (lane_index() <= TILE_STEPS && (lane_index() == TILE_STEPS || !task.has_readers(args)))
-      turn.mailbox().reports[lane_index()].arrive();
+    turn.report_ahead(lane_index() == TILE_STEPS || (lane_index() < TILE_STEPS && !task.has_readers(args)));
     accumulate(strip, cursor, tiles + first, task.column - first, warp);
     take_own_steps(args, turn, cursor, strip, folds, warp);
   }

@@ -21,7 +21,7 @@ struct Mailbox {
   // must follow.
   DEVICE void init(int warp, int receivers) {
     if (lane_index() != 0) return;
-    if (warp < REPORT_COUNT) reports[warp].init(WORKERS);
+    if (warp < REPORT_COUNT) reports[warp].init(32 * WORKERS);
     if (warp == REPORT_COUNT) posted.init(1), briefed.init(32);
     if (warp == REPORT_COUNT + 1) published.init(1), vacated.init(32 * receivers);
   }
@@ -65,12 +65,31 @@ struct Turns {
     ++count;
   }
 
-  // For the herald: calls `announce(steps done)` as the workers report, and skips counts that are already out of date.
+  // For a worker, of all that it has done so far.
+  DEVICE void report(int step) const {
+    __syncwarp();
+    mailbox().reports[step].arrive_32_times_if(lane_index() == 0);
+    dawdle();
+  }
+
+  // The same where other workers wait for it. Racecheck follows the order only if every lane arrives.
+  DEVICE void report_by_lanes(int step) const {
+    mailbox().reports[step].arrive();
+    dawdle();
+  }
+
+  // Makes the reports in which a worker has no part. Each lane says whether that holds for the one of its number.
+  DEVICE void report_ahead(bool skipped) const {
+    mailbox().reports[min(lane_index(), REPORT_COUNT - 1)].arrive_32_times_if(skipped);
+  }
+
+  // For the whole herald warp: calls `announce(steps done)` as the workers report, and skips counts that are already
+  // out of date.
   template <class Announce>
   DEVICE void relay_steps(Announce announce) const {
     for (int done = 0; done < TILE_STEPS;) {
       wait(mailbox().reports[done++]);
-      while (done < TILE_STEPS && mailbox().reports[done].passed(parity())) ++done;
+      while (done < TILE_STEPS && !__any_sync(ALL_LANES, !mailbox().reports[done].passed(parity()))) ++done;
       announce(done);
     }
   }

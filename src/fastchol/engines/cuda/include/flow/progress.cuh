@@ -25,6 +25,9 @@ struct Watch {
   // Each lane may name its own.
   DEVICE void follow(const u32* own) { counter = own, seen = 0; }
 
+  // For what an earlier launch has written.
+  DEVICE void follow_nothing() { seen = ~0u; }
+
   // Whether all counters reached `steps`; bulk copies may then read what they count. After one wait has run out, the
   // block never waits again.
   DEVICE bool await(u32 steps) {

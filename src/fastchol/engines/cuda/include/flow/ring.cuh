@@ -18,43 +18,64 @@ struct Ring {
   }
 };
 
+// A stage of a ring of LENGTH, and the parity of the laps so far. A lone warp is slow to divide, so this counts both.
+template <int LENGTH>
+struct RingPlace {
+  u32 index = 0, lap = 0;
+
+  DEVICE void next() {
+    const bool wraps = index == LENGTH - 1;
+    index = wraps ? 0 : index + 1, lap ^= wraps;
+  }
+
+  DEVICE void skip(u32 stages) { index += stages, lap ^= index / LENGTH % 2, index %= LENGTH; }
+
+  // The index so many stages back, at most LENGTH.
+  DEVICE u32 before(u32 stages) const { return min(index - stages, index - stages + LENGTH); }
+};
+
 // A warp's place in the ring. Every warp that uses the ring counts stages for itself.
 template <class Ring>
 struct Cursor {
   using Stage = typename Ring::Stage;
 
   Ring& ring;
-  u32 count = 0;
+  RingPlace<Ring::LENGTH> place = {};
 
-  // For the loader. Once `watch` has seen `steps`, fills the next stage by `copy(stage, barrier)`, which returns its
-  // bytes. If that wait runs out the stage is filled with NaN, so that the result shows the failure.
-  template <class Copy>
-  DEVICE void fill(Watch& watch, u32 steps, Copy copy) {
-    ring.emptied[index()].wait(lap() ^ 1);
-    Stage& stage = ring.stages[index()];
-    PhaseBarrier& filled = ring.filled[index()];
-    if (__builtin_expect(watch.await(steps), 1)) {
-      if (issues_copies()) bulk_commit(copy(stage, filled), filled);
-    } else {
+  // For the loader. Fills a stage for every DEPTH steps up to `end`, once `watch` has seen them, by `copy(first step,
+  // stage, barrier)`, which returns its bytes. If a wait runs out the stage is filled with NaN, so that the result
+  // shows the failure.
+  template <u32 DEPTH = 1, class Copy>
+  DEVICE void fill(Watch& watch, u32 step, u32 end, Copy copy) {
 #pragma unroll 1
-      for (u32 i = lane_index(); i < sizeof(Stage) / 4; i += 32) reinterpret_cast<u32*>(&stage)[i] = ~0u;
-      fence_async_shared();
-      warp_arrive(filled);
+    while (step < end) {
+      if (__builtin_expect(!watch.await(step + DEPTH), 0)) {
+        spoil(), place.next(), step += DEPTH;
+        continue;
+      }
+      // This loop must outrun the tensor cores, so it does nothing else.
+      const u32 last = min(end, watch.seen) - DEPTH;
+#pragma unroll 1
+      do {
+        PhaseBarrier& filled = ring.filled[place.index];
+        ring.emptied[place.index].wait(place.lap ^ 1);
+        if (issues_copies()) bulk_commit(copy(step, ring.stages[place.index], filled), filled);
+        place.next();
+      } while ((step += DEPTH) <= last);
     }
-    ++count;
   }
 
   // The same for a product's slabs, which product/tensor_memory.cuh keeps in a ring apart.
-  template <class Copy>
-  DEVICE void fill_slabs(Watch& watch, u32 steps, Copy copy) {
-    fill(watch, steps, copy);
+  template <u32 DEPTH, class Copy>
+  DEVICE void fill_slabs(Watch& watch, u32 step, u32 end, Copy copy) {
+    fill<DEPTH>(watch, step, end, copy);
   }
 
   // For the workers.
   DEVICE const Stage& take() {
-    ring.filled[index()].wait(lap());
-    const Stage& stage = ring.stages[index()];
-    ++count;
+    ring.filled[place.index].wait(place.lap);
+    const Stage& stage = ring.stages[place.index];
+    place.next();
     return stage;
   }
 
@@ -63,17 +84,23 @@ struct Cursor {
   // can follow.
   DEVICE void release(int older = 0) {
     fence_async_shared();
-    ring.emptied[(count - 1 - older) % Ring::LENGTH].arrive();
+    ring.emptied[place.before(1 + older)].arrive();
     dawdle();
   }
 
   // The same for a stage that only wgmma read, `older` stages before the last. It shares the copy's proxy.
   DEVICE void release_after_wgmma(int older = 0) {
-    if (lane_index() == 0) ring.emptied[(count - 1 - older) % Ring::LENGTH].arrive_32_times();
+    ring.emptied[place.before(1 + older)].arrive_32_times_if(lane_index() == 0);
     dawdle();
   }
 
  private:
-  DEVICE u32 index() const { return count % Ring::LENGTH; }
-  DEVICE u32 lap() const { return count / Ring::LENGTH % 2; }
+  DEVICE void spoil() const {
+    ring.emptied[place.index].wait(place.lap ^ 1);
+    u32* words = reinterpret_cast<u32*>(ring.stages + place.index);
+#pragma unroll 1
+    for (u32 i = lane_index(); i < sizeof(Stage) / 4; i += 32) words[i] = ~0u;
+    fence_async_shared();
+    warp_arrive(ring.filled[place.index]);
+  }
 };

@@ -62,6 +62,7 @@ struct DoubleNumerics {
 
   static DEVICE Precise precise(const Doubles& fragment) { return rounded(fragment); }
   static DEVICE Precise right_hand_side(const Doubles& b) { return rounded(b); }
+  static DEVICE bool repeats_errors(const Precise&) { return false; }
 
   // Where the columns of L are strongly coupled, its inverse amplifies rounding errors, so the residual is solved once
   // more.

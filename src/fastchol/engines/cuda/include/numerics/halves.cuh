@@ -41,7 +41,7 @@ struct FastNumerics : HalfNumerics {
   static constexpr bool NEEDS_GUARD = true;
   static constexpr float DOUBTFUL_PIVOT = 0;  // the guard refuses far larger ones
 
-  static DEVICE Rounded rounded(const Floats& x) { return {split(x).parts[HIGH]}; }
+  static DEVICE Rounded rounded(const Floats& x) { return {halves_of(x)}; }
   static DEVICE Floats value(const Rounded& left) { return widened(left.parts[HIGH]); }
 
   static DEVICE Floats updated(Floats sum, const Rounded& left, const Rounded& right) {
@@ -49,15 +49,41 @@ struct FastNumerics : HalfNumerics {
     return sum;
   }
 
-  static DEVICE Floats updated_promptly(const Floats& sum, const Rounded& left, const Rounded& right) {
-    return updated(sum, left, right);
+  // The inverse of a pivot fragment has two forms, which the last bit of each lane's fifth word tells apart.
+  //
+  // With weakly coupled columns it is (I + Y) D, for a diagonal D that leaves Y small. Its parts are then Y in fp16 and
+  // the floats of D in this lane's columns, and only the term with Y is rounded.
+  static DEVICE Precise near_diagonal(const uint4& y, const float4& d) {
+    const uint4 bits = {__float_as_uint(d.x) & ~1, __float_as_uint(d.y), __float_as_uint(d.z), __float_as_uint(d.w)};
+    return {flipped(Rounded{y}).parts[HIGH], bits};
   }
 
-  static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE)); }
+  // Any other is split, after scaling by INVERSE_SCALE.
+  static DEVICE Precise coupled(Split inverse) { return inverse.parts[LOW].x |= 1, inverse; }
 
-  template <class Lower>
-  static DEVICE Floats solve(const Floats&, const Split& right_hand_side, const Split& inverse, Lower) {
-    return prompt_product<false>(right_hand_side, inverse);
+  static DEVICE Floats solve_near_diagonal(Floats b, const Precise& inverse) {
+    const uint4& bits = inverse.parts[LOW];
+    const u32 d[4] = {bits.x, bits.y, bits.z, bits.w};
+    each<8>([&](int i) { b.at(i / 4, i % 4) *= __uint_as_float(d[i % 4]); });
+    multiply_add(b, halves_of(b), inverse.parts[HIGH]);
+    return b;
+  }
+
+  // Reads an inverse as if it were near a diagonal. Lanes of equal columns share their read of D, which saves
+  // bandwidth.
+  static DEVICE Precise load_near_diagonal(const StoredOperand<2>& inverse) {
+    return {load_shared(inverse.parts[HIGH] + lane_index()), load_shared(inverse.parts[LOW] + lane_index() % 4)};
+  }
+
+  // One fragment from each of HEIGHT strips. `loaded` is what `load_near_diagonal` has read of the inverse.
+  template <int HEIGHT>
+  static DEVICE void solve(const Floats (&b)[HEIGHT], const Precise& loaded, const StoredOperand<2>& inverse,
+                           Rounded (&x)[HEIGHT]) {
+    const bool is_coupled = __any_sync(ALL_LANES, loaded.parts[LOW].x & 1);
+    each<HEIGHT>([&](int h) { x[h] = rounded(solve_near_diagonal(b[h], loaded)); });
+    if (__builtin_expect(!is_coupled, 1)) return;
+    const Split whole = load<Split>(inverse);
+    each<HEIGHT>([&](int h) { x[h] = rounded(product<false>(split(b[h] * (1 / INVERSE_SCALE)), whole)); });
   }
 
   // B - X L', for the X that is kept.
@@ -95,6 +121,8 @@ struct FullNumerics : HalfNumerics {
   }
 
   static DEVICE Split right_hand_side(const Floats& b) { return split(b * (1 / INVERSE_SCALE), SOLVE_EXCESS); }
+
+  static DEVICE bool repeats_errors(const Split& b) { return __any_sync(ALL_LANES, is_sparse(b.parts[HIGH])); }
 
   // The residual is solved once more in two cases, where errors would add up. If the columns of L are strongly coupled,
   // its inverse amplifies them. And a sparse B has entries that no update has touched: a stencil repeats those all

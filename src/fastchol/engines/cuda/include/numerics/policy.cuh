@@ -8,9 +8,12 @@
 //   Omitted                  collects what the updates leave out of the diagonal, to be subtracted from each pivot
 //   precise(x)               a pivot fragment, or its inverse times INVERSE_SCALE, as a left operand
 //   right_hand_side(B)       what `solve` needs of B, which can be made before the inverse is known
+//   repeats_errors(B)        whether that looks like a stencil's, so that the next pivots need exact roots
 //   solve(B, ...)            the X with X L' = B, from the inverse of L as a right operand and `lower()`, which is -L
 //   DOUBTFUL_PIVOT           a scaled pivot under this may be all rounding error (see pivots.cuh); zero to never ask
 //   NEEDS_GUARD              whether the result must be checked, by `residual`
+//
+// Fast precision has a `solve` of its own, and neither `updated_promptly` nor anything about right-hand sides.
 #pragma once
 #include "tile/operand.cuh"
 

@@ -9,6 +9,12 @@ using Floats = Fragment<float>;
 using Split = Operand<2>;
 enum Part { HIGH, LOW };
 
+// The nearest fp16 numbers, as one part of a left operand.
+DEVICE uint4 halves_of(const Floats& fragment) {
+  const float* v = fragment.v;
+  return {pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]), pack_halves(v[6], v[7])};
+}
+
 // As a left operand, of the fragment times 1 + `excess`. Float32 could not hold so small a change, but the low part
 // can.
 DEVICE Split split(const Floats& fragment, float excess = 0) {

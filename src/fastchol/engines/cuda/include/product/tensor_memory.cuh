@@ -32,18 +32,18 @@ struct Cursor<IssuedRings<SlabRing, WorkerRing, TALLEST>> : Cursor<WorkerRing> {
 
   DEVICE Cursor(Rings& rings) : Cursor<WorkerRing>{rings.for_workers}, slabs{rings.for_issuer}, sums{rings.sums} {}
 
-  template <class Copy>
-  DEVICE void fill_slabs(Watch& watch, u32 steps, Copy copy) {
-    slabs.fill(watch, steps, copy);
+  template <u32 DEPTH, class Copy>
+  DEVICE void fill_slabs(Watch& watch, u32 step, u32 end, Copy copy) {
+    slabs.template fill<DEPTH>(watch, step, end, copy);
   }
 
   // The issuer's elected lane hands back the stage taken last, as soon as the tensor cores have read it.
-  DEVICE void release_slabs() { arrive_after_products(slabs.ring.emptied[(slabs.count - 1) % SlabRing::LENGTH]); }
+  DEVICE void release_slabs() { arrive_after_products(slabs.ring.emptied[slabs.place.before(1)]); }
 
   // The issuer's last act. No arrival may be left under way when the block ends.
   DEVICE void close() {
-    for (u32 i = slabs.count; i < slabs.count + SlabRing::LENGTH; ++i)
-      slabs.ring.emptied[i % SlabRing::LENGTH].wait(i / SlabRing::LENGTH % 2 ^ 1);
+    for (int i = 0; i < SlabRing::LENGTH; ++i, slabs.place.next())
+      slabs.ring.emptied[slabs.place.index].wait(slabs.place.lap ^ 1);
     sums.close();
   }
 };

@@ -26,6 +26,13 @@ DEVICE u32 pack_halves(float first, float second) {
   return pair;
 }
 
+// a * b + c, in each half.
+DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
 // From sm_89 on. Rounds to nearest, and gives 448 for anything larger.
 DEVICE u32 pack_e4m3(float first, float second, float third, float fourth) {
   u32 four;
@@ -48,5 +55,12 @@ DEVICE float2 unpack_halves(u32 pair) {
 DEVICE void mma(float* d, const uint4& a, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// The same with sums in fp16: `upper` is the pair in d[0] and d[1].
+DEVICE void mma_in_halves(u32& upper, u32& lower, const uint4& a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+      : "+r"(upper), "+r"(lower)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }

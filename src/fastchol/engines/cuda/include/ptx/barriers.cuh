@@ -11,17 +11,11 @@ DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("barrier.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// `barrier_sync` or, without WAIT, `barrier_arrive`, under a predicate that is the same in every lane.
-template <bool WAIT>
-DEVICE void barrier_if(bool wanted, int name, int threads) {
-  if constexpr (WAIT)
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.sync %1, %2; }" ::"r"(u32(wanted)), "r"(name),
-                 "r"(threads)
-                 : "memory");
-  else
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
-                 "r"(threads)
-                 : "memory");
+// Under a predicate that is the same in every lane.
+DEVICE void barrier_arrive_if(bool wanted, int name, int threads) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
+               "r"(threads)
+               : "memory");
 }
 
 // An mbarrier. Some thread must see each phase end before anyone arrives for the next.
@@ -37,9 +31,18 @@ struct PhaseBarrier {
   }
 
   // Counts for a whole warp.
-  DEVICE void arrive_32_times() {
+  DEVICE void arrive_32_times_if(bool wanted) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0], 32;" ::"r"(shared_address(this)) : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared.b64 _, [%1], 32; }" ::"r"(u32(wanted)),
+        "r"(shared_address(this))
+        : "memory");
+#else
+    if (!wanted) return;
+    // Here an arrival with a count may not be the one that ends the phase.
+    asm volatile("{ .reg .b64 s; mbarrier.arrive.noComplete.shared.b64 s, [%0], 31; }" ::"r"(shared_address(this))
+                 : "memory");
+    arrive();
 #endif
   }
 

@@ -82,3 +82,10 @@ DEVICE void store_relaxed(uint4* to, const uint4& v) {
   asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                : "memory");
 }
+
+// ---- Data that nobody will read again
+
+constexpr int L2_LINE = 128;
+
+// L2 may drop this line without writing it back, which leaves its contents undefined.
+DEVICE void discard_line(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }

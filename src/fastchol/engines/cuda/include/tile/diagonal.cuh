@@ -35,8 +35,10 @@ struct Elimination {
     });
   }
 
-  // Returns whether the result is doubtful. `backup` is room for 256 entries, from which `factor_exactly` then starts.
-  DEVICE bool factor(const Fragment<Real>& fragment, Real* backup) {
+  // Returns whether `factor_exactly` must follow, which the caller may know already. `backup` is room for 256 entries,
+  // from which that then starts.
+  DEVICE bool factor(const Fragment<Real>& fragment, Real* backup, bool exactly = false) {
+    if (__builtin_expect(exactly, 0)) return fragment.write(backup, 16), true;
     const u32 least = pass<false>(fragment, backup);
     return DOUBTS && __any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT));
   }
@@ -64,12 +66,6 @@ struct Elimination {
     return Numerics::flipped(Numerics::precise(Fragment<Real>::read(cell + 16, COLUMN_PITCH)));
   }
   DEVICE Precise negated_lower() const { return Numerics::negated(Numerics::precise(lower())); }
-
-  // Floats leave room beside the columns for one operand, to spare other warps the making of it.
-  DEVICE uint4& spare(int part) {
-    static_assert(Precise::PARTS == 2 && COLUMN_PITCH == 48);
-    return *reinterpret_cast<uint4*>(cell + Fragment<Real>::row(part) * COLUMN_PITCH + 32 + Fragment<Real>::column(0));
-  }
 
  private:
   static constexpr bool DOUBTS = Numerics::DOUBTFUL_PIVOT > 0;
@@ -122,6 +118,13 @@ struct DiagonalScratch {
   DEVICE auto* backup() { return reinterpret_cast<typename Numerics::Real*>(panel + STRIP_COUNT - 1); }
 };
 
+// The same where pivot fragments are inverted as in newton.cuh.
+template <class Numerics, int STRIP_COUNT>
+struct IterationScratch {
+  Stored<Numerics> inverses[STRIP_COUNT], pivots[STRIP_COUNT], panel[STRIP_COUNT];
+  Elimination<Numerics> elimination;  // for a fragment on which the iteration fails
+};
+
 // What `factor_tile` tells a caller that only wants the result: each finished fragment p, by `keep(p, fragment, left)`,
 // where `left` is false for the one on the diagonal.
 template <class Keep>
@@ -135,23 +138,23 @@ struct Keeper {
 // The first `warps` warps call this, each after `prepare()` on its own Elimination, and with what earlier updates have
 // `omitted`. The listener is a Keeper or, if it PUBLISHES, also has these, which run as soon as can be:
 //
-//   factored()           the warp's Elimination is done; returns its lower()
-//   solved(p, X)         a fragment, as the right operand -X
-//   check(p, B, X)       the same before and after its solve, once warp p has returned from `factored`
+//   eliminated(own)   the warp's Elimination is done; returns its lower()
+//   solved(p, X)      a fragment, as the right operand -X
 template <class Numerics, int STRIP_COUNT, class Entries, class Listener>
 DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Omitted omitted,
                         DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Listener listener) {
   using Rounded = typename Numerics::Rounded;
-  constexpr bool PUBLISHES = Listener::PUBLISHES, CHECKS = PUBLISHES && Numerics::NEEDS_GUARD;
-  // Threads at the barriers of step p. For the checks, a warp arrives at two more after its own.
-  const auto at_pivots = [&](int p) { return 32 * (warps - p + (CHECKS && p > 0)); };
-  const auto at_panel = [&](int p) { return 32 * (warps - p - !CHECKS); };
+  constexpr bool PUBLISHES = Listener::PUBLISHES;
+  // Threads at the barriers of step p.
+  const auto at_pivots = [&](int p) { return 32 * (warps - p); };
+  const auto at_panel = [&](int p) { return 32 * (warps - p - 1); };
 
   Rounded left = {};
-  Entries unsolved = {};
+  bool repeating = false;  // whether the errors of approximate roots would repeat, and add up
   const auto solve_and_share = [&](int p) {
     const Elimination<Numerics>& pivots = scratch.eliminations[p];
     const auto b = Numerics::right_hand_side(fragments[0]);
+    repeating = Numerics::repeats_errors(b);
     // The count depends on `b` by a term that is always zero, as the assembler would otherwise put off making `b` until
     // after the wait, where it would lengthen the chain.
     const uint4& last = b.parts[b.PARTS - 1];
@@ -168,32 +171,25 @@ DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Om
       if constexpr (PUBLISHES) listener.solved(p, Numerics::negated(left));
       listener.keep(p, Numerics::value(left), true);
       barrier_sync(PANEL_READY, at_panel(p));
-      if constexpr (CHECKS) listener.check(p, fragments[0], left);
       advance<Numerics>(&fragments, warp - p, &left, scratch.panel);
     }
     if (warp > 0) {  // from here on, this warp is the chain
       solve_and_share(warp - 1);
-      unsolved = fragments[0];
       fragments[0] = Numerics::updated_promptly(fragments[1], left, Numerics::negated(left));
       barrier_arrive(PANEL_READY, at_panel(warp - 1));
       if constexpr (PUBLISHES) listener.solved(warp - 1, Numerics::negated(left));
     }
   }
   omitted.subtract_from(fragments[0]);
-  const bool doubtful = scratch.eliminations[warp].factor(fragments[0], scratch.backup());
-  barrier_if<CHECKS>(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
+  const bool doubtful = scratch.eliminations[warp].factor(fragments[0], scratch.backup(), repeating);
+  barrier_arrive_if(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
   if (__builtin_expect(doubtful, 0)) {
     scratch.eliminations[warp].factor_exactly(scratch.backup());
-    barrier_if<CHECKS>(true, PIVOTS_READY, at_pivots(warp));
+    barrier_arrive(PIVOTS_READY, at_pivots(warp));
   }
 
   Entries lower = {};
-  if constexpr (PUBLISHES) lower = listener.factored();
-  if constexpr (CHECKS) {
-    if (warp + 1 < warps)
-      barrier_arrive(PANEL_READY, at_panel(warp)), barrier_arrive(PIVOTS_READY, at_pivots(warp + 1));
-    if (warp > 0) listener.check(warp - 1, unsolved, left);
-  }
+  if constexpr (PUBLISHES) lower = listener.eliminated(scratch.eliminations[warp]);
   if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
   listener.keep(warp, PUBLISHES ? lower : scratch.eliminations[warp].lower(), false);
 }
