@@ -576,6 +576,20 @@ DEVICE void add_to_diagonal(Entries (&fragments)[TILE_STEPS], const Turn& turn, 
   });
 }
 
+// The entries are in fp16, over 2^15, in rows as long as the panel is wide.
+DEVICE void load_updated(Entries (&fragments)[TILE_STEPS], const Turn& turn, int top, int left) {
+  const Arguments& args = turn.args;
+  const int first = TILE * args.first, pitch = 2 * (TILE * args.end - first);
+  const u64 row = u64(turn.task.member) * (TILE * args.tiles() - first) + top - first + Entries::row(0);
+  const char* from = args.updated + row * pitch + 2 * (left - first + Entries::column(0));
+  each<2 * TILE_STEPS>([&](int i) {
+    const uint2 four = __ldcs(reinterpret_cast<const uint2*>(from + Entries::row_offset(i % 2) * pitch + i / 2 * 32));
+    const float2 one = unpack_halves(four.x), other = unpack_halves(four.y);
+    const float entries[4] = {one.x, one.y, other.x, other.y};
+    each<4>([&](int c) { fragments[i / 2].at(i % 2, c) = entries[c] * 0x1p15f; });
+  });
+}
+
 // A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
 // The numerics are a parameter, so that only one precision's branches are compiled.
 template <int HEIGHT, class Numerics = ::Numerics>
@@ -585,7 +599,7 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
   const Briefing& briefing = turn.briefing();
   Shared& shared = turn.shared;
   const bool diagonal = HEIGHT == 1 && task.diagonal(), chained = HEIGHT == 1 && on_chain(task);
-  const bool hurried = HEIGHT == 1 && hurries(args, task);
+  const bool hurried = HEIGHT == 1 && hurries(args, task), in_halves = Variant::eight_bits && args.resumed();
 
   // Load A[row][column], and use the wait to get ready.
   Entries fragments[HEIGHT][TILE_STEPS];
@@ -594,8 +608,11 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
     const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
     strips[h] =
         TileStrip(args.output + turn.offset<Variant::writes_columns>(top, left), args.n, top, left, shared.sorters);
-    strips[h].load(fragments[h],
-                   (args.resumed() ? args.output : args.input) + turn.offset<Variant::reads_columns>(top, left));
+    if (in_halves)
+      load_updated(fragments[h], turn, top, left);
+    else
+      strips[h].load(fragments[h],
+                     (args.resumed() ? args.output : args.input) + turn.offset<Variant::reads_columns>(top, left));
   });
   if (chained && writes_express(args, task)) {
     if (diagonal)
@@ -609,7 +626,11 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
   // Scale it.
   turn.wait(turn.mailbox().briefed);
   each<HEIGHT>([&](int h) {
-    strips[h].scale(fragments[h], briefing.row_scales + TILE * h + 16 * warp, briefing.column_scales, args.resumed());
+    const Real* row_scales = briefing.row_scales + TILE * h + 16 * warp;
+    if (in_halves)
+      strips[h].take_scales(row_scales);
+    else
+      strips[h].scale(fragments[h], row_scales, briefing.column_scales, args.resumed());
   });
   if (Variant::shifted && diagonal) add_to_diagonal(fragments[0], turn, warp);
   if ((chained || hurried) && briefing.failed) fragments[0][0] = fragments[0][0] * Real(__uint_as_float(~0u));
@@ -1391,8 +1412,7 @@ DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& wat
 // passes for done, and leaves nothing that an express reader would take for a mark.
 DEVICE bool abandon(const Turn& turn) {
   const Task& task = turn.task;
-  const bool too_early = turn.count == 0 && !turn.args.resumed();
-  if (!Numerics::NEEDS_GUARD || too_early || !task.exists()) return false;
+  if (!Numerics::NEEDS_GUARD || !task.exists()) return false;
   if (!__any_sync(ALL_LANES, load_relaxed(turn.args.control->redo_marks + task.matrix))) return false;
   if (writes_express(turn.args, task)) {
     const OperandRow row = turn.operands(task.row);
@@ -1408,21 +1428,31 @@ DEVICE bool abandon(const Turn& turn) {
   return true;
 }
 
+// At the start all blocks would load at once. Tiles that are not needed for a while let the first column go ahead, and
+// in fast precision the later ones wait long enough for a matrix that is hard from its start to be flagged.
+DEVICE bool hold_back(const Turn& turn, Watch& watch) {
+  const int first = turn.args.first, columns = turn.task.column - first;
+  if (!Variant::express || !turn.task.exists() || columns == 0 || turn.task.row == first + 1) return false;
+  watch.follow(&turn.state(first).steps);
+  watch.await(TILE_STEPS * first + (Variant::fast ? min(4 * columns - 3, TILE_STEPS) : 1));
+  return true;
+}
+
+// The next task that is worth doing. Most of the first ones come too early for any matrix to have been flagged.
+DEVICE void draw_task(Turn& turn, Schedule& schedule, Watch& watch) {
+  do turn.task = schedule.draw();
+  while ((turn.count > 0 || hold_back(turn, watch) || turn.args.resumed()) && abandon(turn));
+}
+
 DEVICE void run_loader(Turn turn, u32 members) {
   const Arguments& args = turn.args;
-  Task& task = turn.task;
+  const Task& task = turn.task;
   RingCursor cursor{turn.shared.ring};
   Schedule schedule{args, members};
   Watch watch;
   for (;; ++turn.count) {
     turn.await_vacancy();
-    do task = schedule.draw();
-    while (abandon(turn));
-    if (Variant::express && turn.count == 0 && task.column > args.first && task.row > args.first + 1) {
-      // At the start all blocks load at once. Tiles that are not needed for a while let the first column go ahead.
-      watch.follow(&turn.state(args.first).steps);
-      watch.await(TILE_STEPS * args.first + 1);
-    }
+    draw_task(turn, schedule, watch);
     if constexpr (Numerics::NEEDS_GUARD) open_ledger(turn);
     if (Variant::info && task.exists() && task.row == 0) args.info[task.matrix] = 0;
     turn.post();
@@ -1821,9 +1851,10 @@ struct Arguments {
   u32* redo_list;
   char* notes;  // for each row of tiles: fast precision's ledger (guard.cuh), or full precision's LowSquares
   Control* control;
-  char* planes;        // panels only: the factor's rows as scaled fp16, in one square plane for each part
-  const Real* shifts;  // shifted builds only: one for each matrix
-  u64* stamps;         // debug builds only
+  char* planes;         // panels only: the factor's rows as scaled fp16, in one square plane for each part
+  const char* updated;  // eight bits only: what the update has made of the panel, from its first row on (see loose.py)
+  const Real* shifts;   // shifted builds only: one for each matrix
+  u64* stamps;          // debug builds only
   u64 batch, n;
   u64 group;       // how many matrices take turns in the ticket order
   u64 band;        // how many columns of tiles go down the matrix together
@@ -1832,7 +1863,7 @@ struct Arguments {
   u64 first, end;  // the launch's columns of tiles
   u64 tickets;     // for one matrix
 
-  // Whether an update has left these columns in the output, scaled.
+  // Whether an update has left these columns scaled: in the output, or with eight bits in `updated`.
   DEVICE bool resumed() const { return Variant::panels && first > 0; }
   DEVICE int tiles() const { return (u32(n) + TILE - 1) / TILE; }
   DEVICE RowState& state(int member, int row) const { return control->rows(batch)[u64(member) * tiles() + row]; }
@@ -2151,7 +2182,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wid
   const int warp = warp_index();
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
-    const int place = round ? LOWER - 1 - warp : warp, left = 16 * UPPER * round, top = left + 16 * place;
+    const int place = round && warp >= LOWER ? -1 : warp, left = 16 * UPPER * round, top = left + 16 * place;
     if (place < 0) return;
     // The term is always zero. Without it, addresses would be made ahead of the loop, and spill.
     const int n = args.n + (place >> 5);
@@ -4472,12 +4503,17 @@ struct Strip {
       }
   }
 
+  // For fragments that come in their working form.
+  DEVICE void take_scales(const Real* row_scales) {
+    each<2>([&](int half) { unscale[half] = reciprocal_of_power(row_scales[Entries::row(half)]); });
+  }
+
   // Brings loaded fragments into their working form. With `scaled`, an update has already applied the scales.
   template <int COUNT>
   DEVICE void scale(Entries (&fragments)[COUNT], const Real* row_scales, const Real* column_scales,
                     bool scaled = false) {
     const Real of_row[2] = {row_scales[Entries::row(0)], row_scales[Entries::row(1)]};
-    unscale[0] = reciprocal_of_power(of_row[0]), unscale[1] = reciprocal_of_power(of_row[1]);
+    take_scales(row_scales);
     each<COUNT>([&](int q) { fragments[q] = In::sorted(fragments[q], own_cell()); });
     if (scaled) return;
 #pragma unroll
@@ -4864,7 +4900,7 @@ _SLAB_RING_BYTES = 96 << 10  # with tensor memory, the ring is one of slabs and 
 _SOLVE_RING_BYTES = 6 * 9 * 1024 + 512
 _FOUR_PRODUCTS_BELOW = 384
 _EXPRESS_BYTES = 36 * 1024
-_DIAGONAL_SLOTS = 44
+DIAGONAL_SLOTS = 44
 _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
 _LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
@@ -4888,7 +4924,8 @@ class Dataflow(DataflowConfiguration):
 
     problem: Problem
     card: Card
-    eight_bits: bool = False  # a fast panel writes its plane in e4m3, for the precision `loose`
+    # For the precision `loose`: fast panels write their plane in e4m3, and find their updated entries here in fp16.
+    updated: Address | None = None
     stamps: bool = False  # append a timeline to the workspace
     debug: tuple[tuple[str, int], ...] = ()  # further defines: DELAYS, POLL_LIMIT
 
@@ -4906,7 +4943,7 @@ class Dataflow(DataflowConfiguration):
         """The factor as operands. See operands.cuh."""
         size = self.problem.entry_bytes
         below = self.tiles * (self.tiles - 1) // 2 * TILE * TILE * (2 if fast else size)
-        return self.problem.batch * (below + (self.tiles - 1) * _DIAGONAL_SLOTS * 256 * size)
+        return self.problem.batch * (below + (self.tiles - 1) * DIAGONAL_SLOTS * 256 * size)
 
     def shared_memory(self, tall: bool = False) -> tuple[int, int]:
         """The length of the ring, and the bytes that a block needs with it."""
@@ -4975,7 +5012,7 @@ class Dataflow(DataflowConfiguration):
             EXPRESS=self.express,
             TALL=tall,
             PANELS=panel is not None,
-            EIGHT_BITS=self.eight_bits and panel is not None,
+            EIGHT_BITS=self.updated is not None and panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable and not double,
             TENSOR_MEMORY=self.tensor_memory,
             STAGES=stages,
@@ -4996,6 +5033,7 @@ class Dataflow(DataflowConfiguration):
             "notes": Address(Buffer.WORKSPACE, self.notes_at),
             "control": Address(Buffer.CONTROL),
             "planes": Address(Buffer.WORKSPACE, planes_at),
+            "updated": self.updated or Address(Buffer.WORKSPACE),
             "shifts": shifts or Address(Buffer.WORKSPACE),
             "stamps": Address(Buffer.WORKSPACE, self.workspace_bytes),
             "batch": problem.batch,
@@ -5043,7 +5081,7 @@ def _default_band(tiles: int, group: int, tall: bool) -> int:
     """Wider as the operands of a group outgrow L2. A single column at a time keeps the pivot chain shortest."""
     if not tall:
         return 1 if tiles < 64 else 2 if tiles < 96 else 3
-    return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 112 else 4
+    return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 88 else 4
 
 
 def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
@@ -7141,9 +7179,10 @@ class LooseLimits:
 
 
 @device_function
-def scaled_roots(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    """The square roots of these diagonal entries, once they are scaled."""
-    return tl.sqrt(tl.load(matrix + indices * (n + 1), indices < n, 1.0)) * diagonal_scales(matrix, n, indices)
+def scaled_diagonal(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """These diagonal entries once they are scaled, in the units of a product of 8-bit operands."""
+    scales = diagonal_scales(matrix, n, indices) * (1 / 128)
+    return tl.load(matrix + indices * (n + 1), indices < n, 1.0) * scales * scales
 
 
 @device_function
@@ -7161,11 +7200,13 @@ def loose_update(
     COLUMNS: tl.constexpr,
     WEAK: tl.constexpr,
 ) -> None:
-    """`trapezoid_update` on operands in e4m3, divided by 128.
+    """`trapezoid_update` on operands in e4m3, divided by 128. Memory sets much of its pace, so `target` is in fp16: for
+    each matrix the panel's whole tiles from row `first` on, divided by 2^15.
 
     A product that makes a correlation of more than 1 / WEAK becomes NaN. That reaches a pivot, which asks for the redo.
     """
     batch, plane, first, tiles = batch.to(tl.int32), padded.to(tl.int32), first.to(tl.int32), tiles.to(tl.int32)
+    width = (end.to(tl.int32) - first + 127) // 128 * 128
     lefts = tl.make_tensor_descriptor(operands, [batch * plane, plane], [padded, 1], [ROWS, 128])
     rights = tl.make_tensor_descriptor(operands, [batch * plane, plane], [padded, 1], [COLUMNS, 128])
     for ticket in range(tl.program_id(0), batch * tiles, tl.num_programs(0)):
@@ -7177,19 +7218,15 @@ def loose_update(
             product = tl.dot(lefts.load([base + top, k]), rights.load([base + left, k]).T, product)
         halves = column_halves(product)
         pieces = column_halves(halves[0]) + column_halves(halves[1])
-        limits = scaled_roots(matrix, n, rows) / WEAK
+        lines = target + (member * (padded - first) + rows - first)[:, None] * width
+        limits = scaled_diagonal(matrix, n, rows) * (1 / (WEAK * WEAK))
         for index in tl.static_range(len(pieces)):
-            piece = pieces[index] * (128.0 * 128.0)
+            piece = pieces[index]
             columns = left + index * piece.shape[1] + tl.arange(0, piece.shape[1])
-            piece = tl.where(
-                (tl.abs(piece) > limits[:, None] * scaled_roots(matrix, n, columns)[None, :])
-                & (columns[None, :] < rows[:, None]),
-                float("nan"),
-                piece,
-            )
-            inside = (rows < n)[:, None] & (columns < end)[None, :]
-            piece = load_scaled(matrix, n, rows, columns) - piece
-            tl.store(target + member * n * n + rows[:, None] * n + columns[None, :], piece, inside)
+            strong = piece * piece > limits[:, None] * scaled_diagonal(matrix, n, columns)[None, :]
+            piece = tl.where(strong & (columns[None, :] < rows[:, None]), float("nan"), piece)
+            piece = load_scaled(matrix, n, rows, columns) * (1 / 32768) - piece * (128 * 128 / 32768)
+            tl.store(lines + (columns - first)[None, :], piece.to(tl.float16), (columns - first < width)[None, :])
 
 
 @device_function
@@ -7199,17 +7236,24 @@ def sampled_rows(numbers: tl.tensor, stride: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def slab_order(places: tl.tensor) -> tl.tensor:
+    """The rows, or the columns, at these places in the dataflow kernel's slabs. See fragment.cuh and operand.cuh."""
+    return places // 16 * 16 + places % 8 // 2 * 4 + places // 8 % 2 * 2 + places % 2
+
+
+@device_function
 def loose_gather(
     source: tl.tensor, factor: tl.tensor, samples: tl.tensor, n: tl.tensor, padded: tl.tensor, SAMPLES: tl.constexpr
 ) -> None:
-    """A block copies one sampled row of the factor, scaled, to fp16. That holds fast precision's entries exactly."""
+    """A block copies one sampled row of the factor, scaled, to fp16, with its columns in the order of the slabs."""
     block = tl.program_id(0)
     row, at = sampled_rows(block % SAMPLES, (n + SAMPLES - 1) // SAMPLES), block // SAMPLES * n * n
     scale = diagonal_scales(source + at, n, row)
     for k in range(0, padded, 4096):
-        columns = k + tl.arange(0, 4096)
+        places = k + tl.arange(0, 4096)
+        columns = slab_order(places)
         entries = tl.load(factor + at + row * n + columns, (columns < n) & (row < n), 0.0)
-        tl.store(samples + block * padded + columns, (entries * scale).to(tl.float16), columns < padded)
+        tl.store(samples + block * padded + places, (entries * scale).to(tl.float16), places < padded)
 
 
 @device_function
@@ -7217,6 +7261,7 @@ def loose_check(
     source: tl.tensor,
     factor: tl.tensor,
     samples: tl.tensor,
+    slabs: tl.tensor,
     redo_list: tl.tensor,
     redo_count: tl.tensor,
     redo_marks: tl.tensor,
@@ -7224,12 +7269,16 @@ def loose_check(
     padded: tl.tensor,
     tolerance: tl.tensor,
     SAMPLES: tl.constexpr,
+    DIAGONAL: tl.constexpr,
     SPREAD: tl.constexpr,
 ) -> None:
     """A block takes a row of tiles, the longest first, and estimates the residual's sum along each row.
 
     That must be at most `tolerance` times the matrix's norm, and the norm at least SPREAD times the diagonal entry.
     Sums are in the units of the last row once it is scaled, whose own sum is the lower bound on the norm.
+
+    Left of the diagonal tile it reads the factor from the slabs, which hold the same values in half the bytes. They lie
+    as in operands.cuh, where a diagonal tile takes the room of DIAGONAL entries.
     """
     tiles = (padded // 128).to(tl.int32)
     member, top = tl.program_id(0) // tiles, 128 * (tiles - 1 - tl.program_id(0) % tiles)
@@ -7240,23 +7289,32 @@ def loose_check(
         sums += tl.abs(tl.load(matrix + (n - 1) * n + along, along < n, 0.0)) * unit * unit
     norm = tl.sum(sums)
     norm = tl.where(norm < float("inf"), norm, 0.0)
-    rows = top + tl.arange(0, 128)
+    places = tl.arange(0, 128)
+    rows = top + slab_order(places)
     scales = diagonal_scales(matrix, n, rows)
-    product, squares = tl.full([128, SAMPLES], 0, tl.float32), tl.full([128], 0, tl.float32)
+    product, squares = tl.full([128, SAMPLES], 0, tl.float32), tl.full([128, 64], 0, tl.float32)
+    above, depths = (top // 128).to(tl.int64), tl.arange(0, 64)[None, :]
+    slabs += member * ((padded // 128 - 1) * (64 * padded + DIAGONAL)) + above * (64 * (top - 128) + DIAGONAL)
+    samples += member * SAMPLES * padded
     # Offsets of 32 bits from these two corners leave the registers to the product.
-    lower, samples = lower + top * n, samples + member * SAMPLES * padded
-    depths, length, pitch = tl.arange(0, 64)[None, :], n.to(tl.int32), padded.to(tl.int32)
-    own_offsets = (tl.minimum(rows, length - 1) - top)[:, None] * length + depths
-    sample_offsets = tl.arange(0, SAMPLES)[:, None] * pitch + depths
-    for k in range(0, top + 128, 64):
-        own = (
-            tl.load(lower + k + own_offsets, depths < length - k, 0.0, eviction_policy="evict_first") * scales[:, None]
-        )
-        squares += tl.sum(own * own, 1)
-        product = tl.dot(own.to(tl.float16), tl.load(samples + k + sample_offsets).T, product)
+    own_offsets = (
+        (places // 8 * 128 + places % 8 * 8)[:, None] + depths // 16 * 2048 + depths // 8 % 2 * 64 + depths % 8
+    )
+    own_offsets = tl.max_contiguous(tl.multiple_of(own_offsets, [1, 8]), [1, 8])
+    sample_offsets = tl.arange(0, SAMPLES)[:, None] * padded.to(tl.int32) + depths
+    for k in range(0, top, 64):
+        product = tl.dot(tl.load(slabs + 128 * k + own_offsets), tl.load(samples + k + sample_offsets).T, product)
+        # Read again: where one load feeds both a product and this, Triton refills its buffer under the product.
+        own = tl.load(slabs + 128 * k + own_offsets, eviction_policy="evict_first").to(tl.float32)
+        squares += own * own
+    for k in tl.range(top, top + 128, 64, num_stages=1):
+        across = k + slab_order(depths)
+        last = tl.load(lower + rows[:, None] * n + across, (rows < n)[:, None] & (across < n), 0.0) * scales[:, None]
+        squares += last * last
+        product = tl.dot(last.to(tl.float16), tl.load(samples + k + sample_offsets).T, product)
     weights = unit / scales
     diagonal = tl.load(matrix + rows * (n + 1), rows < n, 0.0) * unit * unit
-    total = tl.abs(squares * weights * weights - diagonal)
+    total = tl.abs(tl.sum(squares, 1) * weights * weights - diagonal)
     halves = column_halves(product)
     pieces = column_halves(halves[0]) + column_halves(halves[1])
     for index in tl.static_range(len(pieces)):
@@ -7281,16 +7339,16 @@ def _loose_rates(dataflow: Dataflow) -> UpdateRates:
     return UpdateRates(wide_tiling(dataflow.card, 1).count, dataflow.card.multiprocessors, 0.8, 12, narrowest=6)
 
 
-def _loose_update_launch(update: Update, card: Card, scratch: Address, limits: LooseLimits) -> Launch:
+def _loose_update_launch(update: Update, card: Card, scratch: Address, target: Address, limits: LooseLimits) -> Launch:
     tiling = wide_tiling(card, 1)  # a stage is twice as deep, and as many bytes
     floats, length = matrix_types(update.aligned)
-    types = (floats, floats, "*fp8e4nv:16", "i64", length, "i64:128", "i64:128", length, "i64")
+    types = (floats, "*fp16:16", "*fp8e4nv:16", "i64", length, "i64:128", "i64:128", length, "i64")
     constants = (("ROWS", tiling.rows), ("COLUMNS", tiling.columns), ("WEAK", limits.weak))
     kernel = TritonKernel(loose_update, types, constants, tiling.warps, tiling.stages, tiling.shared_bytes, 2)
     tiles = tiling.count(update.n - update.first, update.end - update.first)
     sizes = {name: getattr(update, name) for name in ("batch", "n", "padded", "first", "end")}
     blocks = min(update.batch * tiles, card.multiprocessors)
-    return kernel.launch(blocks, scratch, source=INPUT, target=OUTPUT, operands=update.operands, **sizes, tiles=tiles)
+    return kernel.launch(blocks, scratch, source=INPUT, target=target, operands=update.operands, **sizes, tiles=tiles)
 
 
 def _loose_check_launches(dataflow: Dataflow, samples: Address, limits: LooseLimits) -> list[Launch]:
@@ -7303,8 +7361,10 @@ def _loose_check_launches(dataflow: Dataflow, samples: Address, limits: LooseLim
     gather = TritonKernel(
         loose_gather, (floats, floats, "*fp16:16", length, "i64:128"), (("SAMPLES", _SAMPLES),), 8, 1, 16384
     )
-    types = (floats, floats, "*fp16:16", "*i32", "*i32", "*i32", length, "i64:128", "fp64")
-    check = TritonKernel(loose_check, types, (("SAMPLES", _SAMPLES), ("SPREAD", limits.spread)), 8, 4, 225 << 10)
+    types = (floats, floats, "*fp16:16", "*fp16:16", "*i32", "*i32", "*i32", length, "i64:128", "fp64")
+    constants = (("SAMPLES", _SAMPLES), ("DIAGONAL", 512 * DIAGONAL_SLOTS), ("SPREAD", limits.spread))
+    check = TritonKernel(loose_check, types, constants, 8, 4, 225 << 10)
+    slabs = Address(Buffer.WORKSPACE, dataflow.operands_at)
     redo = {
         "redo_list": Address(Buffer.WORKSPACE),
         "redo_count": Address(Buffer.CONTROL, _REDO_COUNT_AT),
@@ -7312,7 +7372,7 @@ def _loose_check_launches(dataflow: Dataflow, samples: Address, limits: LooseLim
     }
     return [
         gather.launch(problem.batch * _SAMPLES, **given, **sizes),
-        check.launch(problem.batch * dataflow.tiles, **given, **redo, **sizes, tolerance=limits.tolerance),
+        check.launch(problem.batch * dataflow.tiles, **given, slabs=slabs, **redo, **sizes, tolerance=limits.tolerance),
     ]
 
 
@@ -7321,15 +7381,20 @@ def loose_plan(problem: Problem, card: Card, limits: LooseLimits | None = None, 
     limits = limits or LooseLimits(7 / 8 * 20 * problem.n * 2.0**-23)
     problem = replace(problem, precision="fast")
     chosen = default_dataflow(problem, card)
-    dataflow = replace(dataflow_for(problem, card, replace(chosen, band=min(chosen.band, 2))), eight_bits=True)
-    # The plane takes half the room that `panels_plan` leaves it. The descriptors, and then the samples, use the rest.
+    dataflow = dataflow_for(problem, card, replace(chosen, band=min(chosen.band, 3)))
+    widths = [width] * -(-problem.n // width) if width else fitted_widths(dataflow, 3072, _loose_rates)
+    # The plane takes half the room that `panels_plan` leaves it. The updates, and then the samples, use the rest.
     plane_at, padded = dataflow.operands_at + dataflow.operand_bytes(fast=True), TILE * dataflow.tiles
     spare = Address(Buffer.WORKSPACE, plane_at + problem.batch * padded * padded)
-    widths = width or fitted_widths(dataflow, 3072, _loose_rates)
-    plan = panels_plan("", dataflow, widths, lambda update: _loose_update_launch(update, card, spare, limits))
+    updated = replace(spare, offset=spare.offset + update_scratch_bytes(card))
+    dataflow = replace(dataflow, updated=updated)
+    plan = panels_plan("", dataflow, widths, lambda update: _loose_update_launch(update, card, spare, updated, limits))
+    needed = updated.offset + 2 * problem.batch * padded * max(widths)
     *factoring, redo = plan.launches
     launches = (*factoring, *_loose_check_launches(dataflow, spare, limits), redo)
-    return replace(plan, name="triton/panels/loose", launches=launches)
+    return replace(
+        plan, name="triton/panels/loose", launches=launches, workspace_bytes=max(plan.workspace_bytes, needed)
+    )
 
 
 # ======================================================================================================================

@@ -11,7 +11,7 @@ is redone in full precision unless it suits in three ways:
 from dataclasses import dataclass, replace
 
 from fastchol.engines.base import Problem
-from fastchol.engines.cuda.cholesky.dataflow import TILE, Dataflow, dataflow_for, default_dataflow
+from fastchol.engines.cuda.cholesky.dataflow import DIAGONAL_SLOTS, TILE, Dataflow, dataflow_for, default_dataflow
 from fastchol.engines.panels import Update, panels_plan
 from fastchol.engines.triton.toolchain import TritonKernel, device_function, matrix_types, tl
 from fastchol.engines.triton.update import (
@@ -20,6 +20,7 @@ from fastchol.engines.triton.update import (
     has_wide_products,
     load_scaled,
     trapezoid_corner,
+    update_scratch_bytes,
     wide_tiling,
 )
 from fastchol.engines.widths import UpdateRates, fitted_widths
@@ -40,9 +41,10 @@ class LooseLimits:
 
 
 @device_function
-def scaled_roots(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    """The square roots of these diagonal entries, once they are scaled."""
-    return tl.sqrt(tl.load(matrix + indices * (n + 1), indices < n, 1.0)) * diagonal_scales(matrix, n, indices)
+def scaled_diagonal(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """These diagonal entries once they are scaled, in the units of a product of 8-bit operands."""
+    scales = diagonal_scales(matrix, n, indices) * (1 / 128)
+    return tl.load(matrix + indices * (n + 1), indices < n, 1.0) * scales * scales
 
 
 @device_function
@@ -60,11 +62,13 @@ def loose_update(
     COLUMNS: tl.constexpr,
     WEAK: tl.constexpr,
 ) -> None:
-    """`trapezoid_update` on operands in e4m3, divided by 128.
+    """`trapezoid_update` on operands in e4m3, divided by 128. Memory sets much of its pace, so `target` is in fp16: for
+    each matrix the panel's whole tiles from row `first` on, divided by 2^15.
 
     A product that makes a correlation of more than 1 / WEAK becomes NaN. That reaches a pivot, which asks for the redo.
     """
     batch, plane, first, tiles = batch.to(tl.int32), padded.to(tl.int32), first.to(tl.int32), tiles.to(tl.int32)
+    width = (end.to(tl.int32) - first + 127) // 128 * 128
     lefts = tl.make_tensor_descriptor(operands, [batch * plane, plane], [padded, 1], [ROWS, 128])
     rights = tl.make_tensor_descriptor(operands, [batch * plane, plane], [padded, 1], [COLUMNS, 128])
     for ticket in range(tl.program_id(0), batch * tiles, tl.num_programs(0)):
@@ -76,19 +80,15 @@ def loose_update(
             product = tl.dot(lefts.load([base + top, k]), rights.load([base + left, k]).T, product)
         halves = column_halves(product)
         pieces = column_halves(halves[0]) + column_halves(halves[1])
-        limits = scaled_roots(matrix, n, rows) / WEAK
+        lines = target + (member * (padded - first) + rows - first)[:, None] * width
+        limits = scaled_diagonal(matrix, n, rows) * (1 / (WEAK * WEAK))
         for index in tl.static_range(len(pieces)):
-            piece = pieces[index] * (128.0 * 128.0)
+            piece = pieces[index]
             columns = left + index * piece.shape[1] + tl.arange(0, piece.shape[1])
-            piece = tl.where(
-                (tl.abs(piece) > limits[:, None] * scaled_roots(matrix, n, columns)[None, :])
-                & (columns[None, :] < rows[:, None]),
-                float("nan"),
-                piece,
-            )
-            inside = (rows < n)[:, None] & (columns < end)[None, :]
-            piece = load_scaled(matrix, n, rows, columns) - piece
-            tl.store(target + member * n * n + rows[:, None] * n + columns[None, :], piece, inside)
+            strong = piece * piece > limits[:, None] * scaled_diagonal(matrix, n, columns)[None, :]
+            piece = tl.where(strong & (columns[None, :] < rows[:, None]), float("nan"), piece)
+            piece = load_scaled(matrix, n, rows, columns) * (1 / 32768) - piece * (128 * 128 / 32768)
+            tl.store(lines + (columns - first)[None, :], piece.to(tl.float16), (columns - first < width)[None, :])
 
 
 @device_function
@@ -98,17 +98,24 @@ def sampled_rows(numbers: tl.tensor, stride: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def slab_order(places: tl.tensor) -> tl.tensor:
+    """The rows, or the columns, at these places in the dataflow kernel's slabs. See fragment.cuh and operand.cuh."""
+    return places // 16 * 16 + places % 8 // 2 * 4 + places // 8 % 2 * 2 + places % 2
+
+
+@device_function
 def loose_gather(
     source: tl.tensor, factor: tl.tensor, samples: tl.tensor, n: tl.tensor, padded: tl.tensor, SAMPLES: tl.constexpr
 ) -> None:
-    """A block copies one sampled row of the factor, scaled, to fp16. That holds fast precision's entries exactly."""
+    """A block copies one sampled row of the factor, scaled, to fp16, with its columns in the order of the slabs."""
     block = tl.program_id(0)
     row, at = sampled_rows(block % SAMPLES, (n + SAMPLES - 1) // SAMPLES), block // SAMPLES * n * n
     scale = diagonal_scales(source + at, n, row)
     for k in range(0, padded, 4096):
-        columns = k + tl.arange(0, 4096)
+        places = k + tl.arange(0, 4096)
+        columns = slab_order(places)
         entries = tl.load(factor + at + row * n + columns, (columns < n) & (row < n), 0.0)
-        tl.store(samples + block * padded + columns, (entries * scale).to(tl.float16), columns < padded)
+        tl.store(samples + block * padded + places, (entries * scale).to(tl.float16), places < padded)
 
 
 @device_function
@@ -116,6 +123,7 @@ def loose_check(
     source: tl.tensor,
     factor: tl.tensor,
     samples: tl.tensor,
+    slabs: tl.tensor,
     redo_list: tl.tensor,
     redo_count: tl.tensor,
     redo_marks: tl.tensor,
@@ -123,12 +131,16 @@ def loose_check(
     padded: tl.tensor,
     tolerance: tl.tensor,
     SAMPLES: tl.constexpr,
+    DIAGONAL: tl.constexpr,
     SPREAD: tl.constexpr,
 ) -> None:
     """A block takes a row of tiles, the longest first, and estimates the residual's sum along each row.
 
     That must be at most `tolerance` times the matrix's norm, and the norm at least SPREAD times the diagonal entry.
     Sums are in the units of the last row once it is scaled, whose own sum is the lower bound on the norm.
+
+    Left of the diagonal tile it reads the factor from the slabs, which hold the same values in half the bytes. They lie
+    as in operands.cuh, where a diagonal tile takes the room of DIAGONAL entries.
     """
     tiles = (padded // 128).to(tl.int32)
     member, top = tl.program_id(0) // tiles, 128 * (tiles - 1 - tl.program_id(0) % tiles)
@@ -139,23 +151,32 @@ def loose_check(
         sums += tl.abs(tl.load(matrix + (n - 1) * n + along, along < n, 0.0)) * unit * unit
     norm = tl.sum(sums)
     norm = tl.where(norm < float("inf"), norm, 0.0)
-    rows = top + tl.arange(0, 128)
+    places = tl.arange(0, 128)
+    rows = top + slab_order(places)
     scales = diagonal_scales(matrix, n, rows)
-    product, squares = tl.full([128, SAMPLES], 0, tl.float32), tl.full([128], 0, tl.float32)
+    product, squares = tl.full([128, SAMPLES], 0, tl.float32), tl.full([128, 64], 0, tl.float32)
+    above, depths = (top // 128).to(tl.int64), tl.arange(0, 64)[None, :]
+    slabs += member * ((padded // 128 - 1) * (64 * padded + DIAGONAL)) + above * (64 * (top - 128) + DIAGONAL)
+    samples += member * SAMPLES * padded
     # Offsets of 32 bits from these two corners leave the registers to the product.
-    lower, samples = lower + top * n, samples + member * SAMPLES * padded
-    depths, length, pitch = tl.arange(0, 64)[None, :], n.to(tl.int32), padded.to(tl.int32)
-    own_offsets = (tl.minimum(rows, length - 1) - top)[:, None] * length + depths
-    sample_offsets = tl.arange(0, SAMPLES)[:, None] * pitch + depths
-    for k in range(0, top + 128, 64):
-        own = (
-            tl.load(lower + k + own_offsets, depths < length - k, 0.0, eviction_policy="evict_first") * scales[:, None]
-        )
-        squares += tl.sum(own * own, 1)
-        product = tl.dot(own.to(tl.float16), tl.load(samples + k + sample_offsets).T, product)
+    own_offsets = (
+        (places // 8 * 128 + places % 8 * 8)[:, None] + depths // 16 * 2048 + depths // 8 % 2 * 64 + depths % 8
+    )
+    own_offsets = tl.max_contiguous(tl.multiple_of(own_offsets, [1, 8]), [1, 8])
+    sample_offsets = tl.arange(0, SAMPLES)[:, None] * padded.to(tl.int32) + depths
+    for k in range(0, top, 64):
+        product = tl.dot(tl.load(slabs + 128 * k + own_offsets), tl.load(samples + k + sample_offsets).T, product)
+        # Read again: where one load feeds both a product and this, Triton refills its buffer under the product.
+        own = tl.load(slabs + 128 * k + own_offsets, eviction_policy="evict_first").to(tl.float32)
+        squares += own * own
+    for k in tl.range(top, top + 128, 64, num_stages=1):
+        across = k + slab_order(depths)
+        last = tl.load(lower + rows[:, None] * n + across, (rows < n)[:, None] & (across < n), 0.0) * scales[:, None]
+        squares += last * last
+        product = tl.dot(last.to(tl.float16), tl.load(samples + k + sample_offsets).T, product)
     weights = unit / scales
     diagonal = tl.load(matrix + rows * (n + 1), rows < n, 0.0) * unit * unit
-    total = tl.abs(squares * weights * weights - diagonal)
+    total = tl.abs(tl.sum(squares, 1) * weights * weights - diagonal)
     halves = column_halves(product)
     pieces = column_halves(halves[0]) + column_halves(halves[1])
     for index in tl.static_range(len(pieces)):
@@ -180,16 +201,16 @@ def _loose_rates(dataflow: Dataflow) -> UpdateRates:
     return UpdateRates(wide_tiling(dataflow.card, 1).count, dataflow.card.multiprocessors, 0.8, 12, narrowest=6)
 
 
-def _loose_update_launch(update: Update, card: Card, scratch: Address, limits: LooseLimits) -> Launch:
+def _loose_update_launch(update: Update, card: Card, scratch: Address, target: Address, limits: LooseLimits) -> Launch:
     tiling = wide_tiling(card, 1)  # a stage is twice as deep, and as many bytes
     floats, length = matrix_types(update.aligned)
-    types = (floats, floats, "*fp8e4nv:16", "i64", length, "i64:128", "i64:128", length, "i64")
+    types = (floats, "*fp16:16", "*fp8e4nv:16", "i64", length, "i64:128", "i64:128", length, "i64")
     constants = (("ROWS", tiling.rows), ("COLUMNS", tiling.columns), ("WEAK", limits.weak))
     kernel = TritonKernel(loose_update, types, constants, tiling.warps, tiling.stages, tiling.shared_bytes, 2)
     tiles = tiling.count(update.n - update.first, update.end - update.first)
     sizes = {name: getattr(update, name) for name in ("batch", "n", "padded", "first", "end")}
     blocks = min(update.batch * tiles, card.multiprocessors)
-    return kernel.launch(blocks, scratch, source=INPUT, target=OUTPUT, operands=update.operands, **sizes, tiles=tiles)
+    return kernel.launch(blocks, scratch, source=INPUT, target=target, operands=update.operands, **sizes, tiles=tiles)
 
 
 def _loose_check_launches(dataflow: Dataflow, samples: Address, limits: LooseLimits) -> list[Launch]:
@@ -202,8 +223,10 @@ def _loose_check_launches(dataflow: Dataflow, samples: Address, limits: LooseLim
     gather = TritonKernel(
         loose_gather, (floats, floats, "*fp16:16", length, "i64:128"), (("SAMPLES", _SAMPLES),), 8, 1, 16384
     )
-    types = (floats, floats, "*fp16:16", "*i32", "*i32", "*i32", length, "i64:128", "fp64")
-    check = TritonKernel(loose_check, types, (("SAMPLES", _SAMPLES), ("SPREAD", limits.spread)), 8, 4, 225 << 10)
+    types = (floats, floats, "*fp16:16", "*fp16:16", "*i32", "*i32", "*i32", length, "i64:128", "fp64")
+    constants = (("SAMPLES", _SAMPLES), ("DIAGONAL", 512 * DIAGONAL_SLOTS), ("SPREAD", limits.spread))
+    check = TritonKernel(loose_check, types, constants, 8, 4, 225 << 10)
+    slabs = Address(Buffer.WORKSPACE, dataflow.operands_at)
     redo = {
         "redo_list": Address(Buffer.WORKSPACE),
         "redo_count": Address(Buffer.CONTROL, _REDO_COUNT_AT),
@@ -211,7 +234,7 @@ def _loose_check_launches(dataflow: Dataflow, samples: Address, limits: LooseLim
     }
     return [
         gather.launch(problem.batch * _SAMPLES, **given, **sizes),
-        check.launch(problem.batch * dataflow.tiles, **given, **redo, **sizes, tolerance=limits.tolerance),
+        check.launch(problem.batch * dataflow.tiles, **given, slabs=slabs, **redo, **sizes, tolerance=limits.tolerance),
     ]
 
 
@@ -220,12 +243,17 @@ def loose_plan(problem: Problem, card: Card, limits: LooseLimits | None = None, 
     limits = limits or LooseLimits(7 / 8 * 20 * problem.n * 2.0**-23)
     problem = replace(problem, precision="fast")
     chosen = default_dataflow(problem, card)
-    dataflow = replace(dataflow_for(problem, card, replace(chosen, band=min(chosen.band, 2))), eight_bits=True)
-    # The plane takes half the room that `panels_plan` leaves it. The descriptors, and then the samples, use the rest.
+    dataflow = dataflow_for(problem, card, replace(chosen, band=min(chosen.band, 3)))
+    widths = [width] * -(-problem.n // width) if width else fitted_widths(dataflow, 3072, _loose_rates)
+    # The plane takes half the room that `panels_plan` leaves it. The updates, and then the samples, use the rest.
     plane_at, padded = dataflow.operands_at + dataflow.operand_bytes(fast=True), TILE * dataflow.tiles
     spare = Address(Buffer.WORKSPACE, plane_at + problem.batch * padded * padded)
-    widths = width or fitted_widths(dataflow, 3072, _loose_rates)
-    plan = panels_plan("", dataflow, widths, lambda update: _loose_update_launch(update, card, spare, limits))
+    updated = replace(spare, offset=spare.offset + update_scratch_bytes(card))
+    dataflow = replace(dataflow, updated=updated)
+    plan = panels_plan("", dataflow, widths, lambda update: _loose_update_launch(update, card, spare, updated, limits))
+    needed = updated.offset + 2 * problem.batch * padded * max(widths)
     *factoring, redo = plan.launches
     launches = (*factoring, *_loose_check_launches(dataflow, spare, limits), redo)
-    return replace(plan, name="triton/panels/loose", launches=launches)
+    return replace(
+        plan, name="triton/panels/loose", launches=launches, workspace_bytes=max(plan.workspace_bytes, needed)
+    )

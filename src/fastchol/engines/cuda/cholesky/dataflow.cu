@@ -19,6 +19,20 @@ DEVICE void add_to_diagonal(Entries (&fragments)[TILE_STEPS], const Turn& turn, 
   });
 }
 
+// The entries are in fp16, over 2^15, in rows as long as the panel is wide.
+DEVICE void load_updated(Entries (&fragments)[TILE_STEPS], const Turn& turn, int top, int left) {
+  const Arguments& args = turn.args;
+  const int first = TILE * args.first, pitch = 2 * (TILE * args.end - first);
+  const u64 row = u64(turn.task.member) * (TILE * args.tiles() - first) + top - first + Entries::row(0);
+  const char* from = args.updated + row * pitch + 2 * (left - first + Entries::column(0));
+  each<2 * TILE_STEPS>([&](int i) {
+    const uint2 four = __ldcs(reinterpret_cast<const uint2*>(from + Entries::row_offset(i % 2) * pitch + i / 2 * 32));
+    const float2 one = unpack_halves(four.x), other = unpack_halves(four.y);
+    const float entries[4] = {one.x, one.y, other.x, other.y};
+    each<4>([&](int c) { fragments[i / 2].at(i % 2, c) = entries[c] * 0x1p15f; });
+  });
+}
+
 // A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
 // The numerics are a parameter, so that only one precision's branches are compiled.
 template <int HEIGHT, class Numerics = ::Numerics>
@@ -28,7 +42,7 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
   const Briefing& briefing = turn.briefing();
   Shared& shared = turn.shared;
   const bool diagonal = HEIGHT == 1 && task.diagonal(), chained = HEIGHT == 1 && on_chain(task);
-  const bool hurried = HEIGHT == 1 && hurries(args, task);
+  const bool hurried = HEIGHT == 1 && hurries(args, task), in_halves = Variant::eight_bits && args.resumed();
 
   // Load A[row][column], and use the wait to get ready.
   Entries fragments[HEIGHT][TILE_STEPS];
@@ -37,8 +51,11 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
     const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
     strips[h] =
         TileStrip(args.output + turn.offset<Variant::writes_columns>(top, left), args.n, top, left, shared.sorters);
-    strips[h].load(fragments[h],
-                   (args.resumed() ? args.output : args.input) + turn.offset<Variant::reads_columns>(top, left));
+    if (in_halves)
+      load_updated(fragments[h], turn, top, left);
+    else
+      strips[h].load(fragments[h],
+                     (args.resumed() ? args.output : args.input) + turn.offset<Variant::reads_columns>(top, left));
   });
   if (chained && writes_express(args, task)) {
     if (diagonal)
@@ -52,7 +69,11 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
   // Scale it.
   turn.wait(turn.mailbox().briefed);
   each<HEIGHT>([&](int h) {
-    strips[h].scale(fragments[h], briefing.row_scales + TILE * h + 16 * warp, briefing.column_scales, args.resumed());
+    const Real* row_scales = briefing.row_scales + TILE * h + 16 * warp;
+    if (in_halves)
+      strips[h].take_scales(row_scales);
+    else
+      strips[h].scale(fragments[h], row_scales, briefing.column_scales, args.resumed());
   });
   if (Variant::shifted && diagonal) add_to_diagonal(fragments[0], turn, warp);
   if ((chained || hurried) && briefing.failed) fragments[0][0] = fragments[0][0] * Real(__uint_as_float(~0u));

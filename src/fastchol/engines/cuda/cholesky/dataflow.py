@@ -21,7 +21,7 @@ _SLAB_RING_BYTES = 96 << 10  # with tensor memory, the ring is one of slabs and 
 _SOLVE_RING_BYTES = 6 * 9 * 1024 + 512
 _FOUR_PRODUCTS_BELOW = 384
 _EXPRESS_BYTES = 36 * 1024
-_DIAGONAL_SLOTS = 44
+DIAGONAL_SLOTS = 44
 _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
 _LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
@@ -45,7 +45,8 @@ class Dataflow(DataflowConfiguration):
 
     problem: Problem
     card: Card
-    eight_bits: bool = False  # a fast panel writes its plane in e4m3, for the precision `loose`
+    # For the precision `loose`: fast panels write their plane in e4m3, and find their updated entries here in fp16.
+    updated: Address | None = None
     stamps: bool = False  # append a timeline to the workspace
     debug: tuple[tuple[str, int], ...] = ()  # further defines: DELAYS, POLL_LIMIT
 
@@ -63,7 +64,7 @@ class Dataflow(DataflowConfiguration):
         """The factor as operands. See operands.cuh."""
         size = self.problem.entry_bytes
         below = self.tiles * (self.tiles - 1) // 2 * TILE * TILE * (2 if fast else size)
-        return self.problem.batch * (below + (self.tiles - 1) * _DIAGONAL_SLOTS * 256 * size)
+        return self.problem.batch * (below + (self.tiles - 1) * DIAGONAL_SLOTS * 256 * size)
 
     def shared_memory(self, tall: bool = False) -> tuple[int, int]:
         """The length of the ring, and the bytes that a block needs with it."""
@@ -132,7 +133,7 @@ class Dataflow(DataflowConfiguration):
             EXPRESS=self.express,
             TALL=tall,
             PANELS=panel is not None,
-            EIGHT_BITS=self.eight_bits and panel is not None,
+            EIGHT_BITS=self.updated is not None and panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable and not double,
             TENSOR_MEMORY=self.tensor_memory,
             STAGES=stages,
@@ -153,6 +154,7 @@ class Dataflow(DataflowConfiguration):
             "notes": Address(Buffer.WORKSPACE, self.notes_at),
             "control": Address(Buffer.CONTROL),
             "planes": Address(Buffer.WORKSPACE, planes_at),
+            "updated": self.updated or Address(Buffer.WORKSPACE),
             "shifts": shifts or Address(Buffer.WORKSPACE),
             "stamps": Address(Buffer.WORKSPACE, self.workspace_bytes),
             "batch": problem.batch,
@@ -200,7 +202,7 @@ def _default_band(tiles: int, group: int, tall: bool) -> int:
     """Wider as the operands of a group outgrow L2. A single column at a time keeps the pivot chain shortest."""
     if not tall:
         return 1 if tiles < 64 else 2 if tiles < 96 else 3
-    return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 112 else 4
+    return 1 if group * tiles**2 < 72**2 else 2 if tiles < 48 else 3 if tiles < 88 else 4
 
 
 def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:

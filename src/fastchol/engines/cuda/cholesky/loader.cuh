@@ -68,8 +68,7 @@ DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& wat
 // passes for done, and leaves nothing that an express reader would take for a mark.
 DEVICE bool abandon(const Turn& turn) {
   const Task& task = turn.task;
-  const bool too_early = turn.count == 0 && !turn.args.resumed();
-  if (!Numerics::NEEDS_GUARD || too_early || !task.exists()) return false;
+  if (!Numerics::NEEDS_GUARD || !task.exists()) return false;
   if (!__any_sync(ALL_LANES, load_relaxed(turn.args.control->redo_marks + task.matrix))) return false;
   if (writes_express(turn.args, task)) {
     const OperandRow row = turn.operands(task.row);
@@ -85,21 +84,31 @@ DEVICE bool abandon(const Turn& turn) {
   return true;
 }
 
+// At the start all blocks would load at once. Tiles that are not needed for a while let the first column go ahead, and
+// in fast precision the later ones wait long enough for a matrix that is hard from its start to be flagged.
+DEVICE bool hold_back(const Turn& turn, Watch& watch) {
+  const int first = turn.args.first, columns = turn.task.column - first;
+  if (!Variant::express || !turn.task.exists() || columns == 0 || turn.task.row == first + 1) return false;
+  watch.follow(&turn.state(first).steps);
+  watch.await(TILE_STEPS * first + (Variant::fast ? min(4 * columns - 3, TILE_STEPS) : 1));
+  return true;
+}
+
+// The next task that is worth doing. Most of the first ones come too early for any matrix to have been flagged.
+DEVICE void draw_task(Turn& turn, Schedule& schedule, Watch& watch) {
+  do turn.task = schedule.draw();
+  while ((turn.count > 0 || hold_back(turn, watch) || turn.args.resumed()) && abandon(turn));
+}
+
 DEVICE void run_loader(Turn turn, u32 members) {
   const Arguments& args = turn.args;
-  Task& task = turn.task;
+  const Task& task = turn.task;
   RingCursor cursor{turn.shared.ring};
   Schedule schedule{args, members};
   Watch watch;
   for (;; ++turn.count) {
     turn.await_vacancy();
-    do task = schedule.draw();
-    while (abandon(turn));
-    if (Variant::express && turn.count == 0 && task.column > args.first && task.row > args.first + 1) {
-      // At the start all blocks load at once. Tiles that are not needed for a while let the first column go ahead.
-      watch.follow(&turn.state(args.first).steps);
-      watch.await(TILE_STEPS * args.first + 1);
-    }
+    draw_task(turn, schedule, watch);
     if constexpr (Numerics::NEEDS_GUARD) open_ledger(turn);
     if (Variant::info && task.exists() && task.row == 0) args.info[task.matrix] = 0;
     turn.post();

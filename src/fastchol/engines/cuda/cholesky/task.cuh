@@ -12,9 +12,10 @@ struct Arguments {
   u32* redo_list;
   char* notes;  // for each row of tiles: fast precision's ledger (guard.cuh), or full precision's LowSquares
   Control* control;
-  char* planes;        // panels only: the factor's rows as scaled fp16, in one square plane for each part
-  const Real* shifts;  // shifted builds only: one for each matrix
-  u64* stamps;         // debug builds only
+  char* planes;         // panels only: the factor's rows as scaled fp16, in one square plane for each part
+  const char* updated;  // eight bits only: what the update has made of the panel, from its first row on (see loose.py)
+  const Real* shifts;   // shifted builds only: one for each matrix
+  u64* stamps;          // debug builds only
   u64 batch, n;
   u64 group;       // how many matrices take turns in the ticket order
   u64 band;        // how many columns of tiles go down the matrix together
@@ -23,7 +24,7 @@ struct Arguments {
   u64 first, end;  // the launch's columns of tiles
   u64 tickets;     // for one matrix
 
-  // Whether an update has left these columns in the output, scaled.
+  // Whether an update has left these columns scaled: in the output, or with eight bits in `updated`.
   DEVICE bool resumed() const { return Variant::panels && first > 0; }
   DEVICE int tiles() const { return (u32(n) + TILE - 1) / TILE; }
   DEVICE RowState& state(int member, int row) const { return control->rows(batch)[u64(member) * tiles() + row]; }

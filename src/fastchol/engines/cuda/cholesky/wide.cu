@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wid
   const int warp = warp_index();
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
-    const int place = round ? LOWER - 1 - warp : warp, left = 16 * UPPER * round, top = left + 16 * place;
+    const int place = round && warp >= LOWER ? -1 : warp, left = 16 * UPPER * round, top = left + 16 * place;
     if (place < 0) return;
     // The term is always zero. Without it, addresses would be made ahead of the loop, and spill.
     const int n = args.n + (place >> 5);

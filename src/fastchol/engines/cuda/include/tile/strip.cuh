@@ -61,12 +61,17 @@ struct Strip {
       }
   }
 
+  // For fragments that come in their working form.
+  DEVICE void take_scales(const Real* row_scales) {
+    each<2>([&](int half) { unscale[half] = reciprocal_of_power(row_scales[Entries::row(half)]); });
+  }
+
   // Brings loaded fragments into their working form. With `scaled`, an update has already applied the scales.
   template <int COUNT>
   DEVICE void scale(Entries (&fragments)[COUNT], const Real* row_scales, const Real* column_scales,
                     bool scaled = false) {
     const Real of_row[2] = {row_scales[Entries::row(0)], row_scales[Entries::row(1)]};
-    unscale[0] = reciprocal_of_power(of_row[0]), unscale[1] = reciprocal_of_power(of_row[1]);
+    take_scales(row_scales);
     each<COUNT>([&](int q) { fragments[q] = In::sorted(fragments[q], own_cell()); });
     if (scaled) return;
 #pragma unroll
