@@ -27,17 +27,17 @@ from fastchol.engines.widths import UpdateRates, fitted_widths
 from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Launch, Plan
 
 LOOSE_FROM = 24576  # the tolerance admits it from 16384, but there fast precision is quicker on an H100
-_SAMPLES = 256
+_SAMPLES = 128
 _REDO_COUNT_AT, _REDO_MARKS_AT = 8, 128  # in the control words: see protocol.cuh
 
 
 @dataclass(frozen=True)
 class LooseLimits:
-    """What suits. The ranked inputs have correlations under 1/20, and a norm 100 times their diagonal."""
+    """What suits. The ranked inputs have correlations under 1/20, and a norm 0.8·√n times their diagonal."""
 
     tolerance: float  # of the residual's sum along a row, as a share of the norm
+    spread: int  # the norm must be so many times any diagonal entry
     weak: int = 16  # the earlier panels may add a correlation of up to 1 / weak
-    spread: int = 48  # the norm must be so many times any diagonal entry
 
 
 @device_function
@@ -107,7 +107,10 @@ def slab_order(places: tl.tensor) -> tl.tensor:
 def loose_gather(
     source: tl.tensor, factor: tl.tensor, samples: tl.tensor, n: tl.tensor, padded: tl.tensor, SAMPLES: tl.constexpr
 ) -> None:
-    """A block copies one sampled row of the factor, scaled, to fp16, with its columns in the order of the slabs."""
+    """A block copies one sampled row of the factor, scaled, to fp16, with its columns in the order of the slabs.
+
+    Every 64 columns of all the samples lie together.
+    """
     block = tl.program_id(0)
     row, at = sampled_rows(block % SAMPLES, (n + SAMPLES - 1) // SAMPLES), block // SAMPLES * n * n
     scale = diagonal_scales(source + at, n, row)
@@ -115,7 +118,12 @@ def loose_gather(
         places = k + tl.arange(0, 4096)
         columns = slab_order(places)
         entries = tl.load(factor + at + row * n + columns, (columns < n) & (row < n), 0.0)
-        tl.store(samples + block * padded + places, (entries * scale).to(tl.float16), places < padded)
+        piece = block // SAMPLES * (padded // 64) + places // 64
+        tl.store(
+            samples + (piece * SAMPLES + block % SAMPLES) * 64 + places % 64,
+            (entries * scale).to(tl.float16),
+            places < padded,
+        )
 
 
 @device_function
@@ -154,7 +162,7 @@ def loose_check(
     places = tl.arange(0, 128)
     rows = top + slab_order(places)
     scales = diagonal_scales(matrix, n, rows)
-    product, squares = tl.full([128, SAMPLES], 0, tl.float32), tl.full([128, 64], 0, tl.float32)
+    product, gram = tl.full([128, SAMPLES], 0, tl.float32), tl.full([128, 128], 0, tl.float32)
     above, depths = (top // 128).to(tl.int64), tl.arange(0, 64)[None, :]
     slabs += member * ((padded // 128 - 1) * (64 * padded + DIAGONAL)) + above * (64 * (top - 128) + DIAGONAL)
     samples += member * SAMPLES * padded
@@ -163,20 +171,21 @@ def loose_check(
         (places // 8 * 128 + places % 8 * 8)[:, None] + depths // 16 * 2048 + depths // 8 % 2 * 64 + depths % 8
     )
     own_offsets = tl.max_contiguous(tl.multiple_of(own_offsets, [1, 8]), [1, 8])
-    sample_offsets = tl.arange(0, SAMPLES)[:, None] * padded.to(tl.int32) + depths
+    sample_offsets = tl.arange(0, SAMPLES)[:, None] * 64 + depths
+    # The rows' squares come from a second product. Summed by hand, they would make Triton refill `own` too early.
     for k in range(0, top, 64):
-        product = tl.dot(tl.load(slabs + 128 * k + own_offsets), tl.load(samples + k + sample_offsets).T, product)
-        # Read again: where one load feeds both a product and this, Triton refills its buffer under the product.
-        own = tl.load(slabs + 128 * k + own_offsets, eviction_policy="evict_first").to(tl.float32)
-        squares += own * own
+        own = tl.load(slabs + 128 * k + own_offsets, eviction_policy="evict_first")
+        product = tl.dot(own, tl.load(samples + SAMPLES * k + sample_offsets).T, product)
+        gram = tl.dot(own, own.T, gram)
+    squares = tl.sum(tl.where(places[:, None] == places[None, :], gram, 0.0), 1)
     for k in tl.range(top, top + 128, 64, num_stages=1):
         across = k + slab_order(depths)
         last = tl.load(lower + rows[:, None] * n + across, (rows < n)[:, None] & (across < n), 0.0) * scales[:, None]
-        squares += last * last
-        product = tl.dot(last.to(tl.float16), tl.load(samples + k + sample_offsets).T, product)
+        squares += tl.sum(last * last, 1)
+        product = tl.dot(last.to(tl.float16), tl.load(samples + SAMPLES * k + sample_offsets).T, product)
     weights = unit / scales
     diagonal = tl.load(matrix + rows * (n + 1), rows < n, 0.0) * unit * unit
-    total = tl.abs(tl.sum(squares, 1) * weights * weights - diagonal)
+    total = tl.abs(squares * weights * weights - diagonal)
     halves = column_halves(product)
     pieces = column_halves(halves[0]) + column_halves(halves[1])
     for index in tl.static_range(len(pieces)):
@@ -240,7 +249,7 @@ def _loose_check_launches(dataflow: Dataflow, samples: Address, limits: LooseLim
 
 def loose_plan(problem: Problem, card: Card, limits: LooseLimits | None = None, width: int | None = None) -> Plan:
     """Only tests give `limits` or a `width`: no small matrix meets the real limits."""
-    limits = limits or LooseLimits(7 / 8 * 20 * problem.n * 2.0**-23)
+    limits = limits or LooseLimits(7 / 8 * 20 * problem.n * 2.0**-23, spread=min(96, round(0.62 * problem.n**0.5)))
     problem = replace(problem, precision="fast")
     chosen = default_dataflow(problem, card)
     dataflow = dataflow_for(problem, card, replace(chosen, band=min(chosen.band, 3)))

@@ -24,7 +24,7 @@ struct Arguments {
   const Real* input;
   Real* output;
   int* info;
-  u64 n;
+  u64 n, multiprocessors;
 };
 
 // How many entries an address lies past a multiple of 16 bytes.
@@ -42,7 +42,10 @@ DEVICE void copy_run(Real* to, const Real* from, int count) {
 
 extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_block(const Arguments args) {
   Shared& shared = shared_memory<Shared>();
-  const int warp = warp_index(), n = args.n, top = 16 * warp, row = top + lane_index() % 16;
+  // Warps four apart share a scheduler. So the blocks of a multiprocessor number theirs from different ones, or they
+  // would all eliminate on the same scheduler at the same time.
+  const int turned = STRIPS % 4 == 0 && !OR_FEWER ? 2 * (blockIdx.x / u32(args.multiprocessors)) : 0;
+  const int warp = (warp_index() + turned) % STRIPS, n = args.n, top = 16 * warp, row = top + lane_index() % 16;
   const int warps = OR_FEWER ? (n + 15) / 16 : STRIPS;
   const Real* input = args.input + blockIdx.x * args.n * args.n;
   Real* output = args.output + blockIdx.x * args.n * args.n + place_of<WRITES_COLUMNS>(top, 0, n);

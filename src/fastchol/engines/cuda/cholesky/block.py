@@ -50,5 +50,6 @@ def block_plan(problem: Problem, card: Card) -> Plan:
         ALIGNED=problem.rows_aligned,
         **flags.defines(),
     )
-    launch = Launch(kernel, problem.batch, 32 * warps, shared, {**flags.arguments(), "n": problem.n})
+    arguments = {**flags.arguments(), "n": problem.n, "multiprocessors": card.multiprocessors}
+    launch = Launch(kernel, problem.batch, 32 * warps, shared, arguments)
     return Plan("block", (launch,), *flags.layouts(problem))

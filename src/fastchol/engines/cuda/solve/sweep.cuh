@@ -15,7 +15,7 @@ enum Extent {
 struct Sweep {
   View sides, result;  // may be the same memory
   u64 n, lines, extent;
-  u64 multiply;  // form half the product with T, instead of solving
+  u64 multiply;  // form so many halves of the product with T, instead of solving
   u64 zeros;     // store those of FROM_DIAGONAL
 
   // A lane's lines are eight apart, so that neighbouring lanes touch neighbouring lines.

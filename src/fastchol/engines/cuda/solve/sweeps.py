@@ -74,7 +74,7 @@ class Sweep:
     sides: View
     result: View
     extent: Extent = Extent.WHOLE
-    multiply: bool = False  # form half the product instead
+    multiply: int = 0  # form so many halves of the product instead
     zeros: bool = False  # store those of FROM_DIAGONAL
 
     def from_matrix(self, first: int) -> Self:
@@ -90,7 +90,7 @@ class Sweep:
             "sweep.n": self.result.columns,
             "sweep.lines": self.result.rows,
             "sweep.extent": int(self.extent),
-            "sweep.multiply": int(self.multiply),
+            "sweep.multiply": self.multiply,
             "sweep.zeros": int(self.zeros),
         }
 
@@ -118,8 +118,11 @@ def is_unit(problem: Problem) -> bool:
     return SolveFlags(*problem.flags).unit and "triangular" in problem.operation
 
 
-def sweeps_of(problem: Problem) -> list[Sweep]:
-    """With L the lower one of T and its transpose: sweeps go forward through L, or back through L'."""
+def sweeps_of(problem: Problem, product: bool = False) -> list[Sweep]:
+    """With L the lower one of T and its transpose: sweeps go forward through L, or back through L'.
+
+    With `product`, an inverse ends by multiplying the triangular inverse by its transpose, and not by a second solve.
+    """
     flags = SolveFlags(*problem.flags)
     lower = _columns_of(problem, Address(Buffer.INPUT), problem.n, not flags.upper)
     back = lower.transposed().turned()
@@ -137,8 +140,9 @@ def sweeps_of(problem: Problem) -> list[Sweep]:
     result = result.turned()
     across, last = result.transposed(), Sweep(back, result, result, Extent.TO_DIAGONAL)
     if problem.operation == "cholesky_inverse":
+        last = replace(last, triangle=result, multiply=2) if product else last
         return [Sweep(back, across, across, Extent.FROM_DIAGONAL), last]
-    return [Sweep(back, sides.turned(), result, Extent.TO_DIAGONAL, multiply=True), Sweep(back, across, across), last]
+    return [Sweep(back, sides.turned(), result, Extent.TO_DIAGONAL, multiply=1), Sweep(back, across, across), last]
 
 
 def plan_of(problem: Problem, family: str, launches: list[Launch], workspace_bytes: int = 0) -> Plan:

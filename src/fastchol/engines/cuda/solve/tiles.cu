@@ -54,6 +54,7 @@ DEVICE Task draw(const Arguments& args) {
   for (;;) {
     u32 ticket = draw_ticket(args.counters);
     if (ticket >= bundles * tiles) return {-1};
+    if (args.sweep.multiply) ticket = bundles * tiles - 1 - ticket;  // nothing waits, so the longest tasks go first
     const u32 first = ticket / (group * tiles) * group, turns = min(group, bundles - first);
     ticket -= first * tiles;
     const u32 left = ticket / (turns * band) * band, width = min(band, tiles - left);
@@ -181,7 +182,7 @@ DEVICE void take_own_steps(const Arguments& args, const Turn& turn, RingCursor& 
       cursor.release_after_wgmma();
     else
       cursor.release();
-    if (sweep.multiply) result = result * Real(-0.5);
+    if (sweep.multiply) result = result * Real(sweep.multiply == 1 ? -0.5 : -1);
     if (task.has_readers(args)) published[p * WORKERS].store(result), turn.report(p);
   }
   results.store(end - 1, result);
