@@ -1785,7 +1785,8 @@ struct Band {
   u32 singles, lines;  // its rows
 
   DEVICE Band(const Arguments& args, u32 left) : left(left), width(min(u32(args.band), u32(args.end) - left)) {
-    const u32 rows = args.tiles() - left, pairs = Variant::tall && rows > width ? (rows - width - 1) / 2 : 0;
+    const u32 rows = args.tiles() - left;
+    const u32 pairs = Variant::tall && left < u32(args.calm) && rows > width ? (rows - width - 1) / 2 : 0;
     singles = rows - 2 * pairs, lines = rows - pairs;
   }
 
@@ -1861,7 +1862,7 @@ struct Arguments {
   u64 batch, n;
   u64 group;       // how many matrices take turns in the ticket order
   u64 band;        // how many columns of tiles go down the matrix together
-  u64 hurried;     // how many tiles below each diagonal one are solved in a hurry
+  u64 calm;        // from this column of tiles on, the chain sets the pace: no task is tall, and all hurry
   u64 discarded;   // how many matrices, from the first on, take their operands out of L2 when they finish
   u64 first, end;  // the launch's columns of tiles
   u64 tickets;     // for one matrix
@@ -1897,7 +1898,8 @@ DEVICE bool writes_express(const Arguments& args, const Task& task) {
 // In fast precision with express, single tiles near the diagonal are solved twice: first in a hurry, for their readers.
 DEVICE bool hurries(const Arguments& args, const Task& task) {
   const int below = task.row - task.column;
-  return Variant::fast && Variant::express && !task.tall() && below > 0 && below <= int(args.hurried);
+  return Variant::fast && Variant::express && !task.tall() && below > 0 &&
+         (below <= 2 || task.column >= int(args.calm));
 }
 DEVICE bool reads_express(const Arguments& args, const Task& task) {
   return (on_chain(task) || hurries(args, task)) && task.row > args.first;
@@ -4906,6 +4908,8 @@ _FOUR_PRODUCTS_BELOW = 384
 _EXPRESS_BYTES = 36 * 1024
 DIAGONAL_SLOTS = 44
 _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
+# In the time of one tile product: a tile's load and solve, and what a block does while the chain passes one tile.
+_PRODUCTS_IN_A_SOLVE, _PRODUCTS_IN_A_STEP = 9, 7.5
 _LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
 
@@ -4981,12 +4985,20 @@ class Dataflow(DataflowConfiguration):
         """A header, a redo mark for each matrix and counters for each row of tiles."""
         return 36 + self.problem.batch * (4 * self.tiles + 1)
 
+    def calm_from(self, first: int) -> int:
+        """The column of tiles from which on the blocks can keep up with the chain, in a launch that starts at `first`."""
+        column, room = self.tiles, _PRODUCTS_IN_A_STEP * self.card.multiprocessors / self.problem.batch
+        while column > first and (self.tiles - column + 1) * (column - 1 - first + _PRODUCTS_IN_A_SOLVE) <= room:
+            column -= 1
+        return column
+
     def tickets(self, first: int, end: int, redo: bool = False) -> int:
         """One matrix's tickets, blank ones too, for columns `first` to `end`. See schedule.cuh."""
-        count = 0
+        count, calm = 0, self.calm_from(first)
         for left in range(first, end, self.band):
             width, rows = min(self.band, end - left), self.tiles - left
-            pairs = max(rows - width - 1, 0) // 2 if self.tall and self.fast and not redo else 0
+            paired = self.tall and self.fast and not redo and left < calm
+            pairs = max(rows - width - 1, 0) // 2 if paired else 0
             count += (rows - pairs) * width
         return count
 
@@ -5044,7 +5056,7 @@ class Dataflow(DataflowConfiguration):
             "n": problem.n,
             "group": min(problem.batch, self.group),
             "band": self.band,
-            "hurried": self.tiles if 2 * problem.batch * self.tiles <= card.multiprocessors else 2,
+            "calm": self.calm_from(first),
             "discarded": max(problem.batch - self.group, 0) if self.tiles <= _MOST_TILES_DISCARDED else 0,
             "first": first,
             "end": end,

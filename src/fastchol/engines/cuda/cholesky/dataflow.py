@@ -23,6 +23,8 @@ _FOUR_PRODUCTS_BELOW = 384
 _EXPRESS_BYTES = 36 * 1024
 DIAGONAL_SLOTS = 44
 _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
+# In the time of one tile product: a tile's load and solve, and what a block does while the chain passes one tile.
+_PRODUCTS_IN_A_SOLVE, _PRODUCTS_IN_A_STEP = 9, 7.5
 _LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
 
@@ -98,12 +100,20 @@ class Dataflow(DataflowConfiguration):
         """A header, a redo mark for each matrix and counters for each row of tiles."""
         return 36 + self.problem.batch * (4 * self.tiles + 1)
 
+    def calm_from(self, first: int) -> int:
+        """The column of tiles from which on the blocks can keep up with the chain, in a launch that starts at `first`."""
+        column, room = self.tiles, _PRODUCTS_IN_A_STEP * self.card.multiprocessors / self.problem.batch
+        while column > first and (self.tiles - column + 1) * (column - 1 - first + _PRODUCTS_IN_A_SOLVE) <= room:
+            column -= 1
+        return column
+
     def tickets(self, first: int, end: int, redo: bool = False) -> int:
         """One matrix's tickets, blank ones too, for columns `first` to `end`. See schedule.cuh."""
-        count = 0
+        count, calm = 0, self.calm_from(first)
         for left in range(first, end, self.band):
             width, rows = min(self.band, end - left), self.tiles - left
-            pairs = max(rows - width - 1, 0) // 2 if self.tall and self.fast and not redo else 0
+            paired = self.tall and self.fast and not redo and left < calm
+            pairs = max(rows - width - 1, 0) // 2 if paired else 0
             count += (rows - pairs) * width
         return count
 
@@ -161,7 +171,7 @@ class Dataflow(DataflowConfiguration):
             "n": problem.n,
             "group": min(problem.batch, self.group),
             "band": self.band,
-            "hurried": self.tiles if 2 * problem.batch * self.tiles <= card.multiprocessors else 2,
+            "calm": self.calm_from(first),
             "discarded": max(problem.batch - self.group, 0) if self.tiles <= _MOST_TILES_DISCARDED else 0,
             "first": first,
             "end": end,

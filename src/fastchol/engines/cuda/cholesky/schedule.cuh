@@ -11,7 +11,8 @@ struct Band {
   u32 singles, lines;  // its rows
 
   DEVICE Band(const Arguments& args, u32 left) : left(left), width(min(u32(args.band), u32(args.end) - left)) {
-    const u32 rows = args.tiles() - left, pairs = Variant::tall && rows > width ? (rows - width - 1) / 2 : 0;
+    const u32 rows = args.tiles() - left;
+    const u32 pairs = Variant::tall && left < u32(args.calm) && rows > width ? (rows - width - 1) / 2 : 0;
     singles = rows - 2 * pairs, lines = rows - pairs;
   }
 

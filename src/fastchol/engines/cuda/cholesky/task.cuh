@@ -19,7 +19,7 @@ struct Arguments {
   u64 batch, n;
   u64 group;       // how many matrices take turns in the ticket order
   u64 band;        // how many columns of tiles go down the matrix together
-  u64 hurried;     // how many tiles below each diagonal one are solved in a hurry
+  u64 calm;        // from this column of tiles on, the chain sets the pace: no task is tall, and all hurry
   u64 discarded;   // how many matrices, from the first on, take their operands out of L2 when they finish
   u64 first, end;  // the launch's columns of tiles
   u64 tickets;     // for one matrix
@@ -55,7 +55,8 @@ DEVICE bool writes_express(const Arguments& args, const Task& task) {
 // In fast precision with express, single tiles near the diagonal are solved twice: first in a hurry, for their readers.
 DEVICE bool hurries(const Arguments& args, const Task& task) {
   const int below = task.row - task.column;
-  return Variant::fast && Variant::express && !task.tall() && below > 0 && below <= int(args.hurried);
+  return Variant::fast && Variant::express && !task.tall() && below > 0 &&
+         (below <= 2 || task.column >= int(args.calm));
 }
 DEVICE bool reads_express(const Arguments& args, const Task& task) {
   return (on_chain(task) || hurries(args, task)) && task.row > args.first;
