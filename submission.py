@@ -531,8 +531,9 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   Shared& shared = shared_memory<Shared>();
   // Warps four apart share a scheduler. So the blocks of a multiprocessor number theirs from different ones, or they
   // would all eliminate on the same scheduler at the same time.
-  const int turned = STRIPS % 4 == 0 && !OR_FEWER ? 2 * (blockIdx.x / u32(args.multiprocessors)) : 0;
-  const int warp = (warp_index() + turned) % STRIPS, n = args.n, top = 16 * warp, row = top + lane_index() % 16;
+  constexpr bool TURNS = STRIPS % 4 == 0 && !OR_FEWER;
+  const int warp = TURNS ? (warp_index() + 2 * (blockIdx.x / u32(args.multiprocessors))) % STRIPS : warp_index();
+  const int n = args.n, top = 16 * warp, row = top + lane_index() % 16;
   const int warps = OR_FEWER ? (n + 15) / 16 : STRIPS;
   const Real* input = args.input + blockIdx.x * args.n * args.n;
   Real* output = args.output + blockIdx.x * args.n * args.n + place_of<WRITES_COLUMNS>(top, 0, n);
@@ -1776,7 +1777,8 @@ DEVICE void keep_solved(const Turn& turn, int tile_row, const TileStrip& strip, 
 //
 // Columns of tiles are taken a band at a time, so that tasks which run together share operands in L2. A band goes
 // line by line. Lines are single rows at the top, where the pivot chain runs, and in a tall variant pairs of rows
-// further down: such a task loads three rows of operands for two tiles. Tickets above the diagonal are blank.
+// further down: such a task loads three rows of operands for two tiles. The last bands may have no pairs. Tickets above
+// the diagonal are blank.
 #pragma once
 #include "cholesky/task.cuh"
 
@@ -1786,7 +1788,7 @@ struct Band {
 
   DEVICE Band(const Arguments& args, u32 left) : left(left), width(min(u32(args.band), u32(args.end) - left)) {
     const u32 rows = args.tiles() - left;
-    const u32 pairs = Variant::tall && left < u32(args.calm) && rows > width ? (rows - width - 1) / 2 : 0;
+    const u32 pairs = Variant::tall && left < u32(args.paired) && rows > width ? (rows - width - 1) / 2 : 0;
     singles = rows - 2 * pairs, lines = rows - pairs;
   }
 
@@ -1862,7 +1864,8 @@ struct Arguments {
   u64 batch, n;
   u64 group;       // how many matrices take turns in the ticket order
   u64 band;        // how many columns of tiles go down the matrix together
-  u64 calm;        // from this column of tiles on, the chain sets the pace: no task is tall, and all hurry
+  u64 calm;        // from this column of tiles on the chain sets the pace, and every single tile hurries
+  u64 paired;      // only bands that start before this column have tall tasks
   u64 discarded;   // how many matrices, from the first on, take their operands out of L2 when they finish
   u64 first, end;  // the launch's columns of tiles
   u64 tickets;     // for one matrix
@@ -2132,29 +2135,26 @@ using Omitted = Numerics::Omitted;
 constexpr int TALLEST = Variant::tall ? 2 : 1;
 static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has the registers for two tiles");
 """,
-    "cholesky/wide.cu": r"""// 128 < n <= 16 * STRIPS <= 256, in float32. One block factors one matrix, in two rounds of half the columns each.
+    "cholesky/wide.cu": r"""// 128 < n <= 256, in float32. One block factors one matrix, in two rounds of half the columns each.
 //
-// The first round has a warp for every strip. The UPPER ones factor their square, and the LOWER ones solve their strips
+// The first round has a warp for every strip. The UPPER ones factor their square, and the lower ones solve their strips
 // against it and leave the results in shared memory. An upper warp that has had its turn on the chain then takes a
-// strip of the remaining square, and subtracts those results as they come: the first to be free takes the longest. In
-// the second round they factor that square.
+// strip of the remaining square, and subtracts those results as they come. In the second round they factor that square.
 //
-// Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), ALIGNED (rows start on 16 bytes),
-// SHARED_BYTES, and those of flags.py.
+// Compile-time parameters: UPPER (half the strips, rounded up), RESIDENT (blocks to fit on a multiprocessor), ALIGNED
+// (rows start on 16 bytes), SHARED_BYTES, and those of flags.py.
 #include "debug.cuh"
 #include "numerics/halves.cuh"
 #include "tile/beneath.cuh"
 #include "tile/strip.cuh"
-
-constexpr int UPPER = (STRIPS + 1) / 2, LOWER = STRIPS - UPPER;
 
 using Numerics = FullNumerics<true>;
 using MatrixStrip = Strip<float, ALIGNED, READS_COLUMNS, WRITES_COLUMNS>;
 
 struct Shared {
   DiagonalScratch<Numerics, UPPER> squares[2];
-  Stored<Numerics> solved[UPPER][LOWER];  // by step and strip, as right operands
-  MatrixStrip::Sorter sorters[STRIPS];
+  Stored<Numerics> solved[UPPER][UPPER];  // by step and strip, as right operands
+  MatrixStrip::Sorter sorters[2 * UPPER];
   alignas(16) float scales[32 * UPPER];
   PhaseBarrier step_solved[UPPER];
 };
@@ -2175,22 +2175,23 @@ DEVICE void subtract_first_round(Floats (&fragments)[UPPER], Shared& shared, int
     shared.step_solved[p].wait(0);
     const Split left = Numerics::negated(load<Split>(shared.solved[p][place]));
 #pragma unroll
-    for (int q = 0; q < LOWER; ++q) {
+    for (int q = 0; q < UPPER; ++q) {
       if (q % 2 == 0 && q > place) break;
       fragments[q] = Numerics::updated(fragments[q], left, load<Split>(shared.solved[p][q]));
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wide(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(64 * UPPER, RESIDENT) cholesky_wide(const Arguments args) {
   Shared& shared = shared_memory<Shared>();
-  const int warp = warp_index();
+  const int strips = (int(args.n) + 15) / 16, lower = strips - UPPER;
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
-    const int place = round && warp >= LOWER ? -1 : warp, left = 16 * UPPER * round, top = left + 16 * place;
-    if (place < 0) return;
+    const int warp = warp_index();
+    if (round == 1 && warp >= lower) return;
+    const int left = 16 * UPPER * round, top = left + 16 * warp;
     // The term is always zero. Without it, addresses would be made ahead of the loop, and spill.
-    const int n = args.n + (place >> 5);
+    const int n = args.n + (warp >> 5);
     const float* input = args.input + u64(blockIdx.x) * (n * n);
     float* output = args.output + u64(blockIdx.x) * (n * n);
     const float diagonal = round == 0 && threadIdx.x < n ? __ldg(input + threadIdx.x * (n + 1)) : 1;
@@ -2198,27 +2199,27 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wid
     Floats fragments[UPPER];
     MatrixStrip strip(output + place_of<WRITES_COLUMNS>(top, left, n), n, top, left, shared.sorters);
     strip.load(fragments, input + place_of<READS_COLUMNS>(top, left, n));
-    if (place < UPPER) square.eliminations[place].prepare();
+    if (warp < UPPER) square.eliminations[warp].prepare();
     if (round == 0) {
-      strip.store_zeros(warp + 1, STRIPS);
+      strip.store_zeros(warp + 1, strips);
       if (threadIdx.x < 32 * UPPER) shared.scales[threadIdx.x] = Numerics::scale_for(diagonal);
-      if (threadIdx.x < UPPER) shared.step_solved[threadIdx.x].init(32 * LOWER);
+      if (threadIdx.x < UPPER) shared.step_solved[threadIdx.x].init(32 * lower);
       __syncthreads();
     }
     strip.scale(fragments, shared.scales + top, shared.scales + left);
     const auto keep = [&](int p, const Floats& fragment, bool left) { strip.store(p, fragment, left); };
-    if (place >= UPPER) {
-      solve_beneath_tile(fragments, square, STRIPS, [&](int p, const Split& x) {
-        store(shared.solved[p][place - UPPER], Numerics::negated(x));
+    if (warp >= UPPER) {
+      solve_beneath_tile(fragments, square, strips, [&](int p, const Split& x) {
+        store(shared.solved[p][warp - UPPER], Numerics::negated(x));
         shared.step_solved[p].arrive();  // by every lane, which is the order that racecheck can follow
         keep(p, Numerics::value(x), true);
       });
       return;
     }
-    if (round == 1) subtract_first_round(fragments, shared, place);
-    factor_tile(fragments, {}, square, place, round ? LOWER : STRIPS, Keeper(keep));
+    if (round == 1) subtract_first_round(fragments, shared, warp);
+    factor_tile(fragments, {}, square, warp, round ? lower : strips, Keeper(keep));
   }
-  if (INFO && warp == 0) {  // it had the last strip
+  if (INFO && warp_index() == lower - 1) {  // it had the last strip
     int failure = shared.squares[0].first_failure(16 * UPPER);
     if (failure == 16 * UPPER) failure += shared.squares[1].first_failure(args.n - 16 * UPPER);
     if (lane_index() == 0) args.info[blockIdx.x] = failure < args.n ? failure + 1 : 0;
@@ -4986,19 +4987,22 @@ class Dataflow(DataflowConfiguration):
         return 36 + self.problem.batch * (4 * self.tiles + 1)
 
     def calm_from(self, first: int) -> int:
-        """The column of tiles from which on the blocks can keep up with the chain, in a launch that starts at `first`."""
+        """The column of tiles from which the blocks keep up with the chain, in a launch that starts at `first`."""
         column, room = self.tiles, _PRODUCTS_IN_A_STEP * self.card.multiprocessors / self.problem.batch
         while column > first and (self.tiles - column + 1) * (column - 1 - first + _PRODUCTS_IN_A_SOLVE) <= room:
             column -= 1
         return column
 
+    def paired_until(self, first: int) -> int:
+        """Tall tasks would hold up a calm chain. A matrix that is calm throughout has them only by a rule's choice."""
+        return self.calm_from(first) if self.calm_from(0) else self.tiles
+
     def tickets(self, first: int, end: int, redo: bool = False) -> int:
         """One matrix's tickets, blank ones too, for columns `first` to `end`. See schedule.cuh."""
-        count, calm = 0, self.calm_from(first)
+        count, until = 0, self.paired_until(first) if self.tall and self.fast and not redo else 0
         for left in range(first, end, self.band):
             width, rows = min(self.band, end - left), self.tiles - left
-            paired = self.tall and self.fast and not redo and left < calm
-            pairs = max(rows - width - 1, 0) // 2 if paired else 0
+            pairs = max(rows - width - 1, 0) // 2 if left < until else 0
             count += (rows - pairs) * width
         return count
 
@@ -5057,6 +5061,7 @@ class Dataflow(DataflowConfiguration):
             "group": min(problem.batch, self.group),
             "band": self.band,
             "calm": self.calm_from(first),
+            "paired": self.paired_until(first),
             "discarded": max(problem.batch - self.group, 0) if self.tiles <= _MOST_TILES_DISCARDED else 0,
             "first": first,
             "end": end,
@@ -5217,8 +5222,8 @@ class WideConfiguration(Configuration):
 
 def _wide_bytes(problem: Problem) -> int:
     """For each step: two Eliminations, two slots of a panel, the lower strips' operands, scales and a barrier."""
-    strips = -(-problem.n // 16)
-    return -(-strips // 2) * (1024 * (8 + strips // 2) + 144) + strips * (16 if problem.rows_aligned else 1024)
+    upper = -(-problem.n // 32)
+    return upper * (1024 * (8 + upper) + 144 + 2 * (16 if problem.rows_aligned else 1024))
 
 
 def wide_fits(problem: Problem, card: Card) -> bool:
@@ -5237,7 +5242,7 @@ def wide_plan(problem: Problem) -> Plan:
     kernel = cuda_kernel(
         "cholesky_wide",
         "cholesky/wide.cu",
-        STRIPS=strips,
+        UPPER=-(-strips // 2),
         RESIDENT=2 if strips <= 10 else 1,
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
@@ -6723,11 +6728,22 @@ _MOST_RESIDENT = 3
 
 
 @device_function
-def diagonal_scales(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    """The powers of two that bring these diagonal entries into [2^28, 2^30), applied to row and column alike."""
-    diagonal = tl.load(matrix + indices * (n + 1), indices < n, 1.0)
+def load_diagonal(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """These diagonal entries, and ones past the matrix's end."""
+    return tl.load(matrix + indices * (n + 1), indices < n, 1.0)
+
+
+@device_function
+def scales_for(diagonal: tl.tensor) -> tl.tensor:
+    """The powers of two that bring diagonal entries into [2^28, 2^30), applied to row and column alike."""
     exponent = (diagonal.to(tl.int32, bitcast=True) >> 23) & 255
     return ((205 - ((exponent + 1) >> 1)) << 23).to(tl.float32, bitcast=True)
+
+
+@device_function
+def diagonal_scales(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """The same for these places on a matrix's diagonal."""
+    return scales_for(load_diagonal(matrix, n, indices))
 
 
 @device_function
@@ -6748,6 +6764,13 @@ def load_scaled(matrix: tl.tensor, n: tl.tensor, rows: tl.tensor, columns: tl.te
 def column_halves(tile: tl.tensor) -> tl.tuple:
     """The left and the right half of a tile."""
     return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@device_function
+def column_quarters(tile: tl.tensor) -> tl.tuple:
+    """The same twice."""
+    halves = column_halves(tile)
+    return column_halves(halves[0]) + column_halves(halves[1])
 
 
 @device_function
@@ -7195,10 +7218,10 @@ class LooseLimits:
 
 
 @device_function
-def scaled_diagonal(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    """These diagonal entries once they are scaled, in the units of a product of 8-bit operands."""
-    scales = diagonal_scales(matrix, n, indices) * (1 / 128)
-    return tl.load(matrix + indices * (n + 1), indices < n, 1.0) * scales * scales
+def in_product_units(diagonal: tl.tensor) -> tl.tensor:
+    """Diagonal entries once they are scaled, in the units of a product of 8-bit operands."""
+    scales = scales_for(diagonal) * (1 / 128)
+    return diagonal * scales * scales
 
 
 @device_function
@@ -7229,19 +7252,22 @@ def loose_update(
         member = ticket // tiles
         top, left = trapezoid_corner(ticket % tiles, first, end, ROWS, COLUMNS)
         rows, matrix, base = top + tl.arange(0, ROWS), source + member * n * n, member * plane
+        # The diagonal's entries lie far apart, so they are fetched while the product runs.
+        down = load_diagonal(matrix, n, rows)[:, None]
+        across = load_diagonal(matrix, n, left + tl.arange(0, COLUMNS))[None, :]
         product = tl.full([ROWS, COLUMNS], 0, tl.float32)
         for k in range(0, first, 128):
             product = tl.dot(lefts.load([base + top, k]), rights.load([base + left, k]).T, product)
-        halves = column_halves(product)
-        pieces = column_halves(halves[0]) + column_halves(halves[1])
+        pieces, diagonals = column_quarters(product), column_quarters(across)
         lines = target + (member * (padded - first) + rows - first)[:, None] * width
-        limits = scaled_diagonal(matrix, n, rows) * (1 / (WEAK * WEAK))
+        limits, row_scales = in_product_units(down) * (1 / (WEAK * WEAK)), scales_for(down) * (1 / 32768)
         for index in tl.static_range(len(pieces)):
             piece = pieces[index]
             columns = left + index * piece.shape[1] + tl.arange(0, piece.shape[1])
-            strong = piece * piece > limits[:, None] * scaled_diagonal(matrix, n, columns)[None, :]
+            strong = piece * piece > limits * in_product_units(diagonals[index])
             piece = tl.where(strong & (columns[None, :] < rows[:, None]), float("nan"), piece)
-            piece = load_scaled(matrix, n, rows, columns) * (1 / 32768) - piece * (128 * 128 / 32768)
+            given = load_lower(matrix, n, rows, columns, "evict_first") * scales_for(diagonals[index]) * row_scales
+            piece = given - piece * (128 * 128 / 32768)
             tl.store(lines + (columns - first)[None, :], piece.to(tl.float16), (columns - first < width)[None, :])
 
 
@@ -7340,8 +7366,7 @@ def loose_check(
     weights = unit / scales
     diagonal = tl.load(matrix + rows * (n + 1), rows < n, 0.0) * unit * unit
     total = tl.abs(squares * weights * weights - diagonal)
-    halves = column_halves(product)
-    pieces = column_halves(halves[0]) + column_halves(halves[1])
+    pieces = column_quarters(product)
     for index in tl.static_range(len(pieces)):
         columns = sampled_rows(index * (SAMPLES // 4) + tl.arange(0, SAMPLES // 4), stride.to(tl.int32))
         far, near = tl.maximum(rows[:, None], columns[None, :]), tl.minimum(rows[:, None], columns[None, :])
@@ -7361,7 +7386,7 @@ def serves_loose(problem: Problem, card: Card) -> bool:
 
 
 def _loose_rates(dataflow: Dataflow) -> UpdateRates:
-    return UpdateRates(wide_tiling(dataflow.card, 1).count, dataflow.card.multiprocessors, 0.8, 12, narrowest=6)
+    return UpdateRates(wide_tiling(dataflow.card, 1).count, dataflow.card.multiprocessors, 0.8, 16, narrowest=8)
 
 
 def _loose_update_launch(update: Update, card: Card, scratch: Address, target: Address, limits: LooseLimits) -> Launch:

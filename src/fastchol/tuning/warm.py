@@ -22,7 +22,10 @@ from fastchol.runtime.settings import read_settings
 from fastchol.tuning.trial import card_at_hand
 
 # A kernel depends on n itself only for tiny matrices, and then on its range and on whether it is a multiple of 4.
-_SIZES = (*range(1, 17), *(n - odd for n in (*range(32, 129, 16), 256, 448, 512, 2048, 8192, 32768) for odd in (0, 1)))
+_SIZES = (
+    *range(1, 17),
+    *(n - odd for n in (*range(32, 129, 16), *range(160, 257, 32), 320, 448, 512, 2048, 8192, 32768) for odd in (0, 1)),
+)
 ORDINARY_SHAPES = [(batch, n) for n in _SIZES for batch in (1, 16, 1024) if batch * n * n <= 1 << 30]
 _BAR = 30
 

@@ -128,3 +128,12 @@ def steal_ticket():
         ctypes.c_uint32.from_address(control).value = 1
 
     return HostCall(run, {"control": Address(Buffer.CONTROL)})
+
+
+@pytest.mark.parametrize("resident", [1, 4])
+def test_operands_are_discarded_only_after_their_last_reader(resident):
+    """The emulator fills a discarded line with NaN. The last group keeps its operands."""
+    data, dataflow = dense(3, 260), Dataflow(Problem(3, 260), H100, group=1)
+    workspace = torch.empty(dataflow.workspace_bytes, dtype=torch.uint8)
+    assert residual(data, emulate(dataflow.plan(), data, resident=resident, blank=0, workspace=workspace)) < 3e-7
+    assert workspace[dataflow.operands_at :].view(3, -1).eq(255).all(1).tolist() == [True, True, False]

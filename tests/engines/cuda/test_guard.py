@@ -73,6 +73,14 @@ def test_a_flagged_matrix_is_abandoned_and_nobody_waits_for_it(resident):
     assert factor[0, 0, 0] > 0 and not factor[0, 512:, 512:].any()
 
 
+def test_late_columns_never_start_on_a_matrix_that_is_hard_from_its_first_tile():
+    """Every task has a block of its own from the start."""
+    plan = Dataflow(Problem(1, 516), H100, fast=True, express=True).plan()
+    clear = HostCall(lambda control: ctypes.memset(control, 0, 4 * 33), {"control": Address(Buffer.CONTROL)})
+    factor = emulate(replace(plan, launches=(plan.launches[0], clear)), rbf(1, 516), resident=15, blank=0)
+    assert factor[0, 0, 0] > 0 and not factor[0, 256:, 256:].any()
+
+
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_a_short_search_finds_nothing_kept_and_over_the_tolerance(pattern):
     _, worst, _ = worst_input.search(512, pattern, 30, seed=1)

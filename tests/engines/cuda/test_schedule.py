@@ -87,3 +87,12 @@ def test_the_order_holds_at_the_largest_n():
     assert sorted(tile for task in order for tile in tiles_of(task)) == [
         (0, r, c) for r in range(2048) for c in range(min(7, r + 1))
     ]
+
+
+def test_the_last_columns_of_a_large_matrix_have_no_tall_tasks():
+    dataflow = dataflow_from(Problem(1, 8192, precision="fast"), H100, {})
+    order = tickets(dataflow)
+    assert sorted(tile for task in order for tile in tiles_of(task)) == [
+        (0, row, column) for row in range(64) for column in range(row + 1)
+    ]
+    assert 40 < max(column for _, _, column, height in order if height == 2) < 50

@@ -15,10 +15,12 @@ from fastchol.engines.cuda.cholesky.dataflow import DIAGONAL_SLOTS, TILE, Datafl
 from fastchol.engines.panels import Update, panels_plan
 from fastchol.engines.triton.toolchain import TritonKernel, device_function, matrix_types, tl
 from fastchol.engines.triton.update import (
-    column_halves,
+    column_quarters,
     diagonal_scales,
     has_wide_products,
-    load_scaled,
+    load_diagonal,
+    load_lower,
+    scales_for,
     trapezoid_corner,
     update_scratch_bytes,
     wide_tiling,
@@ -41,10 +43,10 @@ class LooseLimits:
 
 
 @device_function
-def scaled_diagonal(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    """These diagonal entries once they are scaled, in the units of a product of 8-bit operands."""
-    scales = diagonal_scales(matrix, n, indices) * (1 / 128)
-    return tl.load(matrix + indices * (n + 1), indices < n, 1.0) * scales * scales
+def in_product_units(diagonal: tl.tensor) -> tl.tensor:
+    """Diagonal entries once they are scaled, in the units of a product of 8-bit operands."""
+    scales = scales_for(diagonal) * (1 / 128)
+    return diagonal * scales * scales
 
 
 @device_function
@@ -75,19 +77,22 @@ def loose_update(
         member = ticket // tiles
         top, left = trapezoid_corner(ticket % tiles, first, end, ROWS, COLUMNS)
         rows, matrix, base = top + tl.arange(0, ROWS), source + member * n * n, member * plane
+        # The diagonal's entries lie far apart, so they are fetched while the product runs.
+        down = load_diagonal(matrix, n, rows)[:, None]
+        across = load_diagonal(matrix, n, left + tl.arange(0, COLUMNS))[None, :]
         product = tl.full([ROWS, COLUMNS], 0, tl.float32)
         for k in range(0, first, 128):
             product = tl.dot(lefts.load([base + top, k]), rights.load([base + left, k]).T, product)
-        halves = column_halves(product)
-        pieces = column_halves(halves[0]) + column_halves(halves[1])
+        pieces, diagonals = column_quarters(product), column_quarters(across)
         lines = target + (member * (padded - first) + rows - first)[:, None] * width
-        limits = scaled_diagonal(matrix, n, rows) * (1 / (WEAK * WEAK))
+        limits, row_scales = in_product_units(down) * (1 / (WEAK * WEAK)), scales_for(down) * (1 / 32768)
         for index in tl.static_range(len(pieces)):
             piece = pieces[index]
             columns = left + index * piece.shape[1] + tl.arange(0, piece.shape[1])
-            strong = piece * piece > limits[:, None] * scaled_diagonal(matrix, n, columns)[None, :]
+            strong = piece * piece > limits * in_product_units(diagonals[index])
             piece = tl.where(strong & (columns[None, :] < rows[:, None]), float("nan"), piece)
-            piece = load_scaled(matrix, n, rows, columns) * (1 / 32768) - piece * (128 * 128 / 32768)
+            given = load_lower(matrix, n, rows, columns, "evict_first") * scales_for(diagonals[index]) * row_scales
+            piece = given - piece * (128 * 128 / 32768)
             tl.store(lines + (columns - first)[None, :], piece.to(tl.float16), (columns - first < width)[None, :])
 
 
@@ -186,8 +191,7 @@ def loose_check(
     weights = unit / scales
     diagonal = tl.load(matrix + rows * (n + 1), rows < n, 0.0) * unit * unit
     total = tl.abs(squares * weights * weights - diagonal)
-    halves = column_halves(product)
-    pieces = column_halves(halves[0]) + column_halves(halves[1])
+    pieces = column_quarters(product)
     for index in tl.static_range(len(pieces)):
         columns = sampled_rows(index * (SAMPLES // 4) + tl.arange(0, SAMPLES // 4), stride.to(tl.int32))
         far, near = tl.maximum(rows[:, None], columns[None, :]), tl.minimum(rows[:, None], columns[None, :])
@@ -207,7 +211,7 @@ def serves_loose(problem: Problem, card: Card) -> bool:
 
 
 def _loose_rates(dataflow: Dataflow) -> UpdateRates:
-    return UpdateRates(wide_tiling(dataflow.card, 1).count, dataflow.card.multiprocessors, 0.8, 12, narrowest=6)
+    return UpdateRates(wide_tiling(dataflow.card, 1).count, dataflow.card.multiprocessors, 0.8, 16, narrowest=8)
 
 
 def _loose_update_launch(update: Update, card: Card, scratch: Address, target: Address, limits: LooseLimits) -> Launch:

@@ -14,11 +14,22 @@ _MOST_RESIDENT = 3
 
 
 @device_function
-def diagonal_scales(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    """The powers of two that bring these diagonal entries into [2^28, 2^30), applied to row and column alike."""
-    diagonal = tl.load(matrix + indices * (n + 1), indices < n, 1.0)
+def load_diagonal(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """These diagonal entries, and ones past the matrix's end."""
+    return tl.load(matrix + indices * (n + 1), indices < n, 1.0)
+
+
+@device_function
+def scales_for(diagonal: tl.tensor) -> tl.tensor:
+    """The powers of two that bring diagonal entries into [2^28, 2^30), applied to row and column alike."""
     exponent = (diagonal.to(tl.int32, bitcast=True) >> 23) & 255
     return ((205 - ((exponent + 1) >> 1)) << 23).to(tl.float32, bitcast=True)
+
+
+@device_function
+def diagonal_scales(matrix: tl.tensor, n: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """The same for these places on a matrix's diagonal."""
+    return scales_for(load_diagonal(matrix, n, indices))
 
 
 @device_function
@@ -39,6 +50,13 @@ def load_scaled(matrix: tl.tensor, n: tl.tensor, rows: tl.tensor, columns: tl.te
 def column_halves(tile: tl.tensor) -> tl.tuple:
     """The left and the right half of a tile."""
     return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@device_function
+def column_quarters(tile: tl.tensor) -> tl.tuple:
+    """The same twice."""
+    halves = column_halves(tile)
+    return column_halves(halves[0]) + column_halves(halves[1])
 
 
 @device_function

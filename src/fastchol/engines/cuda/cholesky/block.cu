@@ -44,8 +44,9 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   Shared& shared = shared_memory<Shared>();
   // Warps four apart share a scheduler. So the blocks of a multiprocessor number theirs from different ones, or they
   // would all eliminate on the same scheduler at the same time.
-  const int turned = STRIPS % 4 == 0 && !OR_FEWER ? 2 * (blockIdx.x / u32(args.multiprocessors)) : 0;
-  const int warp = (warp_index() + turned) % STRIPS, n = args.n, top = 16 * warp, row = top + lane_index() % 16;
+  constexpr bool TURNS = STRIPS % 4 == 0 && !OR_FEWER;
+  const int warp = TURNS ? (warp_index() + 2 * (blockIdx.x / u32(args.multiprocessors))) % STRIPS : warp_index();
+  const int n = args.n, top = 16 * warp, row = top + lane_index() % 16;
   const int warps = OR_FEWER ? (n + 15) / 16 : STRIPS;
   const Real* input = args.input + blockIdx.x * args.n * args.n;
   Real* output = args.output + blockIdx.x * args.n * args.n + place_of<WRITES_COLUMNS>(top, 0, n);

@@ -101,19 +101,22 @@ class Dataflow(DataflowConfiguration):
         return 36 + self.problem.batch * (4 * self.tiles + 1)
 
     def calm_from(self, first: int) -> int:
-        """The column of tiles from which on the blocks can keep up with the chain, in a launch that starts at `first`."""
+        """The column of tiles from which the blocks keep up with the chain, in a launch that starts at `first`."""
         column, room = self.tiles, _PRODUCTS_IN_A_STEP * self.card.multiprocessors / self.problem.batch
         while column > first and (self.tiles - column + 1) * (column - 1 - first + _PRODUCTS_IN_A_SOLVE) <= room:
             column -= 1
         return column
 
+    def paired_until(self, first: int) -> int:
+        """Tall tasks would hold up a calm chain. A matrix that is calm throughout has them only by a rule's choice."""
+        return self.calm_from(first) if self.calm_from(0) else self.tiles
+
     def tickets(self, first: int, end: int, redo: bool = False) -> int:
         """One matrix's tickets, blank ones too, for columns `first` to `end`. See schedule.cuh."""
-        count, calm = 0, self.calm_from(first)
+        count, until = 0, self.paired_until(first) if self.tall and self.fast and not redo else 0
         for left in range(first, end, self.band):
             width, rows = min(self.band, end - left), self.tiles - left
-            paired = self.tall and self.fast and not redo and left < calm
-            pairs = max(rows - width - 1, 0) // 2 if paired else 0
+            pairs = max(rows - width - 1, 0) // 2 if left < until else 0
             count += (rows - pairs) * width
         return count
 
@@ -172,6 +175,7 @@ class Dataflow(DataflowConfiguration):
             "group": min(problem.batch, self.group),
             "band": self.band,
             "calm": self.calm_from(first),
+            "paired": self.paired_until(first),
             "discarded": max(problem.batch - self.group, 0) if self.tiles <= _MOST_TILES_DISCARDED else 0,
             "first": first,
             "end": end,

@@ -2,7 +2,8 @@
 //
 // Columns of tiles are taken a band at a time, so that tasks which run together share operands in L2. A band goes
 // line by line. Lines are single rows at the top, where the pivot chain runs, and in a tall variant pairs of rows
-// further down: such a task loads three rows of operands for two tiles. Tickets above the diagonal are blank.
+// further down: such a task loads three rows of operands for two tiles. The last bands may have no pairs. Tickets above
+// the diagonal are blank.
 #pragma once
 #include "cholesky/task.cuh"
 
@@ -12,7 +13,7 @@ struct Band {
 
   DEVICE Band(const Arguments& args, u32 left) : left(left), width(min(u32(args.band), u32(args.end) - left)) {
     const u32 rows = args.tiles() - left;
-    const u32 pairs = Variant::tall && left < u32(args.calm) && rows > width ? (rows - width - 1) / 2 : 0;
+    const u32 pairs = Variant::tall && left < u32(args.paired) && rows > width ? (rows - width - 1) / 2 : 0;
     singles = rows - 2 * pairs, lines = rows - pairs;
   }
 

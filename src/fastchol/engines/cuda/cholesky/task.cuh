@@ -19,7 +19,8 @@ struct Arguments {
   u64 batch, n;
   u64 group;       // how many matrices take turns in the ticket order
   u64 band;        // how many columns of tiles go down the matrix together
-  u64 calm;        // from this column of tiles on, the chain sets the pace: no task is tall, and all hurry
+  u64 calm;        // from this column of tiles on the chain sets the pace, and every single tile hurries
+  u64 paired;      // only bands that start before this column have tall tasks
   u64 discarded;   // how many matrices, from the first on, take their operands out of L2 when they finish
   u64 first, end;  // the launch's columns of tiles
   u64 tickets;     // for one matrix

@@ -1,26 +1,23 @@
-// 128 < n <= 16 * STRIPS <= 256, in float32. One block factors one matrix, in two rounds of half the columns each.
+// 128 < n <= 256, in float32. One block factors one matrix, in two rounds of half the columns each.
 //
-// The first round has a warp for every strip. The UPPER ones factor their square, and the LOWER ones solve their strips
+// The first round has a warp for every strip. The UPPER ones factor their square, and the lower ones solve their strips
 // against it and leave the results in shared memory. An upper warp that has had its turn on the chain then takes a
-// strip of the remaining square, and subtracts those results as they come: the first to be free takes the longest. In
-// the second round they factor that square.
+// strip of the remaining square, and subtracts those results as they come. In the second round they factor that square.
 //
-// Compile-time parameters: STRIPS, RESIDENT (blocks to fit on a multiprocessor), ALIGNED (rows start on 16 bytes),
-// SHARED_BYTES, and those of flags.py.
+// Compile-time parameters: UPPER (half the strips, rounded up), RESIDENT (blocks to fit on a multiprocessor), ALIGNED
+// (rows start on 16 bytes), SHARED_BYTES, and those of flags.py.
 #include "debug.cuh"
 #include "numerics/halves.cuh"
 #include "tile/beneath.cuh"
 #include "tile/strip.cuh"
-
-constexpr int UPPER = (STRIPS + 1) / 2, LOWER = STRIPS - UPPER;
 
 using Numerics = FullNumerics<true>;
 using MatrixStrip = Strip<float, ALIGNED, READS_COLUMNS, WRITES_COLUMNS>;
 
 struct Shared {
   DiagonalScratch<Numerics, UPPER> squares[2];
-  Stored<Numerics> solved[UPPER][LOWER];  // by step and strip, as right operands
-  MatrixStrip::Sorter sorters[STRIPS];
+  Stored<Numerics> solved[UPPER][UPPER];  // by step and strip, as right operands
+  MatrixStrip::Sorter sorters[2 * UPPER];
   alignas(16) float scales[32 * UPPER];
   PhaseBarrier step_solved[UPPER];
 };
@@ -41,22 +38,23 @@ DEVICE void subtract_first_round(Floats (&fragments)[UPPER], Shared& shared, int
     shared.step_solved[p].wait(0);
     const Split left = Numerics::negated(load<Split>(shared.solved[p][place]));
 #pragma unroll
-    for (int q = 0; q < LOWER; ++q) {
+    for (int q = 0; q < UPPER; ++q) {
       if (q % 2 == 0 && q > place) break;
       fragments[q] = Numerics::updated(fragments[q], left, load<Split>(shared.solved[p][q]));
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wide(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(64 * UPPER, RESIDENT) cholesky_wide(const Arguments args) {
   Shared& shared = shared_memory<Shared>();
-  const int warp = warp_index();
+  const int strips = (int(args.n) + 15) / 16, lower = strips - UPPER;
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
-    const int place = round && warp >= LOWER ? -1 : warp, left = 16 * UPPER * round, top = left + 16 * place;
-    if (place < 0) return;
+    const int warp = warp_index();
+    if (round == 1 && warp >= lower) return;
+    const int left = 16 * UPPER * round, top = left + 16 * warp;
     // The term is always zero. Without it, addresses would be made ahead of the loop, and spill.
-    const int n = args.n + (place >> 5);
+    const int n = args.n + (warp >> 5);
     const float* input = args.input + u64(blockIdx.x) * (n * n);
     float* output = args.output + u64(blockIdx.x) * (n * n);
     const float diagonal = round == 0 && threadIdx.x < n ? __ldg(input + threadIdx.x * (n + 1)) : 1;
@@ -64,27 +62,27 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_wid
     Floats fragments[UPPER];
     MatrixStrip strip(output + place_of<WRITES_COLUMNS>(top, left, n), n, top, left, shared.sorters);
     strip.load(fragments, input + place_of<READS_COLUMNS>(top, left, n));
-    if (place < UPPER) square.eliminations[place].prepare();
+    if (warp < UPPER) square.eliminations[warp].prepare();
     if (round == 0) {
-      strip.store_zeros(warp + 1, STRIPS);
+      strip.store_zeros(warp + 1, strips);
       if (threadIdx.x < 32 * UPPER) shared.scales[threadIdx.x] = Numerics::scale_for(diagonal);
-      if (threadIdx.x < UPPER) shared.step_solved[threadIdx.x].init(32 * LOWER);
+      if (threadIdx.x < UPPER) shared.step_solved[threadIdx.x].init(32 * lower);
       __syncthreads();
     }
     strip.scale(fragments, shared.scales + top, shared.scales + left);
     const auto keep = [&](int p, const Floats& fragment, bool left) { strip.store(p, fragment, left); };
-    if (place >= UPPER) {
-      solve_beneath_tile(fragments, square, STRIPS, [&](int p, const Split& x) {
-        store(shared.solved[p][place - UPPER], Numerics::negated(x));
+    if (warp >= UPPER) {
+      solve_beneath_tile(fragments, square, strips, [&](int p, const Split& x) {
+        store(shared.solved[p][warp - UPPER], Numerics::negated(x));
         shared.step_solved[p].arrive();  // by every lane, which is the order that racecheck can follow
         keep(p, Numerics::value(x), true);
       });
       return;
     }
-    if (round == 1) subtract_first_round(fragments, shared, place);
-    factor_tile(fragments, {}, square, place, round ? LOWER : STRIPS, Keeper(keep));
+    if (round == 1) subtract_first_round(fragments, shared, warp);
+    factor_tile(fragments, {}, square, warp, round ? lower : strips, Keeper(keep));
   }
-  if (INFO && warp == 0) {  // it had the last strip
+  if (INFO && warp_index() == lower - 1) {  // it had the last strip
     int failure = shared.squares[0].first_failure(16 * UPPER);
     if (failure == 16 * UPPER) failure += shared.squares[1].first_failure(args.n - 16 * UPPER);
     if (lane_index() == 0) args.info[blockIdx.x] = failure < args.n ? failure + 1 : 0;

@@ -18,8 +18,8 @@ class WideConfiguration(Configuration):
 
 def _wide_bytes(problem: Problem) -> int:
     """For each step: two Eliminations, two slots of a panel, the lower strips' operands, scales and a barrier."""
-    strips = -(-problem.n // 16)
-    return -(-strips // 2) * (1024 * (8 + strips // 2) + 144) + strips * (16 if problem.rows_aligned else 1024)
+    upper = -(-problem.n // 32)
+    return upper * (1024 * (8 + upper) + 144 + 2 * (16 if problem.rows_aligned else 1024))
 
 
 def wide_fits(problem: Problem, card: Card) -> bool:
@@ -38,7 +38,7 @@ def wide_plan(problem: Problem) -> Plan:
     kernel = cuda_kernel(
         "cholesky_wide",
         "cholesky/wide.cu",
-        STRIPS=strips,
+        UPPER=-(-strips // 2),
         RESIDENT=2 if strips <= 10 else 1,
         SHARED_BYTES=shared,
         ALIGNED=problem.rows_aligned,
