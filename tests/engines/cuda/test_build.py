@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fastchol.engines.base import Problem
-from fastchol.engines.cuda.cholesky.dataflow import Dataflow, dataflow_from
+from fastchol.engines.cuda.cholesky.dataflow import Dataflow, DataflowConfiguration, dataflow_for, dataflow_from
 from fastchol.engines.cuda.engine import CudaEngine
+from fastchol.engines.panels import PanelsConfiguration
 from fastchol.runtime.plan import Card
 from matrices import B200, B300, H100
 from solve_cases import Case
@@ -75,7 +76,8 @@ def test_the_tcgen05_kernels_compile(card):
     kinds = [{"fast": 0}, {"fast": 1, "tall": 0}, {"fast": 1, "tall": 1}, {"fast": 1, "tall": 1}]
     for turn, kind in enumerate(kinds, card is B300):
         problem = Problem(1, 1024, precision="fast", aligned=turn != 1)
-        dataflow = dataflow_from(problem, card, {**kind, "express": turn % 2, "tensor_memory": 1})
+        family = PanelsConfiguration() if turn % 4 == 0 else DataflowConfiguration()
+        dataflow = dataflow_for(problem, card, family.changed_by({**kind, "express": turn % 2, "tensor_memory": 1}))
         launches.append(dataflow.launch((0, 2) if turn % 4 == 0 else None))
     assert all(
         each.shared_bytes <= card.shared_bytes and ("TENSOR_MEMORY", 1) in each.kernel.defines for each in launches

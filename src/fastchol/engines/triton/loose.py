@@ -28,7 +28,7 @@ from fastchol.engines.triton.update import (
 from fastchol.engines.widths import UpdateRates, fitted_widths
 from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Launch, Plan
 
-LOOSE_FROM = 24576  # the tolerance admits it from 16384, but there fast precision is quicker on an H100
+LOOSE_FROM = 20480  # the tolerance admits it from 16384, but there fast precision is quicker on an H100
 _SAMPLES = 128
 _REDO_COUNT_AT, _REDO_MARKS_AT = 8, 128  # in the control words: see protocol.cuh
 

@@ -238,10 +238,14 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
 def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) -> Dataflow:
     """A rule covers many problems, so what it chooses holds only where the problem and the card allow it."""
     fast = chosen.fast and _allows_fast(problem)
-    express = chosen.express and Dataflow(problem, card, express=True).shared_memory()[0] >= _LEAST_STAGES_FOR_EXPRESS
     tall = chosen.tall and fast and card.architecture in TALL_ARCHITECTURES
+    tensor_memory = chosen.tensor_memory and card.is_like_b200 and problem.dtype == "float32"
+    # With tensor memory, tall panels and tall unaligned tiles fit their registers only in the builds with express.
+    crowded = tensor_memory and tall and (chosen.family == "panels" or not problem.rows_aligned)
+    fits = Dataflow(problem, card, express=True).shared_memory()[0] >= _LEAST_STAGES_FOR_EXPRESS
+    express = (chosen.express or crowded) and fits
     dataflow = Dataflow(problem, card, fast=fast, group=chosen.group, band=chosen.band, tall=tall, express=express)
-    return replace(dataflow, tensor_memory=chosen.tensor_memory and card.is_like_b200 and problem.dtype == "float32")
+    return replace(dataflow, tensor_memory=tensor_memory)
 
 
 def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:
