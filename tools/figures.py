@@ -214,6 +214,16 @@ def operations(record: Record) -> str:
 
 
 @figure
+def layouts(record: Record) -> str:
+    rows = record["operations"]["rows"]
+    torchs = [row["factor"]["torch_us"] for row in rows]
+    ours = {"row-major, in and out": [row["factor"]["us"] for row in rows]}
+    ours |= {name: [row["layouts"][name]["us"] for row in rows] for name in rows[0]["layouts"]}
+    gains = {name: statistics.geometric_mean(torchs) / statistics.geometric_mean(each) for name, each in ours.items()}
+    return markdown(["layout", "speed-up"], [[name, f"{gain:.1f}×"] for name, gain in gains.items()])
+
+
+@figure
 def operations_float64(record: Record) -> str:
     return of_operations(record["operations_float64"]["rows"])
 

@@ -110,6 +110,25 @@ CONTESTS = {
 }
 
 
+# Each returns the lower factor of a symmetric A. Torch's own function, under `patch()`, writes it by columns.
+LAYOUTS = {
+    "`upper=True`": direct(lambda A: fastchol.cholesky_ex(A, upper=True).L.mT),
+    "column-major in": direct(lambda A: fastchol.cholesky_ex(A.mT).L),
+    "column-major out, under `patch()`": direct(lambda A: torch.linalg.cholesky_ex(A).L),
+    "column-major in and out, under `patch()`": direct(lambda A: torch.linalg.cholesky_ex(A.mT).L),
+}
+
+
+def time_layouts(tensors: Mapping[str, Tensor]) -> dict[str, Row]:
+    with fastchol.patch():
+        timed = {name: time_way(way, [tensors["A"]], always_twice=True) for name, way in LAYOUTS.items()}
+    return {name: {"us": round(us, 1), "agrees": agree(factor, tensors["L"])} for name, (us, factor) in timed.items()}
+
+
+def agree(ours: Tensor, theirs: Tensor) -> bool:
+    return bool((ours - theirs).norm() <= 1000 * torch.finfo(ours.dtype).eps * theirs.norm())
+
+
 def make_inputs(batch: int, n: int, dtype: torch.dtype) -> dict[str, Tensor]:
     """A is XXᵀ/n + I, so that two results can be compared closely."""
     square = normal(n, batch, n, n)
@@ -175,7 +194,7 @@ def race(contest: Contest, tensors: Mapping[str, Tensor]) -> Row:
         if not (times and loses_on_a_part(way, inputs, to_beat)):
             times[name], theirs = time_way(way, inputs, to_beat)
     quickest = min(times, key=times.__getitem__)
-    agrees = bool((ours - theirs).norm() <= 1000 * torch.finfo(ours.dtype).eps * theirs.norm())
+    agrees = agree(ours, theirs)
     return {"us": round(us, 1), "torch_us": round(times[quickest], 1), "torch_way": quickest, "agrees": agrees}
 
 
@@ -217,14 +236,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     for batch, n in args.shapes:
         tensors = make_inputs(batch, n, dtype)
         results = {name: race(contest, tensors) for name, contest in CONTESTS.items()}
-        rows.append({"batch": batch, "n": n} | results)
+        rows.append(
+            {"batch": batch, "n": n, "layouts": time_layouts(tensors) if dtype == torch.float32 else {}} | results
+        )
         cells = (
             f"{number(each['us'])} / {number(each['torch_us'])}{'' if each['agrees'] else ', results differ'}"
             for each in results.values()
         )
         print(f"| {batch}×{n} | {' | '.join(cells)} |", flush=True)
     print(f"| speed-up | {' | '.join(f'{speed_up(rows, name):.1f}×' for name in CONTESTS)} |")
-    passed = all(row[name]["agrees"] for row in rows for name in CONTESTS)
+    passed = all(
+        each["agrees"] for row in rows for each in (*(row[name] for name in CONTESTS), *row["layouts"].values())
+    )
     if args.json:
         args.json.write_text(json.dumps({"passed": passed, "rows": rows}), encoding="utf-8")
     return 0 if passed else 1

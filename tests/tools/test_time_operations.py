@@ -47,3 +47,8 @@ def test_the_table_pools_the_speed_ups():
     ]
     *_, last, mean, least = of_operations(rows).splitlines()
     assert "10.0 (8.0×)" in last and mean.count("4.0×") == least.count("2.0×") == 5
+
+
+def test_every_layout_gives_the_same_factor():
+    layouts = time_operations.time_layouts(time_operations.make_inputs(3, 5, torch.float32))
+    assert [each["agrees"] for each in layouts.values()] == [True] * 4

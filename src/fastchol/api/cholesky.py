@@ -77,8 +77,9 @@ def cholesky_ex(
             raise TypeError(f"expected out to be a pair of tensors (L, info), got {type(out).__name__}")
         check_out(out[0], A.dtype, A)
         check_out(out[1], torch.int32, A)
-        if (info := _straight_into(out[0], A, upper, precision)) is not None:
-            write_out(out[1], info)
+        if (info := _straight_into(out[0], A, upper, precision, out[1])) is not None:
+            if info is not out[1]:
+                write_out(out[1], info)
             if check_errors:
                 raise_on_failure(info, "linalg.cholesky_ex")
             return FactorAndInfo(tuple(out))  # type: ignore[arg-type, call-arg]
@@ -131,8 +132,11 @@ def _is_column_major(matrices: Tensor) -> bool:
     return not matrices.is_contiguous() and matrices.mT.is_contiguous()
 
 
-def _straight_into(out: Tensor, A: Tensor, upper: bool, precision: str) -> Tensor | None:
-    """Factors into `out`, which may be `A`, and returns `info`. If that needs a copy, does nothing: None."""
+def _straight_into(out: Tensor, A: Tensor, upper: bool, precision: str, info: Tensor | None = None) -> Tensor | None:
+    """Factors into `out`, which may be `A`, and returns `info`, or a new one if that does not fit.
+
+    If the factor would need a copy, does nothing: None.
+    """
     if out.shape != A.shape or not A.numel() or not are_plain((A, out)) or reason_for_torch(A, precision):
         return None
     lower, target = (A.mT, out.mT) if upper else (A, out)
@@ -142,11 +146,12 @@ def _straight_into(out: Tensor, A: Tensor, upper: bool, precision: str) -> Tenso
     if not dense or (distance < A.nbytes and not in_place) or engines.reason_unserved(WITH_INFO, A, precision):
         return None
     given = (lower, A.diagonal(0, -2, -1).clone(memory_format=torch.contiguous_format)) if in_place else (lower,)
-    info = A.new_empty(A.shape[:-2], dtype=torch.int32)
+    if info is None or info.shape != A.shape[:-2] or not info.is_contiguous() or not are_plain((info,)):
+        info = A.new_empty(A.shape[:-2], dtype=torch.int32)
     engines.run(
         WITH_INFO, given, A.shape[:-2], precision, 0, FactorFlags(True, reads, writes, in_place), (target, info)
     )
-    torch.autograd.graph.increment_version(out)
+    torch.autograd.graph.increment_version((out, info))
     return info
 
 
