@@ -26,7 +26,7 @@ SANITIZED = {
         (163, {"family": "wide"}),
         (257, {"family": "dataflow", "express": 1}),
         (516, {"family": "dataflow", "express": 1, "tall": 1}),
-        (515, {"family": "dataflow", "express": 0, "tall": 0}),
+        (515, {"family": "dataflow", "express": 0, "tall": 0, "group": 1}),
     ],
     "portable": [
         (516, {"family": "dataflow", "express": 1, "tall": 1}),
