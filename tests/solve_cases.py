@@ -143,6 +143,7 @@ SANITIZED = [
     Case("cholesky_solve", 1, 259, 5),
     Case("cholesky_backward", 2, 61),
     Case("triangular_inverse", 1, 260, on="upper"),
+    Case("cholesky_inverse", 1, 260),
     Case("cholesky_backward", 1, 259),
 ]
 
