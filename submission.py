@@ -4192,7 +4192,7 @@ class Newton {
   }
 
  private:
-  static constexpr int MOST_ROUNDS = 4;
+  static constexpr int MOST_ROUNDS = 3;  // before the last. A fragment that needs more collects too much rounding.
 
   uint4 less_lower, upper;
   uint4 error, transposed;  // E, and Y'
@@ -4225,11 +4225,11 @@ class Newton {
     return fma_halves(a.x, a.x, fma_halves(a.y, a.y, fma_halves(a.z, a.z, fma_halves(a.w, a.w, 0))));
   }
 
-  // In each half of a lane, the squares of E may come to 2^-12, so that the last round leaves errors near 2^-12. Those
+  // In each half of a lane, the squares of E may come to 2^-14, so that the last round leaves errors under 2^-12. Those
   // of Y may come to 1/2, past which its rounding would show. Any fp16 from 2 up has the same high bit, as has NaN.
   DEVICE bool too_large() const {
-    constexpr u32 FOUR = 0x44004400, TWO_TO_THE_13 = 0x70007000, TWO = 0x40004000;
-    return fma_halves(squares(error), TWO_TO_THE_13, fma_halves(squares(transposed), FOUR, 0)) & TWO;
+    constexpr u32 FOUR = 0x44004400, TWO_TO_THE_15 = 0x78007800, TWO = 0x40004000;
+    return fma_halves(squares(error), TWO_TO_THE_15, fma_halves(squares(transposed), FOUR, 0)) & TWO;
   }
 };
 """,

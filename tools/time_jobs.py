@@ -107,7 +107,7 @@ JOBS = (
     Job("the same at n = 11,008", inverse_factor, 11_008, rounds=2),
     Job("`cholesky` and `cholesky_solve` of 100,000 systems, n = 64", many_systems, 100_000),
     Job("`cholesky` and `cholesky_inverse` of ten matrices, n = 64 to 4608", layer_inverses, 4608),
-    Job("a small BoTorch fit in float64, n = 300", botorch_fit, 300, "botorch", large=False),
+    Job("a small BoTorch fit in float64, n = 300", botorch_fit, 300, "botorch", 16, large=False),
 )
 
 

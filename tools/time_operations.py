@@ -27,6 +27,7 @@ MOST_CALLS = 16
 ROUNDS_US = 10_000  # rounds go on for this long, or until there are `MOST_ROUNDS`
 MOST_ROUNDS = 5
 CLEARLY_SLOWER = 1.3
+SHORT_US = 1000  # for a factorization
 SETUP_US = 20_000  # what a first call may spend on allocations and on loading a library's kernels
 LONG_US, LONG_FROM = 100_000, 10_000  # one run is enough of a call this long at an n this large
 
@@ -110,19 +111,26 @@ CONTESTS = {
 }
 
 
-# Each returns the lower factor of a symmetric A. Torch's own function, under `patch()`, writes it by columns.
+def by_columns(way: Way) -> Way:
+    return lambda A: way(A.mT)  # it is symmetric
+
+
+# Torch's own function, under `patch()`, writes the factor by columns.
 LAYOUTS = {
-    "`upper=True`": direct(lambda A: fastchol.cholesky_ex(A, upper=True).L.mT),
-    "column-major in": direct(lambda A: fastchol.cholesky_ex(A.mT).L),
-    "column-major out, under `patch()`": direct(lambda A: torch.linalg.cholesky_ex(A).L),
-    "column-major in and out, under `patch()`": direct(lambda A: torch.linalg.cholesky_ex(A.mT).L),
+    "`upper=True`": direct(lambda A: fastchol.cholesky_ex(A, upper=True).L),
+    "column-major in": by_columns(CONTESTS["factor"].ours),
+    "column-major out, under `patch()`": CONTESTS["factor"].torchs["cholesky_ex"],
+    "column-major in and out, under `patch()`": by_columns(CONTESTS["factor"].torchs["cholesky_ex"]),
 }
 
 
 def time_layouts(tensors: Mapping[str, Tensor]) -> dict[str, Row]:
+    rows = {}
     with fastchol.patch():
-        timed = {name: time_way(way, [tensors["A"]], always_twice=True) for name, way in LAYOUTS.items()}
-    return {name: {"us": round(us, 1), "agrees": agree(factor, tensors["L"])} for name, (us, factor) in timed.items()}
+        for name, way in LAYOUTS.items():
+            us, factor = time_way(way, [tensors["A"]], always_twice=True)
+            rows[name] = {"us": round(us, 1), "agrees": agree(factor.mT if "upper" in name else factor, tensors["L"])}
+    return rows
 
 
 def agree(ours: Tensor, theirs: Tensor) -> bool:
@@ -198,6 +206,24 @@ def race(contest: Contest, tensors: Mapping[str, Tensor]) -> Row:
     return {"us": round(us, 1), "torch_us": round(times[quickest], 1), "torch_way": quickest, "agrees": agrees}
 
 
+def race_all(batch: int, n: int, dtype: torch.dtype) -> Row:
+    tensors = make_inputs(batch, n, dtype)
+    results = {name: race(contest, tensors) for name, contest in CONTESTS.items()}
+    return {"batch": batch, "n": n, "layouts": time_layouts(tensors) if dtype == torch.float32 else {}} | results
+
+
+def results_in(row: Row) -> list[Row]:
+    return [*(row[name] for name in CONTESTS), *row["layouts"].values()]
+
+
+def keep_best(row: Row, again: Row) -> None:
+    """Of both libraries' times."""
+    for result, other in zip(results_in(row), results_in(again), strict=True):
+        if other.get("torch_us", math.inf) < result.get("torch_us", 0):
+            result.update(torch_us=other["torch_us"], torch_way=other["torch_way"])
+        result.update(us=min(result["us"], other["us"]), agrees=result["agrees"] and other["agrees"])
+
+
 def warm_up(dtype: torch.dtype) -> None:
     """Lets torch load its libraries, so that no way is given up for a slow first call."""
     for batch, n in ((1, 600), (2, 600), (32, 32)):
@@ -232,22 +258,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {args.dtype}: our µs / torch's\n")
     print(markdown(["batch×n", *CONTESTS], []), flush=True)
     warm_up(dtype)
-    rows: list[Row] = []
-    for batch, n in args.shapes:
-        tensors = make_inputs(batch, n, dtype)
-        results = {name: race(contest, tensors) for name, contest in CONTESTS.items()}
-        rows.append(
-            {"batch": batch, "n": n, "layouts": time_layouts(tensors) if dtype == torch.float32 else {}} | results
-        )
+    rows = [race_all(batch, n, dtype) for batch, n in args.shapes]
+    for row in rows:  # a busy host slows short calls for a second at a time, so those get a second turn
+        if row["factor"]["us"] < SHORT_US:
+            keep_best(row, race_all(row["batch"], row["n"], dtype))
         cells = (
             f"{number(each['us'])} / {number(each['torch_us'])}{'' if each['agrees'] else ', results differ'}"
-            for each in results.values()
+            for each in results_in(row)[: len(CONTESTS)]
         )
-        print(f"| {batch}×{n} | {' | '.join(cells)} |", flush=True)
+        print(f"| {row['batch']}×{row['n']} | {' | '.join(cells)} |", flush=True)
     print(f"| speed-up | {' | '.join(f'{speed_up(rows, name):.1f}×' for name in CONTESTS)} |")
-    passed = all(
-        each["agrees"] for row in rows for each in (*(row[name] for name in CONTESTS), *row["layouts"].values())
-    )
+    passed = all(each["agrees"] for row in rows for each in results_in(row))
     if args.json:
         args.json.write_text(json.dumps({"passed": passed, "rows": rows}), encoding="utf-8")
     return 0 if passed else 1

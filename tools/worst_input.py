@@ -22,7 +22,7 @@ from reference import EPS
 
 # As in guard.cuh and auditor.cuh.
 WEAKEST_PIVOT, DIAGONAL_ALLOWANCE, LEDGER_LIMIT, SAMPLED_ENTRIES, TILE = 2.0**-6, 3 / 16, 11 / 16, 1024, 128
-MOST_ROUNDS = 4  # as in newton.cuh
+MOST_ROUNDS = 3  # as in newton.cuh
 
 
 class Outcome(NamedTuple):
@@ -56,7 +56,7 @@ def iterated(pivots: torch.Tensor, balance: torch.Tensor) -> torch.Tensor | None
         transposed = rounded(rounded(transposed - upper) - transposed @ lower.T)
         product = rounded(-lower @ error.T)
         error = rounded(product - rounded(upper + product) @ lower.T)
-        sizes = (2**13 * error.square() + 4 * transposed.square()).view(4, 2, 2, 4, 2, 2).sum((1, 4))  # by half lanes
+        sizes = (2**15 * error.square() + 4 * transposed.square()).view(4, 2, 2, 4, 2, 2).sum((1, 4))  # by half lanes
         if rounds > 1 and sizes.max() < 2:
             return rounded(rounded(identity - error * lower_share) @ transposed.T - error * lower_share)
     return None

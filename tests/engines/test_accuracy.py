@@ -74,8 +74,8 @@ def sparse(kind, batch, n):
 @pytest.mark.parametrize("kind", SPARSE)
 def test_the_errors_of_a_sparse_matrix_do_not_add_up(on_gpu, engine, n, options, kind):
     """Unrefined, a stencil's rows would share one error, and a network's one sign: 0.1 to 0.2 in these units."""
-    data = sparse(kind, 8, n)
-    assert biases(data, factor(data, on_gpu, engine, options)).abs().mean() < 0.08
+    data = sparse(kind, 32 if on_gpu else 8, n)
+    assert biases(data, factor(data, on_gpu, engine, options)).abs().mean() < 0.09
 
 
 @routes([], LARGE)

@@ -52,3 +52,12 @@ def test_the_table_pools_the_speed_ups():
 def test_every_layout_gives_the_same_factor():
     layouts = time_operations.time_layouts(time_operations.make_inputs(3, 5, torch.float32))
     assert [each["agrees"] for each in layouts.values()] == [True] * 4
+
+
+def test_a_second_turn_keeps_each_librarys_best_time():
+    first, second = (time_operations.race_all(3, 5, torch.float32) for _ in range(2))
+    second["inverse"].update(torch_us=1, torch_way="quick", agrees=False)
+    second["layouts"]["column-major in"]["us"], before = 2, first["inverse"]["us"]
+    time_operations.keep_best(first, second)
+    assert first["inverse"] == {"us": before, "torch_us": 1, "torch_way": "quick", "agrees": False}
+    assert first["layouts"]["column-major in"] == {"us": 2, "agrees": True}

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import worst_input
+from checks.validate import make_problem
 from emulator import emulate
 from families import built_plan, factor_on_gpu
 from fastchol.engines.base import Problem
@@ -48,6 +49,14 @@ def test_a_fragment_that_is_barely_indefinite_or_not_finite_fails_at_its_pivot(o
     data[0, 16:32, 16:32] = 1.067 * torch.eye(16) - 0.067
     data[1, 40, 35], data[2, 150, 150] = torch.inf, -data[2, 150, 150]
     assert first_bad_pivot(fast(data, on_gpu)) == [32, 41, 151]
+
+
+@pytest.mark.parametrize("damping", [3e-2, 3e-3, 1e-3])
+def test_the_iteration_leaves_the_application_check_far_from_a_redo(damping):
+    """By the search's model. Fisher matrices have a few strong directions, along which the errors add up."""
+    problem = make_problem(16, 512)
+    outcomes = map(worst_input.judge, problem.gradient_and_fisher(problem.zero_weights(), damping)[1].cpu())
+    assert all(each.charged < 0.55 and each.share < 0.35 for each in outcomes)
 
 
 def test_a_hurried_solve_publishes_what_the_second_one_keeps():
