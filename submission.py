@@ -427,9 +427,42 @@ def with_includes(name: str, sources: Mapping[str, str]) -> dict[str, str]:
 # ======================================================================================================================
 
 CUDA_SOURCES: dict[str, str] = {
-    "cholesky/auditor.cuh": r"""// The auditor warp enters each task's residual in the guard's ledger. See guard.cuh.
+    "cholesky/arguments.cuh": r"""// The arguments of a dataflow launch.
 #pragma once
-#include "cholesky/guard.cuh"
+#include "cholesky/protocol.cuh"
+#include "tile/fragment.cuh"
+
+using Real = Either<DOUBLE, double, float>;
+
+enum Passes { FIRST_PASS = 1, SECOND_PASS, BOTH_PASSES };
+
+struct Arguments {
+  const Real* input;
+  Real* output;
+  int* info;
+  const Real* diagonals;  // in place only: a copy of the input's, which tasks still need when it has been overwritten
+  char* operands;         // see operands.cuh
+  u32* redo_list;
+  char* notes;  // for each row of tiles: fast precision's ledger (guard.cuh), or full precision's LowSquares
+  Control* control;
+  char* planes;         // panels only: the factor's rows as scaled fp16, in one square plane for each part
+  const char* updated;  // eight bits only: what the update has made of the panel, from its first row on (see loose.py)
+  const Real* shifts;   // shifted builds only: one for each matrix
+  u64* stamps;          // debug builds only
+  u64 batch, n;
+  u64 group;                    // how many matrices take turns in the ticket order
+  u64 band;                     // how many columns of tiles go down the matrix together
+  u64 calm;                     // from this column of tiles on the chain sets the pace, and every single tile hurries
+  u64 paired;                   // only bands that start before this column have tall tasks
+  u64 discarded;                // how many matrices, from the first on, take their operands out of L2 when they finish
+  u64 first, end;               // the launch's columns of tiles
+  u64 tickets, second_tickets;  // for one matrix
+  u64 passes;                   // of a joined build, the Passes to run
+
+  DEVICE int tiles() const { return (u32(n) + TILE - 1) / TILE; }
+};
+""",
+    "cholesky/auditor.cuh": r"""// The auditor warp enters each task's residual in the guard's ledger. See guard.cuh.
 
 constexpr int SAMPLED_ENTRIES = 1024;
 constexpr float LEAST_NORM = 0x1p-115f;  // below this, underflow in float32 takes a real share of the tolerance
@@ -562,152 +595,70 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
     "cholesky/dataflow.cu": r"""// Any n and batch in one launch; the default for n > 128. Persistent blocks take 128x128 tiles by ticket, left-looking:
 // a tile is read once, collects its updates in registers as their operands appear, and is written once.
 //
-// This file has the algorithm as the eight worker warps see it. The loader warp draws their tasks and brings their
+// worker.cuh has the algorithm as the eight worker warps see it. The loader warp draws their tasks and brings their
 // operands, the herald warp tells other blocks of their progress, and in fast precision the auditor warp judges the
 // residual. variant.cuh lists the compile-time parameters.
-#include "cholesky/auditor.cuh"
-#include "cholesky/finish.cuh"
-#include "cholesky/herald.cuh"
-#include "cholesky/issuer.cuh"
-#include "cholesky/loader.cuh"
+//
+// A JOINED build follows its fast pass with the redo of the flagged matrices, which saves an empty launch.
+#include "cholesky/arguments.cuh"
+#include "flow/mailbox.cuh"
+#include "numerics/doubles.cuh"
+#include "numerics/halves.cuh"
+#include "product/tensor_memory.cuh"
+#include "product/warp.cuh"
+#include "product/warpgroup.cuh"
+#include "tile/diagonal.cuh"
+#include "tile/newton.cuh"
+#include "tile/strip.cuh"
 
-DEVICE void add_to_diagonal(Entries (&fragments)[TILE_STEPS], const Turn& turn, int warp) {
-  each<2>([&](int half) {
-    const Real scale = turn.briefing().row_scales[16 * warp + Entries::row(half)], shift = turn.shift() * scale * scale;
-    each<4 * TILE_STEPS>([&](int i) {
-      if (i / 4 == warp && Entries::column(i % 4) == Entries::row(half)) fragments[i / 4].at(half, i % 4) += shift;
-    });
-  });
-}
+namespace first {
+constexpr bool SECOND = false;
+#include "cholesky/pass.cuh"
+}  // namespace first
 
-// The entries are in fp16, over 2^15, in rows as long as the panel is wide.
-DEVICE void load_updated(Entries (&fragments)[TILE_STEPS], const Turn& turn, int top, int left) {
-  const Arguments& args = turn.args;
-  const int first = TILE * args.first, pitch = 2 * (TILE * args.end - first);
-  const u64 row = u64(turn.task.member) * (TILE * args.tiles() - first) + top - first + Entries::row(0);
-  const char* from = args.updated + row * pitch + 2 * (left - first + Entries::column(0));
-  each<2 * TILE_STEPS>([&](int i) {
-    const uint2 four = __ldcs(reinterpret_cast<const uint2*>(from + Entries::row_offset(i % 2) * pitch + i / 2 * 32));
-    const float2 one = unpack_halves(four.x), other = unpack_halves(four.y);
-    const float entries[4] = {one.x, one.y, other.x, other.y};
-    each<4>([&](int c) { fragments[i / 2].at(i % 2, c) = entries[c] * 0x1p15f; });
-  });
-}
+#if JOINED
+namespace second {
+constexpr bool SECOND = true;
+#include "cholesky/pass.cuh"
+}  // namespace second
+static_assert(first::GIFT == second::GIFT);
 
-// A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
-// The numerics are a parameter, so that only one precision's branches are compiled.
-template <int HEIGHT, class Numerics = ::Numerics>
-DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
-  const Arguments& args = turn.args;
-  const Task& task = turn.task;
-  const Briefing& briefing = turn.briefing();
-  Shared& shared = turn.shared;
-  const bool diagonal = HEIGHT == 1 && task.diagonal(), chained = HEIGHT == 1 && on_chain(task);
-  const bool hurried = HEIGHT == 1 && hurries(args, task), in_halves = Variant::eight_bits && args.resumed();
-
-  // Load A[row][column], and use the wait to get ready.
-  Entries fragments[HEIGHT][TILE_STEPS];
-  TileStrip strips[HEIGHT];
-  each<HEIGHT>([&](int h) {
-    const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
-    strips[h] =
-        TileStrip(args.output + turn.offset<Variant::writes_columns>(top, left), args.n, top, left, shared.sorters);
-    if (in_halves)
-      load_updated(fragments[h], turn, top, left);
-    else
-      strips[h].load(fragments[h],
-                     (args.resumed() ? args.output : args.input) + turn.offset<Variant::reads_columns>(top, left));
-  });
-  if (chained && writes_express(args, task)) {
-    if (diagonal)
-      mark_diagonal_results(turn.operands(task.row), warp);
-    else
-      mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
+// For every warp, once it has finished the first pass. Returns whether the second must follow.
+DEVICE bool awaits_redo(const Arguments& args, int warp) {
+  first::Shared& shared = shared_memory<first::Shared>();
+  barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);
+  const bool flagged = warp == WORKERS && leave_and_await_verdict(args.control);
+  if (!barrier_any(WHOLE_BLOCK, BLOCK_THREADS, flagged)) return false;
+  if (threadIdx.x == 0) {
+    shared.ring.retire();
+    for (auto& mailbox : shared.mailboxes) mailbox.retire(), mailbox.briefing.tallied.retire();
   }
-  turn.report(LOADS_ISSUED);
-  if (diagonal || chained || hurried) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
-
-  // Scale it.
-  turn.wait(turn.mailbox().briefed);
-  each<HEIGHT>([&](int h) {
-    const Real* row_scales = briefing.row_scales + TILE * h + 16 * warp;
-    if (in_halves)
-      strips[h].take_scales(row_scales);
-    else
-      strips[h].scale(fragments[h], row_scales, briefing.column_scales, args.resumed());
-  });
-  if (Variant::shifted && diagonal) add_to_diagonal(fragments[0], turn, warp);
-  if ((chained || hurried) && briefing.failed) fragments[0][0] = fragments[0][0] * Real(__uint_as_float(~0u));
-  if (diagonal) prepare_diagonal(shared.diagonal, fragments[0], warp);
-  stamp(turn, LOADED, warp == 0);
-
-  // Subtract L[row][k] times L[column][k] transposed, for every k left of the column.
-  const int end = ring_steps_end(args, task);
-  Product::subtract(fragments, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
-  Accounts accounts;
-  if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
-  if (diagonal && reads_express(args, task))
-    subtract_by_express(fragments[0], accounts.omitted, turn.operands(task.row).slabs(end), shared.express.inbox, warp);
-  stamp(turn, ACCUMULATED, warp == 0);
-
-  // Factor what is left, or solve it against L[column][column].
-  if (diagonal) {
-    factor_diagonal<Numerics>(turn, shared.diagonal, fragments[0], strips[0], accounts, warp);
-  } else if constexpr (Variant::fast) {
-    if (hurried) hurry<Numerics>(turn, fragments[0], warp);
-    solve_and_tally(turn, fragments, strips, accounts.tally, warp, cursor, hurried);
-  } else if (chained) {
-    solve_below<Numerics>(turn, fragments[0], strips[0], accounts.omitted, warp,
-                          ExpressSteps(turn.operands(task.column).diagonal_step(0), shared.express.inbox, warp));
-  } else {
-    solve_below<Numerics>(turn, fragments[0], strips[0], accounts.omitted, warp, RingSteps{cursor});
-  }
-  accounts.tally.hand_in(turn, warp);
+  barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);
+  return true;
 }
+#endif
 
-DEVICE void run_worker(Turn turn, int warp) {
-  RingCursor cursor{turn.shared.ring};
-  for (; turn.receive(); turn.vacate()) {
-    stamp(turn, WHERE, warp == 0);
-    stamp(turn, STARTED, warp == 0);
-    if (turn.task.tall())
-      work<TALLEST>(turn, cursor, warp);
-    else
-      work<1>(turn, cursor, warp);
-    // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
-    turn.wait(turn.mailbox().published);
-    stamp(turn, FINISHED, warp == WORKERS - 1);
-  }
+// The role is a parameter, since the two have different numbers of registers and must not share their code.
+template <bool WORKER>
+DEVICE void run_passes(const Arguments& args, u32 members, int warp) {
+  if (!JOINED || args.passes & FIRST_PASS) first::run_role<WORKER>(args, members, warp);
+#if JOINED
+  if (args.passes == FIRST_PASS || (args.passes == BOTH_PASSES && !awaits_redo(args, warp))) return;
+  members = load_relaxed(&args.control->redo_count);
+  second::set_up(warp);
+  second::run_role<WORKER>(args, members, warp);
+#endif
 }
-
-// Registers for each worker's thread: more where two strips take 128, and their operands or sums need some too.
-constexpr bool CROWDED =
-    (Variant::fast && Variant::express) || (Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS));
-constexpr int GIFT = CROWDED ? 56 : sizeof(Real) == 8 ? 48 : 40;
-
-enum Helper { LOADER, HERALD, AUDITOR };
-constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow(const Arguments args) {
-  const u32 members = Variant::redo ? args.control->redo_count : args.batch;
+  const bool only_redo = JOINED ? args.passes == SECOND_PASS : REDO;
+  const u32 members = only_redo ? args.control->redo_count : args.batch;
   if (members == 0) return;
-  Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
-  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, RECEIVERS);
-  if (threadIdx.x == BLOCK_THREADS - 1)
-    for (auto& mailbox : shared.mailboxes) mailbox.briefing.tallied.init(WORKERS);
-  shared.ring.init(warp);
-  fence_async_shared();
-  __syncthreads();
-  const Turn turn(args, shared);
-  take_role<GIFT>(
-      warp, [&](int worker) { run_worker(turn, Variant::issued ? reachable_strip(worker) : worker); },
-      [&](int helper) {
-        if (helper == LOADER) run_loader(turn, members);
-        if (helper == HERALD) run_herald(turn, members);
-        if (helper == AUDITOR && Numerics::NEEDS_GUARD) run_auditor(turn);
-        if (Variant::issued && helper == ISSUER) run_issuer(turn);
-      });
+  if (!JOINED || !only_redo) first::set_up(warp);
+  take_role<first::GIFT>(
+      warp, [&](int) INLINED { run_passes<true>(args, members, warp); },
+      [&](int) INLINED { run_passes<false>(args, members, warp); });
 }
 """,
     "cholesky/express.cuh": r"""// The two hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile,
@@ -715,8 +666,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow
 //
 // The writer first fills the place with a value that no result takes, and announces that the usual way. The reader's
 // eight workers then poll one fragment each, and pass it to the others through an inbox in shared memory.
-#pragma once
-#include "cholesky/operands.cuh"
 
 constexpr u32 UNWRITTEN = 0x7ffe7ffe;  // a NaN, but not one that conversion to fp16 and negation make
 
@@ -890,10 +839,6 @@ struct HurriedSteps {
 """,
     "cholesky/fast_diagonal.cuh": r"""// How the workers factor a diagonal tile in fast precision. The steps are those of tile/diagonal.cuh, with two changes:
 // a pivot fragment is inverted by Newton's iteration if that converges, and every residual is tallied for the guard.
-#pragma once
-#include "cholesky/guard.cuh"
-#include "cholesky/publisher.cuh"
-#include "tile/newton.cuh"
 
 // Before the tile's updates. A worker's two slots are its own until its turn on the chain ends.
 template <class Numerics>
@@ -1017,10 +962,6 @@ struct IteratedTile {
 //
 // Each tile of a row waits for all eight steps of the one to its left, so with few matrices these solves set the pace
 // as much as the pivots do. Such a tile is first solved in a hurry, and then again for the guard and the output.
-#pragma once
-#include "cholesky/guard.cuh"
-#include "cholesky/results.cuh"
-#include "cholesky/timeline.cuh"
 
 // Solves a copy of the strip, and only publishes the results.
 template <class Numerics>
@@ -1089,9 +1030,6 @@ DEVICE void solve_and_tally(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_
     "cholesky/finish.cuh": r"""// How the workers finish a task once it has all its updates: they factor a diagonal tile, and solve any other against
 // the diagonal tile above it. Either way each step is published as soon as it is done. Fast precision has its own way
 // to do each, in fast_diagonal.cuh and fast_solve.cuh.
-#pragma once
-#include "cholesky/fast_diagonal.cuh"
-#include "cholesky/fast_solve.cuh"
 
 // What a worker carries through the steps of a task, besides its strips.
 struct Accounts {
@@ -1172,8 +1110,6 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[TILE_STEPS], cons
 // rows and down its columns. Its auditor warp divides them by a lower bound on the tolerance, and adds these shares to
 // a ledger, which has a word for each row of tiles. The sums are integers, so the verdict does not depend on their
 // order.
-#pragma once
-#include "cholesky/turn.cuh"
 
 constexpr float WEAKEST_PIVOT = 0x1p-6f;  // as a share of its diagonal entry
 
@@ -1269,9 +1205,6 @@ DEVICE void check_pivots(const Turn& turn, const Floats& lower, int warp) {
 """,
     "cholesky/herald.cuh": r"""// The herald warp turns the workers' reports into progress that other blocks can see. Then it writes the zeros that
 // mirror the task above the diagonal.
-#pragma once
-#include "cholesky/schedule.cuh"
-#include "cholesky/timeline.cuh"
 
 // Of a diagonal tile, the mirror image is the fragments above the diagonal.
 DEVICE void zero_mirror(const Turn& turn, int tile_row) {
@@ -1329,11 +1262,9 @@ DEVICE void run_herald(Turn turn, u32 members) {
 }
 """,
     "cholesky/issuer.cuh": r"""// With products in tensor memory, the issuer warp starts each task's as soon as the loader brings their operands.
-#pragma once
-#include "cholesky/turn.cuh"
 
 // A template, so that only the variants which have an issuer compile it.
-template <class Product = ::Product, class RingCursor = ::RingCursor>
+template <class Product, class RingCursor>
 DEVICE void run_issuer(Turn turn) {
   if constexpr (Variant::issued) {
     const Task& task = turn.task;
@@ -1347,9 +1278,6 @@ DEVICE void run_issuer(Turn turn) {
 }
 """,
     "cholesky/loader.cuh": r"""// The loader warp draws tasks, waits until other blocks have published their operands, and copies those into the ring.
-#pragma once
-#include "cholesky/guard.cuh"
-#include "cholesky/schedule.cuh"
 
 // Gives the workers their scales, once they may also poll what they get by express.
 DEVICE void brief(const Turn& turn, Watch& watch) {
@@ -1445,7 +1373,7 @@ DEVICE bool hold_back(const Turn& turn, Watch& watch) {
 // The next task that is worth doing. Most of the first ones come too early for any matrix to have been flagged.
 DEVICE void draw_task(Turn& turn, Schedule& schedule, Watch& watch) {
   do turn.task = schedule.draw();
-  while ((turn.count > 0 || hold_back(turn, watch) || turn.args.resumed()) && abandon(turn));
+  while ((turn.count > 0 || hold_back(turn, watch) || resumed(turn.args)) && abandon(turn));
 }
 
 DEVICE void run_loader(Turn turn, u32 members) {
@@ -1477,9 +1405,6 @@ DEVICE void run_loader(Turn turn, u32 members) {
 //
 // Each row of tiles is a sequence of steps. A step left of the diagonal tile is a slab. Step p of the diagonal tile is
 // what a solve needs: the pivot fragment's inverse, then that fragment and those below it, negated.
-#pragma once
-#include "cholesky/variant.cuh"
-#include "tile/diagonal.cuh"
 
 using Step = Slab<Rounded::PARTS>;
 using Slot = Stored<Numerics>;
@@ -1508,31 +1433,110 @@ struct OperandRow {
   static DEVICE u64 offset(u64 row) { return row * (row - 1) / 2 * TILE_STEPS * sizeof(Step) + row * DIAGONAL_BYTES; }
 };
 """,
+    "cholesky/pass.cuh": r"""// One pass over the tiles, in one precision. dataflow.cu includes this once for each of its passes, in a namespace that
+// defines SECOND. So these parts have no include guards, and each relies on those before it.
+// clang-format off
+#include "cholesky/variant.cuh"
+#include "cholesky/task.cuh"
+#include "cholesky/operands.cuh"
+#include "cholesky/express.cuh"
+#include "cholesky/turn.cuh"
+#include "cholesky/timeline.cuh"
+#include "cholesky/schedule.cuh"
+#include "cholesky/guard.cuh"
+#include "cholesky/auditor.cuh"
+#include "cholesky/results.cuh"
+#include "cholesky/publisher.cuh"
+#include "cholesky/fast_diagonal.cuh"
+#include "cholesky/fast_solve.cuh"
+#include "cholesky/finish.cuh"
+#include "cholesky/herald.cuh"
+#include "cholesky/issuer.cuh"
+#include "cholesky/loader.cuh"
+#include "cholesky/worker.cuh"
+// clang-format on
+
+// Registers that each worker's thread gets from the helpers: more where the strips, or a strip and its sums, take 128.
+constexpr bool CROWDED = Rounded::PARTS == 2 || (Variant::fast && Variant::express) ||
+                         (Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS));
+constexpr int GIFT = CROWDED ? 56 : sizeof(Real) == 8 ? 48 : 40;
+
+enum Helper { LOADER, HERALD, AUDITOR };
+constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
+
+// The whole block calls this, and then each warp takes its role.
+DEVICE void set_up(int warp) {
+  Shared& shared = shared_memory<Shared>();
+  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, RECEIVERS);
+  if (threadIdx.x == BLOCK_THREADS - 1)
+    for (auto& mailbox : shared.mailboxes) mailbox.briefing.tallied.init(WORKERS);
+  shared.ring.init(warp);
+  fence_async_shared();
+  barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);
+}
+
+template <bool WORKER>
+DEVICE void run_role(const Arguments& args, u32 members, int warp) {
+  const Turn turn(args, shared_memory<Shared>());
+  if (WORKER) return run_worker(turn, Variant::issued ? reachable_strip(warp) : warp);
+  const int helper = warp - WORKERS;
+  if (helper == LOADER) run_loader(turn, members);
+  if (helper == HERALD) run_herald(turn, members);
+  if (helper == AUDITOR && Numerics::NEEDS_GUARD) run_auditor(turn);
+  if (Variant::issued && helper == ISSUER) run_issuer<Product, RingCursor>(turn);
+}
+""",
     "cholesky/protocol.cuh": r"""// What the blocks of a dataflow launch share in their control words, and the list of matrices to redo.
 #pragma once
 #include "flow/progress.cuh"
 
-// One for each row of tiles.
+// One for each row of tiles, in each pass.
 struct alignas(16) RowState {
   u32 steps;     // how many of its steps are among the operands
   u32 armed[2];  // set once an express reader may poll what the tile left of the diagonal, or on it, will write
 };
 
+// The low half of `tickets` counts those drawn. Where a second pass may follow, the high half counts the blocks that
+// are BUSY in the first, and says whether a matrix is FLAGGED. A block adds itself with its first draw, so once the
+// tickets have run out, no busy block means no unfinished task, however many blocks have yet to start.
+constexpr u64 BUSY = 1ull << 32, FLAGGED = 1ull << 63;
+
+struct PassState {
+  u64 tickets;
+  u32 departed;
+};
+
 struct Control {
-  u32 tickets, departed, redo_count, padding[29];
+  PassState passes[2];
+  u32 redo_count, padding[23];
   u32 redo_marks[1];  // one for each matrix; the RowStates follow
 
   DEVICE RowState* rows(u64 batch) { return reinterpret_cast<RowState*>(redo_marks + (batch + 3) / 4 * 4); }
 };
 
-// One thread lists a matrix for the redo launch that follows.
+// One thread lists a matrix for the redo that follows.
 DEVICE void request_redo(Control* control, u32* redo_list, int matrix) {
-  if (atomicExch(control->redo_marks + matrix, 1u) == 0) redo_list[atomicAdd(&control->redo_count, 1u)] = matrix;
+  if (atomicExch(control->redo_marks + matrix, 1u) != 0) return;
+  redo_list[atomicAdd(&control->redo_count, 1u)] = matrix;
+  atomicOr(&control->passes[0].tickets, FLAGGED);
+}
+
+// One warp of a block that has finished the first pass waits for the other busy blocks. Their waits are all bounded,
+// so this one is more patient. Returns whether a matrix is flagged.
+DEVICE bool leave_and_await_verdict(Control* control) {
+  u64* word = &control->passes[0].tickets;
+  u64 seen = 0;
+  if (lane_index() == 0) seen = add_release(word, -BUSY) - BUSY;
+  u32 high = __shfl_sync(ALL_LANES, u32(seen >> 32), 0);
+#pragma unroll 1
+  for (u32 polls = 0; high << 1 && polls < 1u << 28; ++polls)
+    high = __shfl_sync(ALL_LANES, u32(load_relaxed(word) >> 32), 0);
+  if (high != FLAGGED >> 32) return false;
+  __threadfence();
+  return true;
 }
 """,
     "cholesky/publisher.cuh": r"""// How one worker publishes and stores its strip of a diagonal tile.
-#pragma once
-#include "cholesky/timeline.cuh"
 
 // It is also a listener for `factor_tile`.
 struct DiagonalPublisher {
@@ -1733,8 +1737,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_regi
 }
 """,
     "cholesky/results.cuh": r"""// Where a worker stores the solved fragments of a tile below the diagonal.
-#pragma once
-#include "cholesky/turn.cuh"
 
 // Writes a solved fragment in plain rows too, for the product that updates later panels. That sums four steps at
 // a time in the tensor cores, small terms best first, and early columns tend to be the largest: so each four are
@@ -1779,8 +1781,6 @@ DEVICE void keep_solved(const Turn& turn, int tile_row, const TileStrip& strip, 
 // line by line. Lines are single rows at the top, where the pivot chain runs, and in a tall variant pairs of rows
 // further down: such a task loads three rows of operands for two tiles. The last bands may have no pairs. Tickets above
 // the diagonal are blank.
-#pragma once
-#include "cholesky/task.cuh"
 
 struct Band {
   u32 left, width;     // its columns
@@ -1800,19 +1800,21 @@ struct Schedule {
   const Arguments& args;
   u32 members;
   u32 left = args.first, passed = 0;  // that band, and a matrix's tickets before it
+  u64 addend = Variant::joined && !SECOND && args.passes == BOTH_PASSES ? BUSY + 1 : 1;
 
   // A whole warp draws one task.
   DEVICE Task draw() {
-    const u32 group = args.group, per_matrix = args.tickets;
+    const u32 group = args.group, per_matrix = SECOND ? args.second_tickets : args.tickets;
 #pragma unroll 1
     for (;;) {
-      const u32 ticket = draw_ticket(&args.control->tickets);
+      const u32 ticket = draw_ticket(&args.control->passes[SECOND].tickets, addend);
+      addend = 1;
       Task task = {-1, -1, 0, 0, 1, ticket};
       if (ticket >= members * per_matrix) return task;
       const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
       const u32 turns = min(members - first, group);
       task.member = first + within % turns;
-      task.matrix = Variant::redo ? args.redo_list[task.member] : task.member;
+      task.matrix = Variant::redo ? load_relaxed(args.redo_list + task.member) : task.member;
       if (locate(within / turns, task)) return task;
     }
   }
@@ -1833,48 +1835,27 @@ struct Schedule {
 
 // One warp of each block calls this once the block has finished. The last to do so clears the control words.
 DEVICE void depart(const Arguments& args, u32 members) {
-  if (!is_last_to_leave(&args.control->departed)) return;
-  uint4* states = reinterpret_cast<uint4*>(&args.state(0, 0));
+  PassState& pass = args.control->passes[SECOND];
+  if (!is_last_to_leave(&pass.departed)) return;
+  uint4* states = reinterpret_cast<uint4*>(&row_state(args, 0, 0));
   for (u32 i = lane_index(); i < members * args.tiles(); i += 32) states[i] = uint4{};
-  args.control->tickets = args.control->departed = 0;
+  pass.departed = 0;
+  if (lane_index() == 0) atomicAnd(&pass.tickets, -BUSY);
   if constexpr (Variant::redo) {
     for (u32 i = lane_index(); i < members; i += 32) args.control->redo_marks[args.redo_list[i]] = 0;
     args.control->redo_count = 0;
+    if (lane_index() == 0) atomicAnd(&args.control->passes[0].tickets, ~FLAGGED);
   }
 }
 """,
-    "cholesky/task.cuh": r"""// The arguments of a dataflow launch, and one task of it.
-#pragma once
-#include "cholesky/protocol.cuh"
-#include "cholesky/variant.cuh"
+    "cholesky/task.cuh": r"""// One task of a dataflow launch.
 
-struct Arguments {
-  const Real* input;
-  Real* output;
-  int* info;
-  const Real* diagonals;  // in place only: a copy of the input's, which tasks still need when it has been overwritten
-  char* operands;         // see operands.cuh
-  u32* redo_list;
-  char* notes;  // for each row of tiles: fast precision's ledger (guard.cuh), or full precision's LowSquares
-  Control* control;
-  char* planes;         // panels only: the factor's rows as scaled fp16, in one square plane for each part
-  const char* updated;  // eight bits only: what the update has made of the panel, from its first row on (see loose.py)
-  const Real* shifts;   // shifted builds only: one for each matrix
-  u64* stamps;          // debug builds only
-  u64 batch, n;
-  u64 group;       // how many matrices take turns in the ticket order
-  u64 band;        // how many columns of tiles go down the matrix together
-  u64 calm;        // from this column of tiles on the chain sets the pace, and every single tile hurries
-  u64 paired;      // only bands that start before this column have tall tasks
-  u64 discarded;   // how many matrices, from the first on, take their operands out of L2 when they finish
-  u64 first, end;  // the launch's columns of tiles
-  u64 tickets;     // for one matrix
+// Whether an update has left the launch's columns scaled: in the output, or with eight bits in `updated`.
+DEVICE bool resumed(const Arguments& args) { return Variant::panels && args.first > 0; }
 
-  // Whether an update has left these columns scaled: in the output, or with eight bits in `updated`.
-  DEVICE bool resumed() const { return Variant::panels && first > 0; }
-  DEVICE int tiles() const { return (u32(n) + TILE - 1) / TILE; }
-  DEVICE RowState& state(int member, int row) const { return control->rows(batch)[u64(member) * tiles() + row]; }
-};
+DEVICE RowState& row_state(const Arguments& args, int member, int row) {
+  return args.control->rows(args.batch)[(SECOND * args.batch + member) * args.tiles() + row];
+}
 
 struct Task {
   int matrix;  // in the batch; negative when the tickets have run out
@@ -2007,8 +1988,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) cholesky_threads(const 
 }
 """,
     "cholesky/timeline.cuh": r"""// In a debug build, each task records when it reached these points. tools/timeline.py draws them.
-#pragma once
-#include "cholesky/turn.cuh"
 
 enum Stamp { WHERE, STARTED, LOADED, ACCUMULATED, STEP, PUBLISHED = STEP + TILE_STEPS, FINISHED, STAMP_COUNT };
 
@@ -2020,11 +1999,6 @@ DEVICE void stamp(const Turn& turn, int event, bool here = true) {
 }
 """,
     "cholesky/turn.cuh": r"""// A dataflow block's shared memory, and a warp's view of the task in hand.
-#pragma once
-#include "cholesky/express.cuh"
-#include "cholesky/task.cuh"
-#include "flow/mailbox.cuh"
-#include "tile/strip.cuh"
 
 using TileStrip = Strip<Real, Variant::aligned, Variant::reads_columns, Variant::writes_columns>;
 
@@ -2081,7 +2055,7 @@ struct Turn : Turns<Task, Briefing> {
   DEVICE Turn(const Arguments& args, Shared& shared) : Turns{shared.mailboxes}, args(args), shared(shared) {}
 
   DEVICE OperandRow operands(int row) const { return OperandRow(args.operands, task.member, args.tiles(), row); }
-  DEVICE RowState& state(int row) const { return args.state(task.member, row); }
+  DEVICE RowState& state(int row) const { return row_state(args, task.member, row); }
   template <bool COLUMNS>
   DEVICE u64 offset(int row, int column) const {
     return (task.matrix * args.n + (COLUMNS ? column : row)) * args.n + (COLUMNS ? row : column);
@@ -2096,37 +2070,31 @@ struct Turn : Turns<Task, Briefing> {
   DEVICE void ask_for_redo() const { request_redo(args.control, args.redo_list, task.matrix); }
 };
 """,
-    "cholesky/variant.cuh": r"""// The variant of dataflow.cu that is being compiled. Its plan sets these macros, and no other file reads them.
-#pragma once
-#include "numerics/doubles.cuh"
-#include "numerics/halves.cuh"
-#include "product/tensor_memory.cuh"
-#include "product/warp.cuh"
-#include "product/warpgroup.cuh"
+    "cholesky/variant.cuh": r"""// The variant of dataflow.cu that is being compiled. Its plan sets these macros. A SECOND pass is a redo.
 
-using Numerics = Either<DOUBLE, DoubleNumerics, Either<FAST, FastNumerics, FullNumerics<FOUR_PRODUCTS>>>;
+using Numerics = Either<DOUBLE, DoubleNumerics, Either<FAST && !SECOND, FastNumerics, FullNumerics<FOUR_PRODUCTS>>>;
 using Product = Either<TENSOR_MEMORY, TensorMemoryProduct<Numerics>,
                        Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>>;
 
 struct Variant {
-  static constexpr bool fast = FAST;        // single fp16 products, under a guard
-  static constexpr bool redo = REDO;        // only the matrices on the redo list
-  static constexpr bool shifted = SHIFTED;  // the caller's shift is added to each matrix's diagonal
-  static constexpr bool panels = PANELS;    // only some columns of tiles
-  static constexpr bool express = EXPRESS;  // a shorter pivot chain (express.cuh)
-  static constexpr bool tall = TALL;        // tasks of two tiles (schedule.cuh)
-  static constexpr bool aligned = ALIGNED;  // rows start on 16 bytes
-  static constexpr bool stamps = STAMPS;    // record a timeline (timeline.cuh)
+  static constexpr bool fast = FAST && !SECOND;      // single fp16 products, under a guard
+  static constexpr bool redo = REDO || SECOND;       // only the matrices on the redo list
+  static constexpr bool joined = JOINED;             // the launch may have both passes
+  static constexpr bool shifted = SHIFTED;           // the caller's shift is added to each matrix's diagonal
+  static constexpr bool panels = PANELS;             // only some columns of tiles
+  static constexpr bool express = EXPRESS;           // a shorter pivot chain (express.cuh)
+  static constexpr bool tall = TALL && !SECOND;      // tasks of two tiles (schedule.cuh)
+  static constexpr bool aligned = ALIGNED;           // rows start on 16 bytes
+  static constexpr bool stamps = STAMPS && !SECOND;  // record a timeline (timeline.cuh)
   // As in flags.py.
   static constexpr bool info = INFO, reads_columns = READS_COLUMNS, writes_columns = WRITES_COLUMNS,
                         in_place = IN_PLACE;
-  static constexpr int stages = STAGES;  // the ring's length
+  static constexpr int stages = SECOND ? SECOND_STAGES : STAGES;  // the ring's length
   static constexpr int shared_bytes = SHARED_BYTES;
   static constexpr bool issued = TENSOR_MEMORY;   // a helper warp starts the products (issuer.cuh)
   static constexpr bool eight_bits = EIGHT_BITS;  // the plane of a fast panel is in e4m3
 };
 
-using Real = Numerics::Real;
 using Entries = Fragment<Real>;
 using Rounded = Numerics::Rounded;
 using Precise = Numerics::Precise;
@@ -2226,6 +2194,117 @@ extern "C" __global__ void __launch_bounds__(64 * UPPER, RESIDENT) cholesky_wide
   }
 }
 """,
+    "cholesky/worker.cuh": r"""// The dataflow algorithm, as the eight worker warps see it.
+
+DEVICE void add_to_diagonal(Entries (&fragments)[TILE_STEPS], const Turn& turn, int warp) {
+  each<2>([&](int half) {
+    const Real scale = turn.briefing().row_scales[16 * warp + Entries::row(half)], shift = turn.shift() * scale * scale;
+    each<4 * TILE_STEPS>([&](int i) {
+      if (i / 4 == warp && Entries::column(i % 4) == Entries::row(half)) fragments[i / 4].at(half, i % 4) += shift;
+    });
+  });
+}
+
+// The entries are in fp16, over 2^15, in rows as long as the panel is wide.
+DEVICE void load_updated(Entries (&fragments)[TILE_STEPS], const Turn& turn, int top, int left) {
+  const Arguments& args = turn.args;
+  const int first = TILE * args.first, pitch = 2 * (TILE * args.end - first);
+  const u64 row = u64(turn.task.member) * (TILE * args.tiles() - first) + top - first + Entries::row(0);
+  const char* from = args.updated + row * pitch + 2 * (left - first + Entries::column(0));
+  each<2 * TILE_STEPS>([&](int i) {
+    const uint2 four = __ldcs(reinterpret_cast<const uint2*>(from + Entries::row_offset(i % 2) * pitch + i / 2 * 32));
+    const float2 one = unpack_halves(four.x), other = unpack_halves(four.y);
+    const float entries[4] = {one.x, one.y, other.x, other.y};
+    each<4>([&](int c) { fragments[i / 2].at(i % 2, c) = entries[c] * 0x1p15f; });
+  });
+}
+
+// A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
+// The numerics are a parameter, so that only one precision's branches are compiled.
+template <int HEIGHT, class Numerics>
+DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
+  const Arguments& args = turn.args;
+  const Task& task = turn.task;
+  const Briefing& briefing = turn.briefing();
+  Shared& shared = turn.shared;
+  const bool diagonal = HEIGHT == 1 && task.diagonal(), chained = HEIGHT == 1 && on_chain(task);
+  const bool hurried = HEIGHT == 1 && hurries(args, task), in_halves = Variant::eight_bits && resumed(args);
+
+  // Load A[row][column], and use the wait to get ready.
+  Entries fragments[HEIGHT][TILE_STEPS];
+  TileStrip strips[HEIGHT];
+  each<HEIGHT>([&](int h) {
+    const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
+    strips[h] =
+        TileStrip(args.output + turn.offset<Variant::writes_columns>(top, left), args.n, top, left, shared.sorters);
+    if (in_halves)
+      load_updated(fragments[h], turn, top, left);
+    else
+      strips[h].load(fragments[h],
+                     (resumed(args) ? args.output : args.input) + turn.offset<Variant::reads_columns>(top, left));
+  });
+  if (chained && writes_express(args, task)) {
+    if (diagonal)
+      mark_diagonal_results(turn.operands(task.row), warp);
+    else
+      mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
+  }
+  turn.report(LOADS_ISSUED);
+  if (diagonal || chained || hurried) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
+
+  // Scale it.
+  turn.wait(turn.mailbox().briefed);
+  each<HEIGHT>([&](int h) {
+    const Real* row_scales = briefing.row_scales + TILE * h + 16 * warp;
+    if (in_halves)
+      strips[h].take_scales(row_scales);
+    else
+      strips[h].scale(fragments[h], row_scales, briefing.column_scales, resumed(args));
+  });
+  if (Variant::shifted && diagonal) add_to_diagonal(fragments[0], turn, warp);
+  if ((chained || hurried) && briefing.failed) fragments[0][0] = fragments[0][0] * Real(__uint_as_float(~0u));
+  if (diagonal) prepare_diagonal(shared.diagonal, fragments[0], warp);
+  stamp(turn, LOADED, warp == 0);
+
+  // Subtract L[row][k] times L[column][k] transposed, for every k left of the column.
+  const int end = ring_steps_end(args, task);
+  Product::subtract(fragments, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
+  Accounts accounts;
+  if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
+  if (diagonal && reads_express(args, task))
+    subtract_by_express(fragments[0], accounts.omitted, turn.operands(task.row).slabs(end), shared.express.inbox, warp);
+  stamp(turn, ACCUMULATED, warp == 0);
+
+  // Factor what is left, or solve it against L[column][column].
+  if (diagonal) {
+    factor_diagonal<Numerics>(turn, shared.diagonal, fragments[0], strips[0], accounts, warp);
+  } else if constexpr (Variant::fast) {
+    if (hurried) hurry<Numerics>(turn, fragments[0], warp);
+    solve_and_tally(turn, fragments, strips, accounts.tally, warp, cursor, hurried);
+  } else if (chained) {
+    solve_below<Numerics>(turn, fragments[0], strips[0], accounts.omitted, warp,
+                          ExpressSteps(turn.operands(task.column).diagonal_step(0), shared.express.inbox, warp));
+  } else {
+    solve_below<Numerics>(turn, fragments[0], strips[0], accounts.omitted, warp, RingSteps{cursor});
+  }
+  accounts.tally.hand_in(turn, warp);
+}
+
+DEVICE void run_worker(Turn turn, int warp) {
+  RingCursor cursor{turn.shared.ring};
+  for (; turn.receive(); turn.vacate()) {
+    stamp(turn, WHERE, warp == 0);
+    stamp(turn, STARTED, warp == 0);
+    if (turn.task.tall())
+      work<TALLEST, Numerics>(turn, cursor, warp);
+    else
+      work<1, Numerics>(turn, cursor, warp);
+    // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
+    turn.wait(turn.mailbox().published);
+    stamp(turn, FINISHED, warp == WORKERS - 1);
+  }
+}
+""",
     "debug.cuh": r"""// The two switches that tests may set for any kernel: DELAYS and POLL_LIMIT.
 #pragma once
 #include "ptx/base.cuh"
@@ -2280,6 +2359,11 @@ struct Mailbox {
     if (warp < REPORT_COUNT) reports[warp].init(32 * WORKERS);
     if (warp == REPORT_COUNT) posted.init(1), briefed.init(32);
     if (warp == REPORT_COUNT + 1) published.init(1), vacated.init(32 * receivers);
+  }
+
+  DEVICE void retire() {
+    posted.retire(), briefed.retire(), published.retire(), vacated.retire();
+    for (PhaseBarrier& report : reports) report.retire();
   }
 };
 
@@ -2366,9 +2450,10 @@ struct Turns {
 #include "warps.cuh"
 
 // A whole warp draws one ticket.
-DEVICE u32 draw_ticket(u32* drawn) {
+template <class Word>
+DEVICE u32 draw_ticket(Word* drawn, Word addend = 1) {
   u32 ticket = 0;
-  if (lane_index() == 0) ticket = atomicAdd(drawn, 1u);
+  if (lane_index() == 0) ticket = atomicAdd(drawn, addend);
   return __shfl_sync(ALL_LANES, ticket, 0);
 }
 
@@ -2425,6 +2510,10 @@ struct Ring {
   DEVICE void init(int warp) {
     static_assert(LENGTH <= WORKERS + HELPERS);
     if (lane_index() == 0 && warp < LENGTH) filled[warp].init(1), emptied[warp].init(32 * WORKERS);
+  }
+
+  DEVICE void retire() {
+    each<LENGTH>([&](int i) { filled[i].retire(), emptied[i].retire(); });
   }
 };
 
@@ -2939,6 +3028,25 @@ struct LowSquares {
   static DEVICE const u32* words(const float* floats) { return reinterpret_cast<const u32*>(floats); }
 };
 """,
+    "product/laps.cuh": r"""// A long run of float32 additions, in two levels. An entry far larger than its updates would otherwise round every one
+// of them, and where they are alike, always the same way.
+#pragma once
+#include "tile/fragment.cuh"
+
+// Calls `add_step()` so many times. Between laps, the strip is set aside and starts again from zero.
+template <class AddStep>
+DEVICE void in_laps(Fragment<float> (&strip)[TILE_STEPS], int steps, AddStep add_step) {
+  constexpr int LAP = 16;
+  Fragment<float> aside[TILE_STEPS] = {};
+#pragma unroll 1
+  for (int step = 1; step <= steps; ++step) {
+    add_step();
+    if (step % LAP == 0 && step < steps)
+      each<TILE_STEPS>([&](int q) { aside[q] = aside[q] + strip[q], strip[q] = {}; });
+  }
+  if (steps > LAP) each<TILE_STEPS>([&](int q) { strip[q] = strip[q] + aside[q]; });
+}
+""",
     "product/slabs.cuh": r"""// What a stage of the ring holds for a tile product.
 //
 // A `Product` is a policy with one function, which all eight workers call:
@@ -3074,6 +3182,7 @@ struct SumCursor {
 // still solve this one with what the other ring brings them, and while they load their next tile.
 #pragma once
 #include "numerics/split.cuh"
+#include "product/laps.cuh"
 #include "product/slabs.cuh"
 #include "product/sums.cuh"
 
@@ -3124,10 +3233,14 @@ struct TensorMemoryProduct {
   // `strip` must be the warp's `reachable_strip`.
   template <int HEIGHT, class Cursor>
   static DEVICE void subtract(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool, int strip) {
-#pragma unroll 1
-    for (int step = 0; step < steps; step += steps_in_a_sum(steps))
+    const auto subtract_sum = [&] {
       cursor.sums.template drain<HEIGHT>(
           strip, [&](int h, int q, const Floats& sums) { strips[h][q] = strips[h][q] + sums * -1.f; });
+    };
+    if constexpr (PARTS == 2)
+      in_laps(strips[0], steps, subtract_sum);
+    else if (steps > 0)
+      subtract_sum();
   }
 
   // The issuer's side of `subtract`.
@@ -3178,6 +3291,7 @@ struct TensorMemoryProduct {
 """,
     "product/warp.cuh": r"""// The tile product by mma.sync, which every card has: each worker loads its own left operand and all the right ones.
 #pragma once
+#include "product/laps.cuh"
 #include "product/slabs.cuh"
 
 template <class Numerics>
@@ -3189,8 +3303,7 @@ struct WarpProduct {
                               int warp) {
     using Rounded = typename Numerics::Rounded;
     constexpr int DEPTH = Slabs<Numerics, HEIGHT>::DEPTH;
-#pragma unroll 1
-    for (int step = 0; step < steps; step += DEPTH) {
+    const auto subtract_stage = [&] {
       const auto& slabs = cursor.take().slabs;
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) {
@@ -3206,6 +3319,12 @@ struct WarpProduct {
         }
       }
       cursor.release();
+    };
+    if constexpr (Rounded::PARTS == 2) {  // full precision in float32
+      in_laps(strips[0], steps, subtract_stage);
+    } else {
+#pragma unroll 1
+      for (int step = 0; step < steps; step += DEPTH) subtract_stage();
     }
   }
 };
@@ -3213,6 +3332,7 @@ struct WarpProduct {
     "product/warpgroup.cuh": r"""// The tile product by Hopper's wgmma, for fp16 parts: four workers multiply 64 rows straight from shared memory.
 #pragma once
 #include "numerics/split.cuh"
+#include "product/laps.cuh"
 #include "product/slabs.cuh"
 #include "ptx/warpgroup.cuh"
 
@@ -3269,8 +3389,7 @@ struct WarpgroupProduct {
   template <class Cursor>
   static DEVICE void subtract_step_by_step(Floats (&strips)[1][TILE_STEPS], Cursor& cursor, int steps, u32 left) {
     Floats terms[1][TILE_STEPS] = {};
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
+    in_laps(strips[0], steps, [&] {
       const u32 stage = shared_address(&cursor.take().slabs) / 16;
       float* sums = terms[0][0].v;
       pin_all(terms);
@@ -3284,7 +3403,7 @@ struct WarpgroupProduct {
       pin_all(terms);
       cursor.release_after_wgmma();
       each<TILE_STEPS>([&](int q) { strips[0][q] = strips[0][q] + terms[0][q]; });
-    }
+    });
   }
 };
 """,
@@ -3368,6 +3487,16 @@ DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("barrier.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// Waits, and returns whether any of the threads has voted.
+DEVICE bool barrier_any(int name, int threads, bool vote) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(name), "r"(threads), "r"(u32(vote))
+               : "memory");
+  return any;
+}
+
 // Under a predicate that is the same in every lane.
 DEVICE void barrier_arrive_if(bool wanted, int name, int threads) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
@@ -3382,6 +3511,9 @@ struct PhaseBarrier {
   DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
+
+  // Frees its memory for another use.
+  DEVICE void retire() { asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory"); }
 
   DEVICE void arrive() {
     asm volatile("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }" ::"r"(shared_address(this)) : "memory");
@@ -3430,6 +3562,7 @@ struct PhaseBarrier {
 using u32 = unsigned;
 using u64 = unsigned long long;
 #define DEVICE __device__ __forceinline__
+#define INLINED __attribute__((always_inline))  // for a lambda too large to be so unasked
 #define RARELY_CALLED __device__ __noinline__
 
 template <class Layout>
@@ -3543,6 +3676,19 @@ DEVICE uint4 load_matrices(const void* row) {
   return m;
 }
 
+// ---- Loads of what is read once. The rest of the line, which a later load wants, comes to L2 with it.
+
+DEVICE float4 load_once(const float4* from) {
+  float4 v;
+  asm volatile("ld.global.cs.L2::128B.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "l"(from)
+               : "memory");
+  return v;
+}
+
+DEVICE double2 load_once(const double2* from) { return __ldcs(from); }
+
 // ---- Stores that are predicated here, since the compiler would branch. Those made `once` leave the caches first.
 
 DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
@@ -3585,10 +3731,22 @@ DEVICE void raise_release(u32* flag, u32 value) {
   asm volatile("red.release.gpu.global.max.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
+// Returns the word as it was.
+DEVICE u64 add_release(u64* word, u64 value) {
+  asm volatile("atom.release.gpu.global.add.u64 %0, [%1], %0;" : "+l"(value) : "l"(word) : "memory");
+  return value;
+}
+
 // Data that another block may be reading or writing at this moment.
 DEVICE u32 load_relaxed(const u32* from) {
   u32 value;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+DEVICE u64 load_relaxed(const u64* from) {
+  u64 value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
   return value;
 }
 
@@ -4501,7 +4659,7 @@ struct Strip {
         const Real* from = step_from<In>(corner, q, i);
         const bool inside = In::down(i) < rows_in && 16 * q + In::across(i) < lower + In::down(i);
         if constexpr (In::WIDTH > 1) {
-          const Piece<Real> piece = inside ? __ldcs(&piece_at(from)) : Piece<Real>{};
+          const Piece<Real> piece = inside ? load_once(&piece_at(from)) : Piece<Real>{};
           each<In::WIDTH>([&](int k) { In::moved(fragments[q], i, k) = entry_of(piece, k); });
         } else {
           In::moved(fragments[q], i, 0) = inside ? __ldcs(from) : Real(0);
@@ -4911,6 +5069,7 @@ DIAGONAL_SLOTS = 44
 _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
 # In the time of one tile product: a tile's load and solve, and what a block does while the chain passes one tile.
 _PRODUCTS_IN_A_SOLVE, _PRODUCTS_IN_A_STEP = 9, 7.5
+_FIRST_PASS, _SECOND_PASS, _BOTH_PASSES = 1, 2, 3
 _LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
 
@@ -4948,6 +5107,11 @@ class Dataflow(DataflowConfiguration):
         """How the name of its plan ends."""
         return "tcgen05/" * self.tensor_memory + ("fast" if self.fast else "full")
 
+    @property
+    def joins(self) -> bool:
+        """Whether one launch has the fast pass and the redo. That is slow to compile, and pays only on short calls."""
+        return self.fast and self.express and not self.tensor_memory
+
     def operand_bytes(self, fast: bool) -> int:
         """The factor as operands. See operands.cuh."""
         size = self.problem.entry_bytes
@@ -4983,8 +5147,8 @@ class Dataflow(DataflowConfiguration):
 
     @property
     def control_words(self) -> int:
-        """A header, a redo mark for each matrix and counters for each row of tiles."""
-        return 36 + self.problem.batch * (4 * self.tiles + 1)
+        """A header, a redo mark for each matrix, and counters for each row of tiles in each pass."""
+        return 36 + self.problem.batch * (4 * self.tiles * (1 + self.joins) + 1)
 
     def calm_from(self, first: int) -> int:
         """The column of tiles from which the blocks keep up with the chain, in a launch that starts at `first`."""
@@ -5021,13 +5185,17 @@ class Dataflow(DataflowConfiguration):
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
         tall, double = self.tall and fast, problem.dtype == "float64"
+        joined = self.joins and fast and panel is None
         stages, shared = self.shared_memory(tall)
+        second_stages, second_shared = self.shared_memory() if joined else (0, 0)
+        shared = max(shared, second_shared)
         kernel = cuda_kernel(
             "cholesky_dataflow",
             "cholesky/dataflow.cu",
             DOUBLE=double,
             FAST=fast,
             REDO=redo,
+            JOINED=joined,
             SHIFTED=shifts is not None,
             EXPRESS=self.express,
             TALL=tall,
@@ -5036,6 +5204,7 @@ class Dataflow(DataflowConfiguration):
             WARPGROUPS=card.capability == (9, 0) and not problem.portable and not double,
             TENSOR_MEMORY=self.tensor_memory,
             STAGES=stages,
+            SECOND_STAGES=second_stages,
             FOUR_PRODUCTS=problem.n < _FOUR_PRODUCTS_BELOW and not fast and not double,
             STAMPS=self.stamps and not redo,
             SHARED_BYTES=shared,
@@ -5066,6 +5235,8 @@ class Dataflow(DataflowConfiguration):
             "first": first,
             "end": end,
             "tickets": tickets,
+            "second_tickets": self.tickets(first, end, redo=True),
+            "passes": _BOTH_PASSES if joined else _FIRST_PASS,
         }
         return Launch(kernel, min(problem.batch * tickets, card.multiprocessors), 384, shared, arguments)
 
@@ -5079,13 +5250,22 @@ class Dataflow(DataflowConfiguration):
         inputs, outputs = flags.layouts(problem)
         return Plan(
             f"dataflow/{self.label}",
-            (self.launch(), *self.redo_launches()),
+            (self.launch(),) if self.joins else (self.launch(), *self.redo_launches()),
             (*inputs, Layout(problem.batch, (problem.n,), problem.dtype)) if flags.in_place else inputs,
             outputs,
             self.workspace_bytes
             + (8 * STAMP_WORDS * self.problem.batch * self.tickets(0, self.tiles) if self.stamps else 0),
             self.control_words,
         )
+
+
+def with_redo_apart(plan: Plan) -> Plan:
+    """The same work for a plan in fast precision, with the redo as a last launch of its own."""
+    *others, last = plan.launches
+    if last.arguments["passes"] != _BOTH_PASSES:
+        return plan
+    apart = (replace(last, arguments={**last.arguments, "passes": each}) for each in (_FIRST_PASS, _SECOND_PASS))
+    return replace(plan, launches=(*others, *apart))
 
 
 def _allows_fast(problem: Problem) -> bool:
@@ -7209,7 +7389,7 @@ class TritonEngine:
 
 LOOSE_FROM = 20480  # the tolerance admits it from 16384, but there fast precision is quicker on an H100
 _SAMPLES = 128
-_REDO_COUNT_AT, _REDO_MARKS_AT = 8, 128  # in the control words: see protocol.cuh
+_REDO_COUNT_AT, _REDO_MARKS_AT = 32, 128  # in the control words: see protocol.cuh
 
 
 @dataclass(frozen=True)

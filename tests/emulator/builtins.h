@@ -52,7 +52,12 @@ template <class T>
 T __ldcs(const T* from) {
   return *aligned(from);
 }
-inline unsigned atomicAdd(unsigned* word, unsigned by) { return (*word += by) - by; }
+template <class Word>
+Word atomicAdd(Word* word, std::type_identity_t<Word> by) {
+  return (*word += by) - by;
+}
+inline void atomicOr(unsigned long long* word, unsigned long long bits) { *word |= bits; }
+inline void atomicAnd(unsigned long long* word, unsigned long long bits) { *word &= bits; }
 inline unsigned atomicExch(unsigned* word, unsigned value) { return std::swap(*word, value), value; }
 inline int atomicCAS(int* word, int expected, int value) { return *word == expected ? *word = value, expected : *word; }
 inline void atomicMin(int* word, int value) { *word = min(*word, value); }

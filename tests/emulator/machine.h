@@ -47,7 +47,7 @@ struct Warp {
 };
 
 struct NamedBarrier {
-  unsigned arrived = 0, expected = 0, generation = 0;
+  unsigned arrived = 0, expected = 0, generation = 0, voted_in = ~0u;
 };
 
 // Hardware that only some kernels use, which a block must leave in order.

@@ -13,7 +13,7 @@ from fastchol.api.cholesky_backward import gradient_of_input, tangent_of_factor
 from fastchol.api.compositions import WITH_INFO, factorization_in
 from fastchol.api.internals import are_plain, raise_on_failure
 from fastchol.api.operation import Operation, Tensors, is_distributed
-from fastchol.api.shortcut import factored_directly
+from fastchol.api.shortcut import factored_directly, solved_directly
 from fastchol.core import check_precision
 from fastchol.engines.cuda.cholesky.flags import FactorFlags
 from fastchol.engines.cuda.info.engine import InfoFlags
@@ -242,6 +242,12 @@ class Factorization(Operation):
 
     def gradients(self, saved: Tensors, incoming: Tensors, needed: Sequence[bool], upper: bool, *_: Any) -> Tensors:
         return (gradient_of_input(saved[0], incoming[0], upper),)
+
+    def direct_gradients(self, saved: Tensors, incoming: Tensors, upper: bool, *_: Any) -> Tensors | None:
+        if upper or not are_plain((saved[0], incoming[0])):
+            return None
+        gradient = solved_directly("cholesky_backward", saved[0], incoming[0])
+        return None if gradient is None else (gradient,)
 
     def tangents(self, saved: Tensors, incoming: Tensors, upper: bool, *_: Any) -> tuple[Tensor, None]:
         return tangent_of_factor(saved[0], incoming[0], upper), None

@@ -36,7 +36,7 @@ class Operation(ABC):
         full_name, _, signature = schema.partition("(")
         name, _, overload = full_name.partition(".")
         parameters, _, returns = signature.partition("->")
-        self._tensor_count, self._lone_result = parameters.count("Tensor"), returns.count("Tensor") == 1
+        self.tensor_count, self._lone_result = parameters.count("Tensor"), returns.count("Tensor") == 1
         _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         self.op = getattr(getattr(torch.ops.fastchol, name), overload or "default")
         _LIBRARY.impl(full_name, self._kernel, "CompositeExplicitAutograd")
@@ -72,13 +72,17 @@ class Operation(ABC):
     ) -> Sequence[Tensor | None]:
         """For each input that is `needed`, from those of the results. Autograd sums over what was broadcast."""
 
+    def direct_gradients(self, saved: Tensors, incoming: Tensors, *options: Any, **_: Any) -> Tensors | None:
+        """The same in fewer steps, where nothing will differentiate them. None leaves them to `gradients`."""
+        return None
+
     @abstractmethod
     def tangents(self, saved: Tensors, incoming: Tensors, *options: Any, **_: Any) -> Sequence[Tensor | None]:
         """For each floating-point result, from those of the inputs."""
 
     def __call__(self, *arguments: Any) -> Tensors:
         """Skips the op where nothing would notice: its dispatch costs more host time than a small factorization."""
-        inputs = arguments[: self._tensor_count]
+        inputs = arguments[: self.tensor_count]
         if are_plain(inputs):
             if not need_gradients(inputs):
                 return self.compute(*arguments)
@@ -86,12 +90,12 @@ class Operation(ABC):
         if any(is_distributed(each) for each in inputs):
             from fastchol.api.sharding import on_local_matrices
 
-            return on_local_matrices(inputs, lambda *local: self(*local, *arguments[self._tensor_count :]))
+            return on_local_matrices(inputs, lambda *local: self(*local, *arguments[self.tensor_count :]))
         return self._as_tuple(self.op(*arguments))
 
     def recorded(self, compute: Callable[..., Tensors], *arguments: Any) -> Tensors:
         """`compute(*arguments)` for plain tensors, with this operation's backward pass."""
-        results: Tensors = Eager.apply(self, compute, arguments, *arguments[: self._tensor_count])  # type: ignore[attr-defined]
+        results: Tensors = Eager.apply(self, compute, arguments, *arguments[: self.tensor_count])  # type: ignore[attr-defined]
         return results
 
     def _as_tuple(self, returned: Any) -> Tensors:
@@ -118,23 +122,23 @@ class Operation(ABC):
 
     def _batched(self, _: object, dims: Sequence[int | None], *arguments: Any) -> Any:
         """The mapped dimension becomes the first batch dimension, ahead of every input's own."""
-        pairs = list(zip(arguments[: self._tensor_count], dims, strict=False))
+        pairs = list(zip(arguments[: self.tensor_count], dims, strict=False))
         rank = max(tensor.dim() + (dim is None) for tensor, dim in pairs)
         inputs = [
             tensor if dim is None else tensor.movedim(dim, 0)[(slice(None), *[None] * (rank - tensor.dim()))]
             for tensor, dim in pairs
         ]
-        results = self._as_tuple(self.op(*inputs, *arguments[self._tensor_count :]))
+        results = self._as_tuple(self.op(*inputs, *arguments[self.tensor_count :]))
         return self._as_returned(results), self._as_returned([0] * len(results))
 
     def _differentiable(self, keys: Any, *arguments: Any) -> Any:
-        below, options = below_autograd(self.op, keys), arguments[self._tensor_count :]
+        below, options = below_autograd(self.op, keys), arguments[self.tensor_count :]
 
         def compute(*inputs: Tensor) -> Tensors:
             return self._as_tuple(below(*inputs, *options))
 
         with allow_one_level():
-            results = Fastchol.apply(self, compute, options, *arguments[: self._tensor_count])  # type: ignore[attr-defined]
+            results = Fastchol.apply(self, compute, options, *arguments[: self.tensor_count])  # type: ignore[attr-defined]
         return self._as_returned(results)
 
 
@@ -159,9 +163,7 @@ class Fastchol(OneLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[3:]
-        with without_autocast():
-            return None, None, None, *ctx.operation.gradients(ctx.saved_tensors, gradients, needed, *ctx.options)
+        return _gradients(ctx, ctx.saved_tensors, gradients)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
@@ -185,7 +187,17 @@ class Eager(OneLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        return (None,) * len(ctx.needs_input_grad) if gradients[0] is None else Fastchol.backward(ctx, *gradients)
+        if gradients[0] is None:
+            return (None,) * len(ctx.needs_input_grad)
+        saved = ctx.saved_tensors
+        if not torch.is_grad_enabled() and (direct := ctx.operation.direct_gradients(saved, gradients, *ctx.options)):
+            return None, None, None, *direct
+        return _gradients(ctx, saved, gradients)
+
+
+def _gradients(ctx: Any, saved: Tensors, incoming: Tensors) -> tuple[Tensor | None, ...]:
+    with without_autocast():
+        return None, None, None, *ctx.operation.gradients(saved, incoming, ctx.needs_input_grad[3:], *ctx.options)
 
 
 def need_gradients(inputs: Sequence[Tensor]) -> bool:

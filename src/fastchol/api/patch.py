@@ -26,7 +26,7 @@ from fastchol.api.internals import (
     without_torch_function,
 )
 from fastchol.api.operation import Operation, Tensors, need_gradients
-from fastchol.api.shortcut import factored_directly, inverted_directly, solved_directly
+from fastchol.api.shortcut import factored_directly, inverted_directly, is_differentiated_directly, solved_directly
 from fastchol.routes.table import FACTORIZATION
 
 BACKEND = "CUDA"  # the dispatcher's name for the kernels that are overridden
@@ -129,24 +129,48 @@ class _Gradient(NamedTuple):
 
     ours: Kernel
     operation: Operation
-    arguments: Callable[..., tuple[Any, ...]]  # the operation's, from the op's
-    reason_for_torch: Callable[..., str | None]
+    arguments: Callable[..., tuple[Any, ...] | None]  # the operation's, from the op's; None if torch must differentiate
+
+
+def _of_factor(A: Tensor, upper: bool = False, check_errors: bool = False) -> tuple[Any, ...] | None:
+    arguments = (A, upper, "full")
+    if is_differentiated_directly(A):
+        return arguments
+    served = _accepts(cholesky.UNCHECKED, *arguments) and not cholesky_backward.reason_for_torch(A, A)
+    return arguments if served else None
+
+
+def _of_solve(B: Tensor, factor: Tensor, upper: bool = False) -> tuple[Any, ...] | None:
+    arguments = (B, factor, upper)
+    served = _accepts(cholesky_solve.CHOLESKY_SOLVE, *arguments) and not cholesky_solve.reason_for_torch(*arguments)
+    return arguments if served else None
+
+
+def _of_inverse(factor: Tensor, upper: bool = False) -> tuple[Any, ...] | None:
+    arguments, operation = (factor, upper), cholesky_inverse.CHOLESKY_INVERSE
+    return arguments if _accepts(operation, *arguments) and not cholesky_inverse.reason_for_torch(*arguments) else None
 
 
 def _differentiating(op: Any, gradient: _Gradient, torchs: Any) -> Kernel:
-    """Only in eager code. The compiler and `torch.func` get torch's formulas, whose solves still reach our kernels."""
+    """Only in eager code. The compiler and `torch.func` get torch's formulas, whose solves still reach our kernels.
+
+    A second way through the dispatcher would cost more than a small launch, so this also computes the results.
+    """
+    ours, operation, arguments_for = gradient
 
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
         def compute(*_: Any) -> Tensors:
-            with below_view_tracking():  # a second way through the dispatcher would cost more than a small launch
-                results = gradient.ours(*arguments, **options) or below_autograd(op, keys)(*arguments, **options)
+            with below_view_tracking():
+                results = ours(*arguments, **options) or below_autograd(op, keys)(*arguments, **options)
             return results if isinstance(results, tuple) else (results,)
 
-        inputs = [each for each in arguments if isinstance(each, Tensor)]
-        if need_gradients(inputs) and are_plain(inputs):
-            ours = gradient.arguments(*arguments, **options)
-            if _accepts(gradient.operation, *ours) and not gradient.reason_for_torch(*ours):
-                results = gradient.operation.recorded(compute, *ours)
+        inputs = arguments[: operation.tensor_count]
+        if are_plain(inputs):
+            if not need_gradients(inputs):
+                results = compute()
+                return results if len(results) > 1 else results[0]
+            if own := arguments_for(*arguments, **options):
+                results = operation.recorded(compute, *own)
                 return results if len(results) > 1 else results[0]
         return torchs.call_boxed(keys, *arguments, **options)
 
@@ -154,24 +178,9 @@ def _differentiating(op: Any, gradient: _Gradient, torchs: Any) -> Kernel:
 
 
 _GRADIENTS = {
-    _ATEN.linalg_cholesky_ex.default: _Gradient(
-        _factor,
-        cholesky.UNCHECKED,
-        lambda A, upper=False, check_errors=False: (A, upper, "full"),
-        lambda A, *_: cholesky_backward.reason_for_torch(A, A),
-    ),
-    _ATEN.cholesky_solve.default: _Gradient(
-        _solve,
-        cholesky_solve.CHOLESKY_SOLVE,
-        lambda B, factor, upper=False: (B, factor, upper),
-        cholesky_solve.reason_for_torch,
-    ),
-    _ATEN.cholesky_inverse.default: _Gradient(
-        _invert,
-        cholesky_inverse.CHOLESKY_INVERSE,
-        lambda factor, upper=False: (factor, upper),
-        cholesky_inverse.reason_for_torch,
-    ),
+    _ATEN.linalg_cholesky_ex.default: _Gradient(_factor, cholesky.UNCHECKED, _of_factor),
+    _ATEN.cholesky_solve.default: _Gradient(_solve, cholesky_solve.CHOLESKY_SOLVE, _of_solve),
+    _ATEN.cholesky_inverse.default: _Gradient(_invert, cholesky_inverse.CHOLESKY_INVERSE, _of_inverse),
 }
 
 

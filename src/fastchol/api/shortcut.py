@@ -53,6 +53,11 @@ def inverted_directly(factor: Tensor, upper: bool) -> Tensor | None:
     return engines.run("cholesky_inverse", (factor,), *call)[0]
 
 
+def is_differentiated_directly(A: Tensor) -> bool:
+    """Whether these are dense square matrices whose factorization has its backward pass on our engines."""
+    return not engines.reason_against(A) and _has_backward(_kind(A))
+
+
 def _kind(tensor: Tensor) -> Kind:
     return tensor.get_device(), tensor.dtype, tensor.shape, tensor.stride()
 
@@ -84,6 +89,11 @@ def _inverse(kind: Kind, upper: bool) -> Call | None:
     if (turned := _served_layout("cholesky_inverse", kind)) is None:
         return None
     return kind[2][:-2], "full", 0, SolveFlags(upper != turned, result_column_major=True)
+
+
+@engines.until_release
+def _has_backward(kind: Kind) -> bool:
+    return _served_layout("cholesky_backward", kind) is not None
 
 
 def _served_layout(operation: str, kind: Kind, precision: str = "full", right_hand_sides: int = 0) -> bool | None:

@@ -4,6 +4,14 @@
 inline void barrier_sync(int name, int threads) { machine::meet(name, threads, true); }
 inline void barrier_arrive(int name, int threads) { machine::meet(name, threads, false); }
 
+inline bool barrier_any(int name, int threads, bool vote) {
+  machine::NamedBarrier& barrier = machine::block->barriers[name];
+  const unsigned generation = barrier.generation;
+  if (vote) barrier.voted_in = generation;
+  barrier_sync(name, threads);
+  return barrier.voted_in == generation;
+}
+
 inline void barrier_arrive_if(bool wanted, int name, int threads) {
   if (wanted) barrier_arrive(name, threads);
 }
@@ -14,6 +22,7 @@ struct alignas(8) PhaseBarrier {
   unsigned unseen : 1;  // no thread has yet seen the last phase end
 
   void init(int count) { phase = copies = unseen = 0, arrivals = pending = count; }
+  void retire() { pending = 0; }
   void settle() {
     if (pending == 0 && copies == 0) ++phase, pending = arrivals, unseen = 1;
   }

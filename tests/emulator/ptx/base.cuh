@@ -5,6 +5,7 @@
 using u32 = unsigned;
 using u64 = unsigned long long;
 #define DEVICE inline
+#define INLINED
 #define RARELY_CALLED inline
 
 template <class Layout>

@@ -10,6 +10,11 @@ inline uint4 load_matrices(const void* row) {
   return {rows(g)[t], rows(8 + g)[t], rows(16 + g)[t], rows(24 + g)[t]};
 }
 
+template <class Piece>
+Piece load_once(const Piece* from) {
+  return *aligned(from);
+}
+
 template <class Real, class Piece>
 void store_once_if(bool wanted, Real* to, const Piece& piece) {
   if (wanted) *aligned(reinterpret_cast<Piece*>(to)) = piece;
@@ -31,6 +36,7 @@ template <class T>
 void store_relaxed(T* to, const T& value) {
   *aligned(to) = value;
 }
+inline u64 add_release(u64* word, u64 value) { return atomicAdd(word, value); }
 inline u32 load_acquire(const u32* flag) { return *flag; }
 inline void raise_release(u32* flag, u32 value) { machine::yield(), *flag = std::max(*flag, value); }
 

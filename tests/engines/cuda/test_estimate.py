@@ -52,7 +52,7 @@ def flagged(A, *limits, **options):
     redo = whole.launches[-1]
 
     def read_and_clear(control, redo_list):
-        listed.extend((ctypes.c_uint32 * (ctypes.c_uint32 * 3).from_address(control)[2]).from_address(redo_list))
+        listed.extend((ctypes.c_uint32 * ctypes.c_uint32.from_address(control + 32).value).from_address(redo_list))
         ctypes.memset(control, 0, 4 * whole.control_words)
 
     plan = with_estimate(whole, problem, *limits)

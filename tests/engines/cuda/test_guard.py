@@ -13,7 +13,7 @@ from checks.validate import make_problem
 from emulator import HostCall, emulate
 from families import built_plan, factor_on_gpu
 from fastchol.engines.base import Problem
-from fastchol.engines.cuda.cholesky.dataflow import Dataflow
+from fastchol.engines.cuda.cholesky.dataflow import Dataflow, with_redo_apart
 from fastchol.leaderboard import custom_kernel
 from fastchol.runtime.plan import Address, Buffer
 from matrices import H100, dense, from_fast_pass, mild, poison_upper, rbf, residual
@@ -69,7 +69,9 @@ def test_a_flagged_matrix_is_abandoned_and_nobody_waits_for_it(resident):
     """The fast launch alone, whose verdict is then cleared by hand."""
     plan = Dataflow(Problem(1, 644), H100, fast=True, tall=True, express=True).plan()
     clear = HostCall(lambda control: ctypes.memset(control, 0, 4 * 33), {"control": Address(Buffer.CONTROL)})
-    factor = emulate(replace(plan, launches=(plan.launches[0], clear)), rbf(1, 644), resident=resident, blank=0)
+    factor = emulate(
+        replace(plan, launches=(with_redo_apart(plan).launches[0], clear)), rbf(1, 644), resident=resident, blank=0
+    )
     assert factor[0, 0, 0] > 0 and not factor[0, 512:, 512:].any()
 
 
@@ -77,7 +79,9 @@ def test_late_columns_never_start_on_a_matrix_that_is_hard_from_its_first_tile()
     """Every task has a block of its own from the start."""
     plan = Dataflow(Problem(1, 516), H100, fast=True, express=True).plan()
     clear = HostCall(lambda control: ctypes.memset(control, 0, 4 * 33), {"control": Address(Buffer.CONTROL)})
-    factor = emulate(replace(plan, launches=(plan.launches[0], clear)), rbf(1, 516), resident=15, blank=0)
+    factor = emulate(
+        replace(plan, launches=(with_redo_apart(plan).launches[0], clear)), rbf(1, 516), resident=15, blank=0
+    )
     assert factor[0, 0, 0] > 0 and not factor[0, 256:, 256:].any()
 
 

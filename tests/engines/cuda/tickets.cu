@@ -1,5 +1,17 @@
 // Writes down the tasks that schedule.cuh hands out, as (matrix, row, column, height). Blank tickets leave NaN.
+#include "cholesky/arguments.cuh"
+#include "numerics/doubles.cuh"
+#include "numerics/halves.cuh"
+#include "product/tensor_memory.cuh"
+#include "product/warp.cuh"
+#include "product/warpgroup.cuh"
+
+constexpr bool SECOND = false;
+// clang-format off
+#include "cholesky/variant.cuh"
+#include "cholesky/task.cuh"
 #include "cholesky/schedule.cuh"
+// clang-format on
 
 extern "C" __global__ void list_tickets(const Arguments args) {
   Schedule schedule{args, u32(args.batch)};

@@ -30,7 +30,7 @@ from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Launch, 
 
 LOOSE_FROM = 20480  # the tolerance admits it from 16384, but there fast precision is quicker on an H100
 _SAMPLES = 128
-_REDO_COUNT_AT, _REDO_MARKS_AT = 8, 128  # in the control words: see protocol.cuh
+_REDO_COUNT_AT, _REDO_MARKS_AT = 32, 128  # in the control words: see protocol.cuh
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,4 @@
 // The auditor warp enters each task's residual in the guard's ledger. See guard.cuh.
-#pragma once
-#include "cholesky/guard.cuh"
 
 constexpr int SAMPLED_ENTRIES = 1024;
 constexpr float LEAST_NORM = 0x1p-115f;  // below this, underflow in float32 takes a real share of the tolerance

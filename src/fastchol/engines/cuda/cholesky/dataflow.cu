@@ -1,150 +1,68 @@
 // Any n and batch in one launch; the default for n > 128. Persistent blocks take 128x128 tiles by ticket, left-looking:
 // a tile is read once, collects its updates in registers as their operands appear, and is written once.
 //
-// This file has the algorithm as the eight worker warps see it. The loader warp draws their tasks and brings their
+// worker.cuh has the algorithm as the eight worker warps see it. The loader warp draws their tasks and brings their
 // operands, the herald warp tells other blocks of their progress, and in fast precision the auditor warp judges the
 // residual. variant.cuh lists the compile-time parameters.
-#include "cholesky/auditor.cuh"
-#include "cholesky/finish.cuh"
-#include "cholesky/herald.cuh"
-#include "cholesky/issuer.cuh"
-#include "cholesky/loader.cuh"
+//
+// A JOINED build follows its fast pass with the redo of the flagged matrices, which saves an empty launch.
+#include "cholesky/arguments.cuh"
+#include "flow/mailbox.cuh"
+#include "numerics/doubles.cuh"
+#include "numerics/halves.cuh"
+#include "product/tensor_memory.cuh"
+#include "product/warp.cuh"
+#include "product/warpgroup.cuh"
+#include "tile/diagonal.cuh"
+#include "tile/newton.cuh"
+#include "tile/strip.cuh"
 
-DEVICE void add_to_diagonal(Entries (&fragments)[TILE_STEPS], const Turn& turn, int warp) {
-  each<2>([&](int half) {
-    const Real scale = turn.briefing().row_scales[16 * warp + Entries::row(half)], shift = turn.shift() * scale * scale;
-    each<4 * TILE_STEPS>([&](int i) {
-      if (i / 4 == warp && Entries::column(i % 4) == Entries::row(half)) fragments[i / 4].at(half, i % 4) += shift;
-    });
-  });
-}
+namespace first {
+constexpr bool SECOND = false;
+#include "cholesky/pass.cuh"
+}  // namespace first
 
-// The entries are in fp16, over 2^15, in rows as long as the panel is wide.
-DEVICE void load_updated(Entries (&fragments)[TILE_STEPS], const Turn& turn, int top, int left) {
-  const Arguments& args = turn.args;
-  const int first = TILE * args.first, pitch = 2 * (TILE * args.end - first);
-  const u64 row = u64(turn.task.member) * (TILE * args.tiles() - first) + top - first + Entries::row(0);
-  const char* from = args.updated + row * pitch + 2 * (left - first + Entries::column(0));
-  each<2 * TILE_STEPS>([&](int i) {
-    const uint2 four = __ldcs(reinterpret_cast<const uint2*>(from + Entries::row_offset(i % 2) * pitch + i / 2 * 32));
-    const float2 one = unpack_halves(four.x), other = unpack_halves(four.y);
-    const float entries[4] = {one.x, one.y, other.x, other.y};
-    each<4>([&](int c) { fragments[i / 2].at(i % 2, c) = entries[c] * 0x1p15f; });
-  });
-}
+#if JOINED
+namespace second {
+constexpr bool SECOND = true;
+#include "cholesky/pass.cuh"
+}  // namespace second
+static_assert(first::GIFT == second::GIFT);
 
-// A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
-// The numerics are a parameter, so that only one precision's branches are compiled.
-template <int HEIGHT, class Numerics = ::Numerics>
-DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
-  const Arguments& args = turn.args;
-  const Task& task = turn.task;
-  const Briefing& briefing = turn.briefing();
-  Shared& shared = turn.shared;
-  const bool diagonal = HEIGHT == 1 && task.diagonal(), chained = HEIGHT == 1 && on_chain(task);
-  const bool hurried = HEIGHT == 1 && hurries(args, task), in_halves = Variant::eight_bits && args.resumed();
-
-  // Load A[row][column], and use the wait to get ready.
-  Entries fragments[HEIGHT][TILE_STEPS];
-  TileStrip strips[HEIGHT];
-  each<HEIGHT>([&](int h) {
-    const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
-    strips[h] =
-        TileStrip(args.output + turn.offset<Variant::writes_columns>(top, left), args.n, top, left, shared.sorters);
-    if (in_halves)
-      load_updated(fragments[h], turn, top, left);
-    else
-      strips[h].load(fragments[h],
-                     (args.resumed() ? args.output : args.input) + turn.offset<Variant::reads_columns>(top, left));
-  });
-  if (chained && writes_express(args, task)) {
-    if (diagonal)
-      mark_diagonal_results(turn.operands(task.row), warp);
-    else
-      mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
+// For every warp, once it has finished the first pass. Returns whether the second must follow.
+DEVICE bool awaits_redo(const Arguments& args, int warp) {
+  first::Shared& shared = shared_memory<first::Shared>();
+  barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);
+  const bool flagged = warp == WORKERS && leave_and_await_verdict(args.control);
+  if (!barrier_any(WHOLE_BLOCK, BLOCK_THREADS, flagged)) return false;
+  if (threadIdx.x == 0) {
+    shared.ring.retire();
+    for (auto& mailbox : shared.mailboxes) mailbox.retire(), mailbox.briefing.tallied.retire();
   }
-  turn.report(LOADS_ISSUED);
-  if (diagonal || chained || hurried) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
-
-  // Scale it.
-  turn.wait(turn.mailbox().briefed);
-  each<HEIGHT>([&](int h) {
-    const Real* row_scales = briefing.row_scales + TILE * h + 16 * warp;
-    if (in_halves)
-      strips[h].take_scales(row_scales);
-    else
-      strips[h].scale(fragments[h], row_scales, briefing.column_scales, args.resumed());
-  });
-  if (Variant::shifted && diagonal) add_to_diagonal(fragments[0], turn, warp);
-  if ((chained || hurried) && briefing.failed) fragments[0][0] = fragments[0][0] * Real(__uint_as_float(~0u));
-  if (diagonal) prepare_diagonal(shared.diagonal, fragments[0], warp);
-  stamp(turn, LOADED, warp == 0);
-
-  // Subtract L[row][k] times L[column][k] transposed, for every k left of the column.
-  const int end = ring_steps_end(args, task);
-  Product::subtract(fragments, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
-  Accounts accounts;
-  if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
-  if (diagonal && reads_express(args, task))
-    subtract_by_express(fragments[0], accounts.omitted, turn.operands(task.row).slabs(end), shared.express.inbox, warp);
-  stamp(turn, ACCUMULATED, warp == 0);
-
-  // Factor what is left, or solve it against L[column][column].
-  if (diagonal) {
-    factor_diagonal<Numerics>(turn, shared.diagonal, fragments[0], strips[0], accounts, warp);
-  } else if constexpr (Variant::fast) {
-    if (hurried) hurry<Numerics>(turn, fragments[0], warp);
-    solve_and_tally(turn, fragments, strips, accounts.tally, warp, cursor, hurried);
-  } else if (chained) {
-    solve_below<Numerics>(turn, fragments[0], strips[0], accounts.omitted, warp,
-                          ExpressSteps(turn.operands(task.column).diagonal_step(0), shared.express.inbox, warp));
-  } else {
-    solve_below<Numerics>(turn, fragments[0], strips[0], accounts.omitted, warp, RingSteps{cursor});
-  }
-  accounts.tally.hand_in(turn, warp);
+  barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);
+  return true;
 }
+#endif
 
-DEVICE void run_worker(Turn turn, int warp) {
-  RingCursor cursor{turn.shared.ring};
-  for (; turn.receive(); turn.vacate()) {
-    stamp(turn, WHERE, warp == 0);
-    stamp(turn, STARTED, warp == 0);
-    if (turn.task.tall())
-      work<TALLEST>(turn, cursor, warp);
-    else
-      work<1>(turn, cursor, warp);
-    // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
-    turn.wait(turn.mailbox().published);
-    stamp(turn, FINISHED, warp == WORKERS - 1);
-  }
+// The role is a parameter, since the two have different numbers of registers and must not share their code.
+template <bool WORKER>
+DEVICE void run_passes(const Arguments& args, u32 members, int warp) {
+  if (!JOINED || args.passes & FIRST_PASS) first::run_role<WORKER>(args, members, warp);
+#if JOINED
+  if (args.passes == FIRST_PASS || (args.passes == BOTH_PASSES && !awaits_redo(args, warp))) return;
+  members = load_relaxed(&args.control->redo_count);
+  second::set_up(warp);
+  second::run_role<WORKER>(args, members, warp);
+#endif
 }
-
-// Registers for each worker's thread: more where two strips take 128, and their operands or sums need some too.
-constexpr bool CROWDED =
-    (Variant::fast && Variant::express) || (Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS));
-constexpr int GIFT = CROWDED ? 56 : sizeof(Real) == 8 ? 48 : 40;
-
-enum Helper { LOADER, HERALD, AUDITOR };
-constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow(const Arguments args) {
-  const u32 members = Variant::redo ? args.control->redo_count : args.batch;
+  const bool only_redo = JOINED ? args.passes == SECOND_PASS : REDO;
+  const u32 members = only_redo ? args.control->redo_count : args.batch;
   if (members == 0) return;
-  Shared& shared = shared_memory<Shared>();
   const int warp = warp_index();
-  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, RECEIVERS);
-  if (threadIdx.x == BLOCK_THREADS - 1)
-    for (auto& mailbox : shared.mailboxes) mailbox.briefing.tallied.init(WORKERS);
-  shared.ring.init(warp);
-  fence_async_shared();
-  __syncthreads();
-  const Turn turn(args, shared);
-  take_role<GIFT>(
-      warp, [&](int worker) { run_worker(turn, Variant::issued ? reachable_strip(worker) : worker); },
-      [&](int helper) {
-        if (helper == LOADER) run_loader(turn, members);
-        if (helper == HERALD) run_herald(turn, members);
-        if (helper == AUDITOR && Numerics::NEEDS_GUARD) run_auditor(turn);
-        if (Variant::issued && helper == ISSUER) run_issuer(turn);
-      });
+  if (!JOINED || !only_redo) first::set_up(warp);
+  take_role<first::GIFT>(
+      warp, [&](int) INLINED { run_passes<true>(args, members, warp); },
+      [&](int) INLINED { run_passes<false>(args, members, warp); });
 }

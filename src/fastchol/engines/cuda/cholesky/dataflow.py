@@ -25,6 +25,7 @@ DIAGONAL_SLOTS = 44
 _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
 # In the time of one tile product: a tile's load and solve, and what a block does while the chain passes one tile.
 _PRODUCTS_IN_A_SOLVE, _PRODUCTS_IN_A_STEP = 9, 7.5
+_FIRST_PASS, _SECOND_PASS, _BOTH_PASSES = 1, 2, 3
 _LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
 
@@ -62,6 +63,11 @@ class Dataflow(DataflowConfiguration):
         """How the name of its plan ends."""
         return "tcgen05/" * self.tensor_memory + ("fast" if self.fast else "full")
 
+    @property
+    def joins(self) -> bool:
+        """Whether one launch has the fast pass and the redo. That is slow to compile, and pays only on short calls."""
+        return self.fast and self.express and not self.tensor_memory
+
     def operand_bytes(self, fast: bool) -> int:
         """The factor as operands. See operands.cuh."""
         size = self.problem.entry_bytes
@@ -97,8 +103,8 @@ class Dataflow(DataflowConfiguration):
 
     @property
     def control_words(self) -> int:
-        """A header, a redo mark for each matrix and counters for each row of tiles."""
-        return 36 + self.problem.batch * (4 * self.tiles + 1)
+        """A header, a redo mark for each matrix, and counters for each row of tiles in each pass."""
+        return 36 + self.problem.batch * (4 * self.tiles * (1 + self.joins) + 1)
 
     def calm_from(self, first: int) -> int:
         """The column of tiles from which the blocks keep up with the chain, in a launch that starts at `first`."""
@@ -135,13 +141,17 @@ class Dataflow(DataflowConfiguration):
         first, end = panel or (0, self.tiles)
         fast = self.fast and not redo
         tall, double = self.tall and fast, problem.dtype == "float64"
+        joined = self.joins and fast and panel is None
         stages, shared = self.shared_memory(tall)
+        second_stages, second_shared = self.shared_memory() if joined else (0, 0)
+        shared = max(shared, second_shared)
         kernel = cuda_kernel(
             "cholesky_dataflow",
             "cholesky/dataflow.cu",
             DOUBLE=double,
             FAST=fast,
             REDO=redo,
+            JOINED=joined,
             SHIFTED=shifts is not None,
             EXPRESS=self.express,
             TALL=tall,
@@ -150,6 +160,7 @@ class Dataflow(DataflowConfiguration):
             WARPGROUPS=card.capability == (9, 0) and not problem.portable and not double,
             TENSOR_MEMORY=self.tensor_memory,
             STAGES=stages,
+            SECOND_STAGES=second_stages,
             FOUR_PRODUCTS=problem.n < _FOUR_PRODUCTS_BELOW and not fast and not double,
             STAMPS=self.stamps and not redo,
             SHARED_BYTES=shared,
@@ -180,6 +191,8 @@ class Dataflow(DataflowConfiguration):
             "first": first,
             "end": end,
             "tickets": tickets,
+            "second_tickets": self.tickets(first, end, redo=True),
+            "passes": _BOTH_PASSES if joined else _FIRST_PASS,
         }
         return Launch(kernel, min(problem.batch * tickets, card.multiprocessors), 384, shared, arguments)
 
@@ -193,13 +206,22 @@ class Dataflow(DataflowConfiguration):
         inputs, outputs = flags.layouts(problem)
         return Plan(
             f"dataflow/{self.label}",
-            (self.launch(), *self.redo_launches()),
+            (self.launch(),) if self.joins else (self.launch(), *self.redo_launches()),
             (*inputs, Layout(problem.batch, (problem.n,), problem.dtype)) if flags.in_place else inputs,
             outputs,
             self.workspace_bytes
             + (8 * STAMP_WORDS * self.problem.batch * self.tickets(0, self.tiles) if self.stamps else 0),
             self.control_words,
         )
+
+
+def with_redo_apart(plan: Plan) -> Plan:
+    """The same work for a plan in fast precision, with the redo as a last launch of its own."""
+    *others, last = plan.launches
+    if last.arguments["passes"] != _BOTH_PASSES:
+        return plan
+    apart = (replace(last, arguments={**last.arguments, "passes": each}) for each in (_FIRST_PASS, _SECOND_PASS))
+    return replace(plan, launches=(*others, *apart))
 
 
 def _allows_fast(problem: Problem) -> bool:

@@ -3,8 +3,6 @@
 //
 // The writer first fills the place with a value that no result takes, and announces that the usual way. The reader's
 // eight workers then poll one fragment each, and pass it to the others through an inbox in shared memory.
-#pragma once
-#include "cholesky/operands.cuh"
 
 constexpr u32 UNWRITTEN = 0x7ffe7ffe;  // a NaN, but not one that conversion to fp16 and negation make
 

@@ -1,9 +1,5 @@
 // How the workers factor a diagonal tile in fast precision. The steps are those of tile/diagonal.cuh, with two changes:
 // a pivot fragment is inverted by Newton's iteration if that converges, and every residual is tallied for the guard.
-#pragma once
-#include "cholesky/guard.cuh"
-#include "cholesky/publisher.cuh"
-#include "tile/newton.cuh"
 
 // Before the tile's updates. A worker's two slots are its own until its turn on the chain ends.
 template <class Numerics>

@@ -2,10 +2,6 @@
 //
 // Each tile of a row waits for all eight steps of the one to its left, so with few matrices these solves set the pace
 // as much as the pivots do. Such a tile is first solved in a hurry, and then again for the guard and the output.
-#pragma once
-#include "cholesky/guard.cuh"
-#include "cholesky/results.cuh"
-#include "cholesky/timeline.cuh"
 
 // Solves a copy of the strip, and only publishes the results.
 template <class Numerics>

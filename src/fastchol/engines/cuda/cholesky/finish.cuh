@@ -1,9 +1,6 @@
 // How the workers finish a task once it has all its updates: they factor a diagonal tile, and solve any other against
 // the diagonal tile above it. Either way each step is published as soon as it is done. Fast precision has its own way
 // to do each, in fast_diagonal.cuh and fast_solve.cuh.
-#pragma once
-#include "cholesky/fast_diagonal.cuh"
-#include "cholesky/fast_solve.cuh"
 
 // What a worker carries through the steps of a task, besides its strips.
 struct Accounts {

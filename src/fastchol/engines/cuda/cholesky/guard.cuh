@@ -7,8 +7,6 @@
 // rows and down its columns. Its auditor warp divides them by a lower bound on the tolerance, and adds these shares to
 // a ledger, which has a word for each row of tiles. The sums are integers, so the verdict does not depend on their
 // order.
-#pragma once
-#include "cholesky/turn.cuh"
 
 constexpr float WEAKEST_PIVOT = 0x1p-6f;  // as a share of its diagonal entry
 

@@ -1,8 +1,5 @@
 // The herald warp turns the workers' reports into progress that other blocks can see. Then it writes the zeros that
 // mirror the task above the diagonal.
-#pragma once
-#include "cholesky/schedule.cuh"
-#include "cholesky/timeline.cuh"
 
 // Of a diagonal tile, the mirror image is the fragments above the diagonal.
 DEVICE void zero_mirror(const Turn& turn, int tile_row) {

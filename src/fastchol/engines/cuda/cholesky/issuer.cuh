@@ -1,9 +1,7 @@
 // With products in tensor memory, the issuer warp starts each task's as soon as the loader brings their operands.
-#pragma once
-#include "cholesky/turn.cuh"
 
 // A template, so that only the variants which have an issuer compile it.
-template <class Product = ::Product, class RingCursor = ::RingCursor>
+template <class Product, class RingCursor>
 DEVICE void run_issuer(Turn turn) {
   if constexpr (Variant::issued) {
     const Task& task = turn.task;

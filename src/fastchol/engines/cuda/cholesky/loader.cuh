@@ -1,7 +1,4 @@
 // The loader warp draws tasks, waits until other blocks have published their operands, and copies those into the ring.
-#pragma once
-#include "cholesky/guard.cuh"
-#include "cholesky/schedule.cuh"
 
 // Gives the workers their scales, once they may also poll what they get by express.
 DEVICE void brief(const Turn& turn, Watch& watch) {
@@ -97,7 +94,7 @@ DEVICE bool hold_back(const Turn& turn, Watch& watch) {
 // The next task that is worth doing. Most of the first ones come too early for any matrix to have been flagged.
 DEVICE void draw_task(Turn& turn, Schedule& schedule, Watch& watch) {
   do turn.task = schedule.draw();
-  while ((turn.count > 0 || hold_back(turn, watch) || turn.args.resumed()) && abandon(turn));
+  while ((turn.count > 0 || hold_back(turn, watch) || resumed(turn.args)) && abandon(turn));
 }
 
 DEVICE void run_loader(Turn turn, u32 members) {

@@ -3,9 +3,6 @@
 //
 // Each row of tiles is a sequence of steps. A step left of the diagonal tile is a slab. Step p of the diagonal tile is
 // what a solve needs: the pivot fragment's inverse, then that fragment and those below it, negated.
-#pragma once
-#include "cholesky/variant.cuh"
-#include "tile/diagonal.cuh"
 
 using Step = Slab<Rounded::PARTS>;
 using Slot = Stored<Numerics>;

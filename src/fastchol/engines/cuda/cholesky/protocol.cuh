@@ -2,20 +2,48 @@
 #pragma once
 #include "flow/progress.cuh"
 
-// One for each row of tiles.
+// One for each row of tiles, in each pass.
 struct alignas(16) RowState {
   u32 steps;     // how many of its steps are among the operands
   u32 armed[2];  // set once an express reader may poll what the tile left of the diagonal, or on it, will write
 };
 
+// The low half of `tickets` counts those drawn. Where a second pass may follow, the high half counts the blocks that
+// are BUSY in the first, and says whether a matrix is FLAGGED. A block adds itself with its first draw, so once the
+// tickets have run out, no busy block means no unfinished task, however many blocks have yet to start.
+constexpr u64 BUSY = 1ull << 32, FLAGGED = 1ull << 63;
+
+struct PassState {
+  u64 tickets;
+  u32 departed;
+};
+
 struct Control {
-  u32 tickets, departed, redo_count, padding[29];
+  PassState passes[2];
+  u32 redo_count, padding[23];
   u32 redo_marks[1];  // one for each matrix; the RowStates follow
 
   DEVICE RowState* rows(u64 batch) { return reinterpret_cast<RowState*>(redo_marks + (batch + 3) / 4 * 4); }
 };
 
-// One thread lists a matrix for the redo launch that follows.
+// One thread lists a matrix for the redo that follows.
 DEVICE void request_redo(Control* control, u32* redo_list, int matrix) {
-  if (atomicExch(control->redo_marks + matrix, 1u) == 0) redo_list[atomicAdd(&control->redo_count, 1u)] = matrix;
+  if (atomicExch(control->redo_marks + matrix, 1u) != 0) return;
+  redo_list[atomicAdd(&control->redo_count, 1u)] = matrix;
+  atomicOr(&control->passes[0].tickets, FLAGGED);
+}
+
+// One warp of a block that has finished the first pass waits for the other busy blocks. Their waits are all bounded,
+// so this one is more patient. Returns whether a matrix is flagged.
+DEVICE bool leave_and_await_verdict(Control* control) {
+  u64* word = &control->passes[0].tickets;
+  u64 seen = 0;
+  if (lane_index() == 0) seen = add_release(word, -BUSY) - BUSY;
+  u32 high = __shfl_sync(ALL_LANES, u32(seen >> 32), 0);
+#pragma unroll 1
+  for (u32 polls = 0; high << 1 && polls < 1u << 28; ++polls)
+    high = __shfl_sync(ALL_LANES, u32(load_relaxed(word) >> 32), 0);
+  if (high != FLAGGED >> 32) return false;
+  __threadfence();
+  return true;
 }

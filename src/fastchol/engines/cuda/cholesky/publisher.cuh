@@ -1,6 +1,4 @@
 // How one worker publishes and stores its strip of a diagonal tile.
-#pragma once
-#include "cholesky/timeline.cuh"
 
 // It is also a listener for `factor_tile`.
 struct DiagonalPublisher {

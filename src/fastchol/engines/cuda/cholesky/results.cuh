@@ -1,6 +1,4 @@
 // Where a worker stores the solved fragments of a tile below the diagonal.
-#pragma once
-#include "cholesky/turn.cuh"
 
 // Writes a solved fragment in plain rows too, for the product that updates later panels. That sums four steps at
 // a time in the tensor cores, small terms best first, and early columns tend to be the largest: so each four are

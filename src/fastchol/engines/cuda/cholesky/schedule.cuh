@@ -4,8 +4,6 @@
 // line by line. Lines are single rows at the top, where the pivot chain runs, and in a tall variant pairs of rows
 // further down: such a task loads three rows of operands for two tiles. The last bands may have no pairs. Tickets above
 // the diagonal are blank.
-#pragma once
-#include "cholesky/task.cuh"
 
 struct Band {
   u32 left, width;     // its columns
@@ -25,19 +23,21 @@ struct Schedule {
   const Arguments& args;
   u32 members;
   u32 left = args.first, passed = 0;  // that band, and a matrix's tickets before it
+  u64 addend = Variant::joined && !SECOND && args.passes == BOTH_PASSES ? BUSY + 1 : 1;
 
   // A whole warp draws one task.
   DEVICE Task draw() {
-    const u32 group = args.group, per_matrix = args.tickets;
+    const u32 group = args.group, per_matrix = SECOND ? args.second_tickets : args.tickets;
 #pragma unroll 1
     for (;;) {
-      const u32 ticket = draw_ticket(&args.control->tickets);
+      const u32 ticket = draw_ticket(&args.control->passes[SECOND].tickets, addend);
+      addend = 1;
       Task task = {-1, -1, 0, 0, 1, ticket};
       if (ticket >= members * per_matrix) return task;
       const u32 first = ticket / (group * per_matrix) * group, within = ticket - first * per_matrix;
       const u32 turns = min(members - first, group);
       task.member = first + within % turns;
-      task.matrix = Variant::redo ? args.redo_list[task.member] : task.member;
+      task.matrix = Variant::redo ? load_relaxed(args.redo_list + task.member) : task.member;
       if (locate(within / turns, task)) return task;
     }
   }
@@ -58,12 +58,15 @@ struct Schedule {
 
 // One warp of each block calls this once the block has finished. The last to do so clears the control words.
 DEVICE void depart(const Arguments& args, u32 members) {
-  if (!is_last_to_leave(&args.control->departed)) return;
-  uint4* states = reinterpret_cast<uint4*>(&args.state(0, 0));
+  PassState& pass = args.control->passes[SECOND];
+  if (!is_last_to_leave(&pass.departed)) return;
+  uint4* states = reinterpret_cast<uint4*>(&row_state(args, 0, 0));
   for (u32 i = lane_index(); i < members * args.tiles(); i += 32) states[i] = uint4{};
-  args.control->tickets = args.control->departed = 0;
+  pass.departed = 0;
+  if (lane_index() == 0) atomicAnd(&pass.tickets, -BUSY);
   if constexpr (Variant::redo) {
     for (u32 i = lane_index(); i < members; i += 32) args.control->redo_marks[args.redo_list[i]] = 0;
     args.control->redo_count = 0;
+    if (lane_index() == 0) atomicAnd(&args.control->passes[0].tickets, ~FLAGGED);
   }
 }

@@ -1,35 +1,11 @@
-// The arguments of a dataflow launch, and one task of it.
-#pragma once
-#include "cholesky/protocol.cuh"
-#include "cholesky/variant.cuh"
+// One task of a dataflow launch.
 
-struct Arguments {
-  const Real* input;
-  Real* output;
-  int* info;
-  const Real* diagonals;  // in place only: a copy of the input's, which tasks still need when it has been overwritten
-  char* operands;         // see operands.cuh
-  u32* redo_list;
-  char* notes;  // for each row of tiles: fast precision's ledger (guard.cuh), or full precision's LowSquares
-  Control* control;
-  char* planes;         // panels only: the factor's rows as scaled fp16, in one square plane for each part
-  const char* updated;  // eight bits only: what the update has made of the panel, from its first row on (see loose.py)
-  const Real* shifts;   // shifted builds only: one for each matrix
-  u64* stamps;          // debug builds only
-  u64 batch, n;
-  u64 group;       // how many matrices take turns in the ticket order
-  u64 band;        // how many columns of tiles go down the matrix together
-  u64 calm;        // from this column of tiles on the chain sets the pace, and every single tile hurries
-  u64 paired;      // only bands that start before this column have tall tasks
-  u64 discarded;   // how many matrices, from the first on, take their operands out of L2 when they finish
-  u64 first, end;  // the launch's columns of tiles
-  u64 tickets;     // for one matrix
+// Whether an update has left the launch's columns scaled: in the output, or with eight bits in `updated`.
+DEVICE bool resumed(const Arguments& args) { return Variant::panels && args.first > 0; }
 
-  // Whether an update has left these columns scaled: in the output, or with eight bits in `updated`.
-  DEVICE bool resumed() const { return Variant::panels && first > 0; }
-  DEVICE int tiles() const { return (u32(n) + TILE - 1) / TILE; }
-  DEVICE RowState& state(int member, int row) const { return control->rows(batch)[u64(member) * tiles() + row]; }
-};
+DEVICE RowState& row_state(const Arguments& args, int member, int row) {
+  return args.control->rows(args.batch)[(SECOND * args.batch + member) * args.tiles() + row];
+}
 
 struct Task {
   int matrix;  // in the batch; negative when the tickets have run out

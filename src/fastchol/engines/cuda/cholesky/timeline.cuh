@@ -1,6 +1,4 @@
 // In a debug build, each task records when it reached these points. tools/timeline.py draws them.
-#pragma once
-#include "cholesky/turn.cuh"
 
 enum Stamp { WHERE, STARTED, LOADED, ACCUMULATED, STEP, PUBLISHED = STEP + TILE_STEPS, FINISHED, STAMP_COUNT };
 

@@ -1,9 +1,4 @@
 // A dataflow block's shared memory, and a warp's view of the task in hand.
-#pragma once
-#include "cholesky/express.cuh"
-#include "cholesky/task.cuh"
-#include "flow/mailbox.cuh"
-#include "tile/strip.cuh"
 
 using TileStrip = Strip<Real, Variant::aligned, Variant::reads_columns, Variant::writes_columns>;
 
@@ -60,7 +55,7 @@ struct Turn : Turns<Task, Briefing> {
   DEVICE Turn(const Arguments& args, Shared& shared) : Turns{shared.mailboxes}, args(args), shared(shared) {}
 
   DEVICE OperandRow operands(int row) const { return OperandRow(args.operands, task.member, args.tiles(), row); }
-  DEVICE RowState& state(int row) const { return args.state(task.member, row); }
+  DEVICE RowState& state(int row) const { return row_state(args, task.member, row); }
   template <bool COLUMNS>
   DEVICE u64 offset(int row, int column) const {
     return (task.matrix * args.n + (COLUMNS ? column : row)) * args.n + (COLUMNS ? row : column);

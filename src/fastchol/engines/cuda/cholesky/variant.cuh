@@ -1,34 +1,28 @@
-// The variant of dataflow.cu that is being compiled. Its plan sets these macros, and no other file reads them.
-#pragma once
-#include "numerics/doubles.cuh"
-#include "numerics/halves.cuh"
-#include "product/tensor_memory.cuh"
-#include "product/warp.cuh"
-#include "product/warpgroup.cuh"
+// The variant of dataflow.cu that is being compiled. Its plan sets these macros. A SECOND pass is a redo.
 
-using Numerics = Either<DOUBLE, DoubleNumerics, Either<FAST, FastNumerics, FullNumerics<FOUR_PRODUCTS>>>;
+using Numerics = Either<DOUBLE, DoubleNumerics, Either<FAST && !SECOND, FastNumerics, FullNumerics<FOUR_PRODUCTS>>>;
 using Product = Either<TENSOR_MEMORY, TensorMemoryProduct<Numerics>,
                        Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>>;
 
 struct Variant {
-  static constexpr bool fast = FAST;        // single fp16 products, under a guard
-  static constexpr bool redo = REDO;        // only the matrices on the redo list
-  static constexpr bool shifted = SHIFTED;  // the caller's shift is added to each matrix's diagonal
-  static constexpr bool panels = PANELS;    // only some columns of tiles
-  static constexpr bool express = EXPRESS;  // a shorter pivot chain (express.cuh)
-  static constexpr bool tall = TALL;        // tasks of two tiles (schedule.cuh)
-  static constexpr bool aligned = ALIGNED;  // rows start on 16 bytes
-  static constexpr bool stamps = STAMPS;    // record a timeline (timeline.cuh)
+  static constexpr bool fast = FAST && !SECOND;      // single fp16 products, under a guard
+  static constexpr bool redo = REDO || SECOND;       // only the matrices on the redo list
+  static constexpr bool joined = JOINED;             // the launch may have both passes
+  static constexpr bool shifted = SHIFTED;           // the caller's shift is added to each matrix's diagonal
+  static constexpr bool panels = PANELS;             // only some columns of tiles
+  static constexpr bool express = EXPRESS;           // a shorter pivot chain (express.cuh)
+  static constexpr bool tall = TALL && !SECOND;      // tasks of two tiles (schedule.cuh)
+  static constexpr bool aligned = ALIGNED;           // rows start on 16 bytes
+  static constexpr bool stamps = STAMPS && !SECOND;  // record a timeline (timeline.cuh)
   // As in flags.py.
   static constexpr bool info = INFO, reads_columns = READS_COLUMNS, writes_columns = WRITES_COLUMNS,
                         in_place = IN_PLACE;
-  static constexpr int stages = STAGES;  // the ring's length
+  static constexpr int stages = SECOND ? SECOND_STAGES : STAGES;  // the ring's length
   static constexpr int shared_bytes = SHARED_BYTES;
   static constexpr bool issued = TENSOR_MEMORY;   // a helper warp starts the products (issuer.cuh)
   static constexpr bool eight_bits = EIGHT_BITS;  // the plane of a fast panel is in e4m3
 };
 
-using Real = Numerics::Real;
 using Entries = Fragment<Real>;
 using Rounded = Numerics::Rounded;
 using Precise = Numerics::Precise;

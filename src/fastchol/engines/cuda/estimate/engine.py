@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from fastchol.engines.base import Options, Problem
 from fastchol.engines.configuration import Configuration, configure
+from fastchol.engines.cuda.cholesky.dataflow import with_redo_apart
 from fastchol.engines.cuda.kernels import cuda_kernel
 from fastchol.routes.table import FACTORIZATION
 from fastchol.runtime.plan import INPUT, OUTPUT, Address, Buffer, Card, Launch, Plan
@@ -38,8 +39,8 @@ def fast_pays(problem: Problem) -> bool:
 def with_estimate(
     plan: Plan, problem: Problem, row_limit: float = ROW_LIMIT, spectrum_limit: float = SPECTRUM_LIMIT
 ) -> Plan:
-    """For a plan in fast precision, whose last launch is the dataflow kernel's redo."""
-    *factoring, redo = plan.launches
+    """For a plan in fast precision, which ends with the dataflow kernel's redo."""
+    *factoring, redo = with_redo_apart(plan).launches
     tiles = problem.batch * -(-problem.n // _TILE)
     inverses_at = -(-plan.workspace_bytes // 256) * 256
     unknowns_at = inverses_at + tiles * _INVERSE_BYTES

@@ -25,6 +25,11 @@ struct Mailbox {
     if (warp == REPORT_COUNT) posted.init(1), briefed.init(32);
     if (warp == REPORT_COUNT + 1) published.init(1), vacated.init(32 * receivers);
   }
+
+  DEVICE void retire() {
+    posted.retire(), briefed.retire(), published.retire(), vacated.retire();
+    for (PhaseBarrier& report : reports) report.retire();
+  }
 };
 
 // A warp's view of its block's current task. A Task has `exists()`, which is false once the tickets have run out.

@@ -10,9 +10,10 @@
 #include "warps.cuh"
 
 // A whole warp draws one ticket.
-DEVICE u32 draw_ticket(u32* drawn) {
+template <class Word>
+DEVICE u32 draw_ticket(Word* drawn, Word addend = 1) {
   u32 ticket = 0;
-  if (lane_index() == 0) ticket = atomicAdd(drawn, 1u);
+  if (lane_index() == 0) ticket = atomicAdd(drawn, addend);
   return __shfl_sync(ALL_LANES, ticket, 0);
 }
 

@@ -16,6 +16,10 @@ struct Ring {
     static_assert(LENGTH <= WORKERS + HELPERS);
     if (lane_index() == 0 && warp < LENGTH) filled[warp].init(1), emptied[warp].init(32 * WORKERS);
   }
+
+  DEVICE void retire() {
+    each<LENGTH>([&](int i) { filled[i].retire(), emptied[i].retire(); });
+  }
 };
 
 // A stage of a ring of LENGTH, and the parity of the laps so far. A lone warp is slow to divide, so this counts both.

@@ -5,6 +5,7 @@
 // still solve this one with what the other ring brings them, and while they load their next tile.
 #pragma once
 #include "numerics/split.cuh"
+#include "product/laps.cuh"
 #include "product/slabs.cuh"
 #include "product/sums.cuh"
 
@@ -55,10 +56,14 @@ struct TensorMemoryProduct {
   // `strip` must be the warp's `reachable_strip`.
   template <int HEIGHT, class Cursor>
   static DEVICE void subtract(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool, int strip) {
-#pragma unroll 1
-    for (int step = 0; step < steps; step += steps_in_a_sum(steps))
+    const auto subtract_sum = [&] {
       cursor.sums.template drain<HEIGHT>(
           strip, [&](int h, int q, const Floats& sums) { strips[h][q] = strips[h][q] + sums * -1.f; });
+    };
+    if constexpr (PARTS == 2)
+      in_laps(strips[0], steps, subtract_sum);
+    else if (steps > 0)
+      subtract_sum();
   }
 
   // The issuer's side of `subtract`.

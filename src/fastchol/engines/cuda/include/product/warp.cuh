@@ -1,5 +1,6 @@
 // The tile product by mma.sync, which every card has: each worker loads its own left operand and all the right ones.
 #pragma once
+#include "product/laps.cuh"
 #include "product/slabs.cuh"
 
 template <class Numerics>
@@ -11,8 +12,7 @@ struct WarpProduct {
                               int warp) {
     using Rounded = typename Numerics::Rounded;
     constexpr int DEPTH = Slabs<Numerics, HEIGHT>::DEPTH;
-#pragma unroll 1
-    for (int step = 0; step < steps; step += DEPTH) {
+    const auto subtract_stage = [&] {
       const auto& slabs = cursor.take().slabs;
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) {
@@ -28,6 +28,12 @@ struct WarpProduct {
         }
       }
       cursor.release();
+    };
+    if constexpr (Rounded::PARTS == 2) {  // full precision in float32
+      in_laps(strips[0], steps, subtract_stage);
+    } else {
+#pragma unroll 1
+      for (int step = 0; step < steps; step += DEPTH) subtract_stage();
     }
   }
 };

@@ -1,6 +1,7 @@
 // The tile product by Hopper's wgmma, for fp16 parts: four workers multiply 64 rows straight from shared memory.
 #pragma once
 #include "numerics/split.cuh"
+#include "product/laps.cuh"
 #include "product/slabs.cuh"
 #include "ptx/warpgroup.cuh"
 
@@ -57,8 +58,7 @@ struct WarpgroupProduct {
   template <class Cursor>
   static DEVICE void subtract_step_by_step(Floats (&strips)[1][TILE_STEPS], Cursor& cursor, int steps, u32 left) {
     Floats terms[1][TILE_STEPS] = {};
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
+    in_laps(strips[0], steps, [&] {
       const u32 stage = shared_address(&cursor.take().slabs) / 16;
       float* sums = terms[0][0].v;
       pin_all(terms);
@@ -72,6 +72,6 @@ struct WarpgroupProduct {
       pin_all(terms);
       cursor.release_after_wgmma();
       each<TILE_STEPS>([&](int q) { strips[0][q] = strips[0][q] + terms[0][q]; });
-    }
+    });
   }
 };

@@ -4,6 +4,7 @@
 using u32 = unsigned;
 using u64 = unsigned long long;
 #define DEVICE __device__ __forceinline__
+#define INLINED __attribute__((always_inline))  // for a lambda too large to be so unasked
 #define RARELY_CALLED __device__ __noinline__
 
 template <class Layout>

@@ -16,6 +16,19 @@ DEVICE uint4 load_matrices(const void* row) {
   return m;
 }
 
+// ---- Loads of what is read once. The rest of the line, which a later load wants, comes to L2 with it.
+
+DEVICE float4 load_once(const float4* from) {
+  float4 v;
+  asm volatile("ld.global.cs.L2::128B.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "l"(from)
+               : "memory");
+  return v;
+}
+
+DEVICE double2 load_once(const double2* from) { return __ldcs(from); }
+
 // ---- Stores that are predicated here, since the compiler would branch. Those made `once` leave the caches first.
 
 DEVICE void store_once_if(bool wanted, float* to, const float4& four) {
@@ -58,10 +71,22 @@ DEVICE void raise_release(u32* flag, u32 value) {
   asm volatile("red.release.gpu.global.max.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
+// Returns the word as it was.
+DEVICE u64 add_release(u64* word, u64 value) {
+  asm volatile("atom.release.gpu.global.add.u64 %0, [%1], %0;" : "+l"(value) : "l"(word) : "memory");
+  return value;
+}
+
 // Data that another block may be reading or writing at this moment.
 DEVICE u32 load_relaxed(const u32* from) {
   u32 value;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+DEVICE u64 load_relaxed(const u64* from) {
+  u64 value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
   return value;
 }
 

@@ -53,7 +53,7 @@ struct Strip {
         const Real* from = step_from<In>(corner, q, i);
         const bool inside = In::down(i) < rows_in && 16 * q + In::across(i) < lower + In::down(i);
         if constexpr (In::WIDTH > 1) {
-          const Piece<Real> piece = inside ? __ldcs(&piece_at(from)) : Piece<Real>{};
+          const Piece<Real> piece = inside ? load_once(&piece_at(from)) : Piece<Real>{};
           each<In::WIDTH>([&](int k) { In::moved(fragments[q], i, k) = entry_of(piece, k); });
         } else {
           In::moved(fragments[q], i, 0) = inside ? __ldcs(from) : Real(0);

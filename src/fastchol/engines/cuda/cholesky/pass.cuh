@@ -1,0 +1,52 @@
+// One pass over the tiles, in one precision. dataflow.cu includes this once for each of its passes, in a namespace that
+// defines SECOND. So these parts have no include guards, and each relies on those before it.
+// clang-format off
+#include "cholesky/variant.cuh"
+#include "cholesky/task.cuh"
+#include "cholesky/operands.cuh"
+#include "cholesky/express.cuh"
+#include "cholesky/turn.cuh"
+#include "cholesky/timeline.cuh"
+#include "cholesky/schedule.cuh"
+#include "cholesky/guard.cuh"
+#include "cholesky/auditor.cuh"
+#include "cholesky/results.cuh"
+#include "cholesky/publisher.cuh"
+#include "cholesky/fast_diagonal.cuh"
+#include "cholesky/fast_solve.cuh"
+#include "cholesky/finish.cuh"
+#include "cholesky/herald.cuh"
+#include "cholesky/issuer.cuh"
+#include "cholesky/loader.cuh"
+#include "cholesky/worker.cuh"
+// clang-format on
+
+// Registers that each worker's thread gets from the helpers: more where the strips, or a strip and its sums, take 128.
+constexpr bool CROWDED = Rounded::PARTS == 2 || (Variant::fast && Variant::express) ||
+                         (Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS));
+constexpr int GIFT = CROWDED ? 56 : sizeof(Real) == 8 ? 48 : 40;
+
+enum Helper { LOADER, HERALD, AUDITOR };
+constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
+
+// The whole block calls this, and then each warp takes its role.
+DEVICE void set_up(int warp) {
+  Shared& shared = shared_memory<Shared>();
+  for (auto& mailbox : shared.mailboxes) mailbox.init(warp, RECEIVERS);
+  if (threadIdx.x == BLOCK_THREADS - 1)
+    for (auto& mailbox : shared.mailboxes) mailbox.briefing.tallied.init(WORKERS);
+  shared.ring.init(warp);
+  fence_async_shared();
+  barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);
+}
+
+template <bool WORKER>
+DEVICE void run_role(const Arguments& args, u32 members, int warp) {
+  const Turn turn(args, shared_memory<Shared>());
+  if (WORKER) return run_worker(turn, Variant::issued ? reachable_strip(warp) : warp);
+  const int helper = warp - WORKERS;
+  if (helper == LOADER) run_loader(turn, members);
+  if (helper == HERALD) run_herald(turn, members);
+  if (helper == AUDITOR && Numerics::NEEDS_GUARD) run_auditor(turn);
+  if (Variant::issued && helper == ISSUER) run_issuer<Product, RingCursor>(turn);
+}
