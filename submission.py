@@ -575,13 +575,13 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   Fragment<Real> fragments[STRIPS];
   MatrixStrip strip(target, n, top, 0, shared.sorters);
   strip.load(fragments, input + place_of<READS_COLUMNS>(top, 0, n));
-  strip.store_zeros(warp + 1, warps);
   shared.diagonal.eliminations[warp].prepare();
   if (lane_index() < 16) shared.scales[row] = Numerics::scale_for(diagonal);
   __syncthreads();
   strip.scale(fragments, shared.scales + top, shared.scales);
   const auto keep = [&](int p, const Fragment<Real>& fragment, bool left) { strip.store(p, fragment, left); };
   factor_tile(fragments, {}, shared.diagonal, warp, warps, Keeper(keep));
+  strip.store_zeros(warp + 1, warps);  // any sooner, they would hold up the loads
   if (INFO && warp == warps - 1) {
     const int failure = shared.diagonal.first_failure(n);
     if (lane_index() == 0) args.info[blockIdx.x] = failure < n ? failure + 1 : 0;
@@ -607,6 +607,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
 #include "product/tensor_memory.cuh"
 #include "product/warp.cuh"
 #include "product/warpgroup.cuh"
+#include "ptx/prefetch.cuh"
 #include "tile/diagonal.cuh"
 #include "tile/newton.cuh"
 #include "tile/strip.cuh"
@@ -645,7 +646,7 @@ DEVICE void run_passes(const Arguments& args, u32 members, int warp) {
 #if JOINED
   if (args.passes == FIRST_PASS || (args.passes == BOTH_PASSES && !awaits_redo(args, warp))) return;
   members = load_relaxed(&args.control->redo_count);
-  second::set_up(warp);
+  second::set_up(args, warp);
   second::run_role<WORKER>(args, members, warp);
 #endif
 }
@@ -655,7 +656,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow
   const u32 members = only_redo ? args.control->redo_count : args.batch;
   if (members == 0) return;
   const int warp = warp_index();
-  if (!JOINED || !only_redo) first::set_up(warp);
+  if (!JOINED || !only_redo) first::set_up(args, warp);
   take_role<first::GIFT>(
       warp, [&](int) INLINED { run_passes<true>(args, members, warp); },
       [&](int) INLINED { run_passes<false>(args, members, warp); });
@@ -841,10 +842,10 @@ struct HurriedSteps {
 // a pivot fragment is inverted by Newton's iteration if that converges, and every residual is tallied for the guard.
 
 // Before the tile's updates. A worker's two slots are its own until its turn on the chain ends.
-template <class Numerics>
-DEVICE void prepare_diagonal(IterationScratch<Numerics, WORKERS>& scratch, Floats (&fragments)[TILE_STEPS], int warp) {
-  store(scratch.pivots[warp], Newton::shares());
-  if (warp == 0) fragments[0] = mirrored(fragments[0], scratch.inverses[0]);
+template <class Scratch>
+DEVICE void prepare_diagonal(Scratch& scratch, Floats (&fragments)[TILE_STEPS], int warp) {
+  store(scratch.pivot(warp), Newton::shares());
+  if (warp == 0) fragments[0] = mirrored(fragments[0], scratch.inverse(0));
 }
 
 // Replaces the fragment in `cells` by its factor. Out of line, so that it takes no registers from the usual path.
@@ -857,14 +858,14 @@ RARELY_CALLED void eliminate_instead(Elimination<Numerics>& elimination, float* 
 }
 
 // One worker's part. With a stash, its tallies and stores wait until the chain has left the tile.
-template <class Numerics>
+template <class Numerics, class Scratch>
 struct IteratedTile {
   using Floats = Fragment<typename Numerics::Real>;
   using Rounded = typename Numerics::Rounded;
   using Precise = typename Numerics::Precise;
 
   const Turn& turn;
-  IterationScratch<Numerics, WORKERS>& scratch;
+  Scratch& scratch;
   DiagonalPublisher publisher;
   Tally<Numerics>& tally;
   int warp, warps;
@@ -877,7 +878,7 @@ struct IteratedTile {
       const Floats b = fragments[0];
       const Rounded left = solve_and_share(p, b);
       barrier_sync(PANEL_READY, at_panel(p));
-      advance<Numerics>(&fragments, warp - p, &left, scratch.panel);
+      advance<Numerics>(&fragments, warp - p, &left, scratch.panel(p));
       publisher.solved(p, Numerics::negated(left));
       if (STASHES)
         publisher.stash(p, b);
@@ -888,8 +889,8 @@ struct IteratedTile {
     // From here on, this warp is the chain. The last update hardly moves the diagonal, so the balance need not wait.
     Floats a = warp > 0 ? fragments[1] : fragments[0];
     const Balance balance(a);
-    if (warp > 0) a = mirrored(a, scratch.inverses[warp]);
-    Newton newton(load<Newton::Shares>(scratch.pivots[warp]));
+    if (warp > 0) a = mirrored(a, scratch.inverse(warp));
+    Newton newton(load<Newton::Shares>(scratch.pivot(warp)));
     Rounded left = {};
     if (warp > 0) {
       barrier_sync(PIVOTS_READY, at_pivots(warp - 1));
@@ -903,20 +904,20 @@ struct IteratedTile {
     const bool converged = newton.invert(a, balance, y);
     Precise inverse = Numerics::near_diagonal(y, balance.columns);
     if (__builtin_expect(!converged, 0)) {  // this factor has only float32's residual
-      float* cells = reinterpret_cast<float*>(scratch.pivots + warp);
+      float* cells = reinterpret_cast<float*>(&scratch.pivot(warp));
       __syncwarp();
       a.write(cells, 16);
-      eliminate_instead(scratch.elimination, cells, scratch.inverses[warp]);
-      inverse = load<Precise>(scratch.inverses[warp]), lower = Floats::read(cells, 16);
+      eliminate_instead(scratch.elimination, cells, scratch.inverse(warp));
+      inverse = load<Precise>(scratch.inverse(warp)), lower = Floats::read(cells, 16);
       __syncwarp();
     }
-    store(scratch.inverses[warp], inverse);
+    store(scratch.inverse(warp), inverse);
     barrier_arrive(PIVOTS_READY, at_pivots(warp));
 
     publisher.inverted(inverse);
     if (converged) lower = lower_triangle(Numerics::solve_near_diagonal(a, inverse));
     const Precise precise = Numerics::precise(lower), negated = Numerics::negated(precise);
-    store(scratch.pivots[warp], negated);
+    store(scratch.pivot(warp), negated);
     publisher.factored(negated);
 
     if (converged) check(warp, lower_triangle(a + product<false>(precise, negated)));
@@ -938,13 +939,13 @@ struct IteratedTile {
 
   DEVICE Rounded solved(int p, const Floats& b) const {
     Rounded left[1];
-    Numerics::solve({b}, Numerics::load_near_diagonal(scratch.inverses[p]), scratch.inverses[p], left);
+    Numerics::solve({b}, Numerics::load_near_diagonal(scratch.inverse(p)), scratch.inverse(p), left);
     return left[0];
   }
 
   DEVICE Rounded solve_and_share(int p, const Floats& b) {
     const Rounded left = solved(p, b);
-    store(scratch.panel[warp - p - 1], Numerics::negated(left));
+    store(scratch.panel(p)[warp - p - 1], Numerics::negated(left));
     return left;
   }
 
@@ -953,7 +954,7 @@ struct IteratedTile {
   // Tallies and stores fragment p, which was solved from `b`. Warp p has its factor ready when it reports that step.
   DEVICE void settle(int p, const Floats& b, const Rounded& left) {
     turn.wait(turn.mailbox().reports[p]);
-    check(p, Numerics::residual(b, left, load<Precise>(scratch.pivots[p])));
+    check(p, Numerics::residual(b, left, load<Precise>(scratch.pivot(p))));
     publisher.strip.store(p, Numerics::value(left), true);
   }
 };
@@ -1012,7 +1013,10 @@ DEVICE void solve_and_tally(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_
     each<HEIGHT>([&](int h) { residuals[h] = fragments[h][0]; });
     Numerics::solve(residuals, inverse, step[INVERSE], left);
     if (!ROOMY) lower = load<Precise>(step[PIVOT_FRAGMENT]);
-    if (!published) each<HEIGHT>([&](int h) { slabs[h][p].publish(warp, Numerics::flipped(left[h])); });
+    if (Variant::resident)
+      slabs[0][p].store(warp, Numerics::flipped(left[0]));
+    else if (!published)
+      each<HEIGHT>([&](int h) { slabs[h][p].publish(warp, Numerics::flipped(left[h])); });
     each<HEIGHT>([&](int h) { residuals[h] = Numerics::residual(residuals[h], left[h], lower); });
     if (!ROOMY) tally.add(turn, p, residuals, strips), each<3>(fetch);
     each<3>(update);
@@ -1060,7 +1064,7 @@ DEVICE void factor_diagonal(const Turn& turn, Scratch& scratch, Entries (&fragme
   if (warp >= warps) return;
   const DiagonalPublisher publisher{turn, strip, warp};
   if constexpr (Variant::fast) {
-    IteratedTile<Numerics>{turn, scratch, publisher, accounts.tally, warp, warps}.factor(fragments);
+    IteratedTile<Numerics, Scratch>{turn, scratch, publisher, accounts.tally, warp, warps}.factor(fragments);
   } else {
     factor_tile(fragments, accounts.omitted, scratch, warp, warps, publisher);
     publisher.empty_stash();
@@ -1229,7 +1233,7 @@ DEVICE void zero_mirror(const Turn& turn, int tile_row) {
 
 // Once the last tile has its updates, a matrix's operands are dead. L2 would otherwise write them all to memory. An
 // express reader of an abandoned matrix could still be polling, and must not find an old mark.
-constexpr bool DISCARDS = !Variant::express && !Variant::panels && !Variant::redo;
+constexpr bool DISCARDS = !Variant::express && !Variant::panels && !Variant::redo && !Variant::resident;
 
 DEVICE void discard_operands(const Turn& turn) {
   turn.wait(turn.mailbox().reports[0]);
@@ -1242,21 +1246,22 @@ DEVICE void discard_operands(const Turn& turn) {
 DEVICE void run_herald(Turn turn, u32 members) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
-  for (; turn.receive(); turn.vacate()) {
+  while (turn.receive()) {
     if (writes_express(args, task)) {
       turn.wait(turn.mailbox().reports[LOADS_ISSUED]);
       if (lane_index() == 0) raise_release(turn.state(task.row).armed + task.diagonal(), 1);
     }
     u32* steps = &turn.state(task.row + (lane_index() & task.tall())).steps;
-    if (has_readers(args, task))
+    if (!Variant::resident && has_readers(args, task))
       turn.relay_steps([&](int done) {
         if (lane_index() <= task.tall()) raise_release(steps, TILE_STEPS * task.column + done);
       });
     stamp(turn, PUBLISHED);
-    warp_arrive(turn.mailbox().published);
+    if (!Variant::resident) warp_arrive(turn.mailbox().published);
+    if (DISCARDS && task.member < int(args.discarded) && !has_readers(args, task)) discard_operands(turn);
+    turn.vacate();
 #pragma unroll 1
     for (int row = task.row; row <= task.last_row(); ++row) zero_mirror(turn, row);
-    if (DISCARDS && task.member < int(args.discarded) && !has_readers(args, task)) discard_operands(turn);
   }
   depart(args, members);
 }
@@ -1308,6 +1313,7 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
 }
 
 // The steps left of the task's tiles, from its rows and from the row of its column.
+template <class RingCursor>
 DEVICE void load_updates(const Turn& turn, RingCursor& cursor, Watch& watch) {
   constexpr int DEPTH = decltype(Stage::slabs)::DEPTH;
   const Task& task = turn.task;
@@ -1316,7 +1322,7 @@ DEVICE void load_updates(const Turn& turn, RingCursor& cursor, Watch& watch) {
   const int end = ring_steps_end(turn.args, task), lane = lane_index();
   watch.follow(&turn.state(lane == 0 ? task.row : lane == 1 ? task.last_row() : task.column).steps);
   const int first = TILE_STEPS * turn.args.first;
-  cursor.fill_slabs<DEPTH>(watch, first, end, [&](u32 step, Stage& stage, PhaseBarrier& filled) {
+  cursor.template fill_slabs<DEPTH>(watch, first, end, [&](u32 step, Stage& stage, PhaseBarrier& filled) {
     constexpr u32 BYTES = sizeof(stage.slabs.right);
     bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
     if (task.diagonal()) return BYTES;
@@ -1328,11 +1334,12 @@ DEVICE void load_updates(const Turn& turn, RingCursor& cursor, Watch& watch) {
 }
 
 // The steps of the diagonal tile above the task.
+template <class RingCursor>
 DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& watch) {
   const int column = turn.task.column, first = TILE_STEPS * column;
   const OperandRow row = turn.operands(column);
   watch.follow(&turn.state(column).steps);
-  cursor.fill(watch, first, first + TILE_STEPS, [&](u32 step, RingCursor::Stage& stage, PhaseBarrier& filled) {
+  cursor.fill(watch, first, first + TILE_STEPS, [&](u32 step, typename RingCursor::Stage& stage, PhaseBarrier& filled) {
     const int p = step % TILE_STEPS;
     const u32 bytes = slots_in_step(p) * sizeof(Slot);
     bulk_copy(stage.slots, row.diagonal_step(p), bytes, filled);
@@ -1354,7 +1361,7 @@ DEVICE bool abandon(const Turn& turn) {
     __syncwarp();
     if (lane_index() == 0) raise_release(turn.state(task.row).armed + task.diagonal(), 1);
   }
-  if (lane_index() <= task.tall())
+  if (!Variant::resident && lane_index() <= task.tall())
     raise_release(&turn.state(task.row + lane_index()).steps, TILE_STEPS * (task.column + 1));
   __syncwarp();
   return true;
@@ -1376,6 +1383,7 @@ DEVICE void draw_task(Turn& turn, Schedule& schedule, Watch& watch) {
   while ((turn.count > 0 || hold_back(turn, watch) || resumed(turn.args)) && abandon(turn));
 }
 
+template <class RingCursor>
 DEVICE void run_loader(Turn turn, u32 members) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
@@ -1390,13 +1398,15 @@ DEVICE void run_loader(Turn turn, u32 members) {
     turn.post();
     if (!task.exists()) return;
     brief(turn, watch);
-    load_updates(turn, cursor, watch);
-    // The ring is no part of a solve on the chain. A ticket drawn now would lie idle, while another block might be
-    // free.
-    if (task.diagonal() || (on_chain(task) && !Variant::fast))
-      turn.wait(turn.mailbox().reports[TILE_STEPS / 2]);
-    else
-      load_diagonal_steps(turn, cursor, watch);
+    if constexpr (!Variant::resident) {
+      load_updates(turn, cursor, watch);
+      // The ring is no part of a solve on the chain. A ticket drawn now would lie idle, while another block might be
+      // free.
+      if (task.diagonal() || (on_chain(task) && !Variant::fast))
+        turn.wait(turn.mailbox().reports[TILE_STEPS / 2]);
+      else
+        load_diagonal_steps(turn, cursor, watch);
+    }
   }
 }
 """,
@@ -1415,6 +1425,8 @@ DEVICE constexpr int slot_of_strip(int p, int strip) { return PIVOT_FRAGMENT + s
 DEVICE constexpr int slots_in_step(int p) { return MOST_SLOTS - p; }
 DEVICE constexpr int slots_before_step(int p) { return p * (2 * MOST_SLOTS + 1 - p) / 2; }
 
+constexpr int RESIDENT_TILES = 4;  // see residence.cuh
+
 struct OperandRow {
   char* start;
   int row;
@@ -1423,9 +1435,17 @@ struct OperandRow {
   DEVICE OperandRow(char* operands, int member, int tiles, int row)
       : start(operands + member * (offset(tiles) - DIAGONAL_BYTES) + offset(row)), row(row) {}
 
-  DEVICE Step* slabs(int step) const { return reinterpret_cast<Step*>(start) + step; }
+  DEVICE OperandRow(char* residence, int row) : start(residence), row(row) {}
+
+  // Resident tiles take their places in turn. The last two replace one that their own update is the last to read.
+  DEVICE Step* slabs(u32 step) const {
+    const u32 column = step / TILE_STEPS, place = (row - 1 + column * (5 - column) / 2) % RESIDENT_TILES;
+    return reinterpret_cast<Step*>(start) + (Variant::resident ? TILE_STEPS * place + step % TILE_STEPS : step);
+  }
+
   DEVICE Slot* diagonal_step(int p) const {
-    return reinterpret_cast<Slot*>(slabs(row * TILE_STEPS)) + slots_before_step(p);
+    Step* end = reinterpret_cast<Step*>(start) + TILE_STEPS * (Variant::resident ? RESIDENT_TILES : row);
+    return reinterpret_cast<Slot*>(end) + slots_before_step(p);
   }
 
  private:
@@ -1433,12 +1453,156 @@ struct OperandRow {
   static DEVICE u64 offset(u64 row) { return row * (row - 1) / 2 * TILE_STEPS * sizeof(Step) + row * DIAGONAL_BYTES; }
 };
 """,
+    "cholesky/pair.cu": r"""// 128 < n <= 256, in float32. Two blocks factor one matrix, for batches that leave them a multiprocessor each.
+//
+// The first factors the leading tile, and sends each step to the second's shared memory. There, eight warps solve the
+// strips beneath that tile, and eight others subtract the results from the trailing square, which they then factor.
+//
+// Compile-time parameters: ALIGNED (rows start on 16 bytes), SHARED_BYTES, and those of flags.py.
+#include "numerics/halves.cuh"
+#include "ptx/cluster.cuh"
+#include "tile/strip.cuh"
+#include "tile/trailing.cuh"
+
+using Numerics = FullNumerics<true>;
+using MatrixStrip = Strip<float, ALIGNED, READS_COLUMNS, WRITES_COLUMNS>;
+
+// One step of the leading tile, as right operands.
+struct Step {
+  Stored<Numerics> inverse, pivots, below[TILE_STEPS];
+};
+
+// What the first block sends: each step by its number, and these.
+enum Message { SCALES = TILE_STEPS, FAILURE, MESSAGES };
+
+struct Shared {
+  DiagonalScratch<Numerics, TILE_STEPS> square;
+  Step steps[TILE_STEPS];
+  SolvedStrips<Numerics, TILE_STEPS> beneath;
+  MatrixStrip::Sorter sorters[2 * TILE_STEPS];
+  alignas(16) float scales[2 * TILE];
+  uint4 failure;  // the leading tile's
+  PhaseBarrier landed[MESSAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+struct Arguments {
+  const float* input;
+  float* output;
+  int* info;
+  u64 n;
+};
+
+// A listener for `factor_tile`, in both blocks.
+struct Sender {
+  static constexpr bool PUBLISHES = true;
+
+  Shared& shared;
+  const MatrixStrip& strip;
+  int warp;
+  bool sends;
+
+  DEVICE void solved(int p, const Split& right) const { put(shared.steps[p].below[warp - p - 1], right, p); }
+
+  DEVICE Floats eliminated(const Elimination<Numerics>& own) const {
+    if (sends) put(shared.steps[warp].inverse, own.inverse(), warp);
+    const Floats lower = own.lower();
+    put(shared.steps[warp].pivots, Numerics::negated(Numerics::precise(lower)), warp);
+    return lower;
+  }
+
+  DEVICE void keep(int p, const Floats& fragment, bool left) const { strip.store(p, fragment, left); }
+
+  DEVICE void put(Stored<Numerics>& slot, const Split& operand, int p) const {
+    if (sends) each<2>([&](int i) { send(slot.parts[i][lane_index()], operand.parts[i], shared.landed[p]); });
+  }
+};
+
+DEVICE void solve_strip(Floats (&fragments)[TILE_STEPS], Shared& shared, const MatrixStrip& strip, int place) {
+#pragma unroll 1
+  for (int p = 0; p < TILE_STEPS; ++p) {
+    const Step& step = shared.steps[p];
+    const Split b = Numerics::right_hand_side(fragments[0]);
+    dawdle();
+    shared.landed[p].wait(0);
+    const Split left = Numerics::rounded(
+        Numerics::solve(fragments[0], b, load<Split>(step.inverse), [&] { return load<Split>(step.pivots); }));
+    shared.beneath.share(p, place, left);
+    advance<Numerics>(&fragments, TILE_STEPS - 1 - p, &left, step.below);
+    strip.store(p, Numerics::value(left), true);
+  }
+}
+
+// Before any load, which the fence in `arrive_in_pair` would wait for.
+DEVICE void set_up(Shared& shared, bool second, int lower) {
+  shared.beneath.init(lower);
+  if (const u32 i = threadIdx.x; second && i < MESSAGES) {
+    const u32 step_bytes = (TILE_STEPS + 1 - i) * sizeof(Stored<Numerics>);
+    shared.landed[i].init(1);
+    expect_bytes(shared.landed[i], i == SCALES ? TILE * sizeof(float) : i == FAILURE ? sizeof(uint4) : step_bytes);
+  }
+  arrive_in_pair();
+}
+
+// The first block has the time for them, once its chain has ended.
+DEVICE void store_zeros(float* output, int n, Shared& shared, int place) {
+  barrier_sync(TASK_STARTED, 32 * TILE_STEPS);
+#pragma unroll 1
+  for (int strip = place; 16 * strip < n; strip += TILE_STEPS)
+    MatrixStrip(output + place_of<WRITES_COLUMNS>(16 * strip, 0, n), n, 16 * strip, 0, shared.sorters)
+        .store_zeros(strip + 1, (n + 15) / 16);
+}
+
+// For the last warp of each tile, of so many `rows`.
+DEVICE void report_failure(const Arguments& args, Shared& shared, bool second, int rows) {
+  const u32 own = shared.square.first_failure(rows);
+  if (lane_index() > 0) return;
+  if (!second) return send(shared.failure, {own}, shared.landed[FAILURE]);
+  shared.landed[FAILURE].wait(0);
+  const u32 failure = shared.failure.x < TILE ? shared.failure.x : TILE + own;
+  args.info[blockIdx.x / 2] = failure < args.n ? failure + 1 : 0;
+}
+
+extern "C" __global__ void IN_PAIRS __launch_bounds__(64 * TILE_STEPS, 1) cholesky_pair(const Arguments args) {
+  Shared& shared = shared_memory<Shared>();
+  const int n = args.n, lower = (n + 15) / 16 - TILE_STEPS, place = warp_index() % TILE_STEPS;
+  const bool second = blockIdx.x % 2, factors = warp_index() < TILE_STEPS;
+  set_up(shared, second, lower);
+  const int top = TILE * second + 16 * place, left = TILE * (second && factors), own = TILE * second + threadIdx.x;
+  const float* input = args.input + u64(blockIdx.x / 2) * (n * n);
+  float* output = args.output + u64(blockIdx.x / 2) * (n * n);
+  const float diagonal = threadIdx.x < TILE && own < n ? __ldg(input + own * (n + 1)) : 1;
+  Floats fragments[TILE_STEPS];
+  MatrixStrip strip(output + place_of<WRITES_COLUMNS>(top, left, n), n, top, left, shared.sorters);
+  const auto load = [&] { strip.load(fragments, input + place_of<READS_COLUMNS>(top, left, n)); };
+  if (second != factors) load();
+  if (factors) shared.square.eliminations[place].prepare();
+  if (threadIdx.x < TILE) shared.scales[own] = Numerics::scale_for(diagonal);
+  wait_in_pair();
+  __syncthreads();
+  if (!second && warp_index() == TILE_STEPS) {
+    uint4& four = reinterpret_cast<uint4*>(shared.scales)[lane_index()];
+    send(four, four, shared.landed[SCALES]);
+  }
+  if (top >= n || !(second || factors)) return;
+  if (second && factors) load();
+  if (!factors) shared.landed[SCALES].wait(0);
+  strip.scale(fragments, shared.scales + top, shared.scales + left);
+  if (!factors) return solve_strip(fragments, shared, strip, place);
+  if (second) shared.beneath.subtract_from(fragments, place);
+  const int warps = second ? lower : TILE_STEPS;
+  factor_tile(fragments, {}, shared.square, place, warps, Sender{shared, strip, place, !second});
+  if (INFO && place == warps - 1) report_failure(args, shared, second, second ? n - TILE : TILE);
+  if (!second) store_zeros(output, n, shared, place);
+}
+""",
     "cholesky/pass.cuh": r"""// One pass over the tiles, in one precision. dataflow.cu includes this once for each of its passes, in a namespace that
 // defines SECOND. So these parts have no include guards, and each relies on those before it.
 // clang-format off
 #include "cholesky/variant.cuh"
 #include "cholesky/task.cuh"
 #include "cholesky/operands.cuh"
+#include "cholesky/residence.cuh"
 #include "cholesky/express.cuh"
 #include "cholesky/turn.cuh"
 #include "cholesky/timeline.cuh"
@@ -1459,14 +1623,31 @@ struct OperandRow {
 // Registers that each worker's thread gets from the helpers: more where the strips, or a strip and its sums, take 128.
 constexpr bool CROWDED = Rounded::PARTS == 2 || (Variant::fast && Variant::express) ||
                          (Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS));
-constexpr int GIFT = CROWDED ? 56 : sizeof(Real) == 8 ? 48 : 40;
+constexpr int GIFT = Rounded::PARTS == 2 && !WARPGROUPS && !Variant::express ? 64
+                     : CROWDED                                               ? 56
+                     : sizeof(Real) == 8                                     ? 48
+                                                                             : 40;
 
 enum Helper { LOADER, HERALD, AUDITOR };
 constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
 
+// While the first tickets are drawn, the workers send for the tiles with which the chains begin.
+DEVICE void prefetch_first_tiles(const Arguments& args) {
+  const u32 tile = blockIdx.x / u32(args.batch), line = threadIdx.x / 2;
+  const Real* matrix = args.input + (blockIdx.x - tile * args.batch) * args.n * args.n;
+  each<sizeof(Real) / 2>([&](int i) {
+    const u32 place = (2 * i + threadIdx.x % 2) * L2_LINE / sizeof(Real);
+    const u32 row = TILE * tile + (Variant::reads_columns ? place : line),
+              column = Variant::reads_columns ? line : place;
+    if (tile < 3 && column <= row && row < args.n)
+      prefetch_to_l2(matrix + place_of<Variant::reads_columns, u64>(row, column, args.n));
+  });
+}
+
 // The whole block calls this, and then each warp takes its role.
-DEVICE void set_up(int warp) {
+DEVICE void set_up(const Arguments& args, int warp) {
   Shared& shared = shared_memory<Shared>();
+  if (Variant::express && !Variant::redo && !Variant::panels && warp < WORKERS) prefetch_first_tiles(args);
   for (auto& mailbox : shared.mailboxes) mailbox.init(warp, RECEIVERS);
   if (threadIdx.x == BLOCK_THREADS - 1)
     for (auto& mailbox : shared.mailboxes) mailbox.briefing.tallied.init(WORKERS);
@@ -1480,7 +1661,7 @@ DEVICE void run_role(const Arguments& args, u32 members, int warp) {
   const Turn turn(args, shared_memory<Shared>());
   if (WORKER) return run_worker(turn, Variant::issued ? reachable_strip(warp) : warp);
   const int helper = warp - WORKERS;
-  if (helper == LOADER) run_loader(turn, members);
+  if (helper == LOADER) run_loader<RingCursor>(turn, members);
   if (helper == HERALD) run_herald(turn, members);
   if (helper == AUDITOR && Numerics::NEEDS_GUARD) run_auditor(turn);
   if (Variant::issued && helper == ISSUER) run_issuer<Product, RingCursor>(turn);
@@ -1548,19 +1729,24 @@ struct DiagonalPublisher {
   bool wanted = has_readers(turn.args, turn.task);
   Slot* step = turn.operands(turn.task.row).diagonal_step(0);
 
+  template <int PARTS>
+  DEVICE void put(int slot, const Operand<PARTS>& operand) const {
+    if (!Variant::resident && wanted) publish(step[slot], unmistakable(operand));
+  }
+
   DEVICE void solved(int p, const Rounded& right) {
-    if (wanted) publish(step[slot_of_strip(p, warp)], unmistakable(right));
+    put(slot_of_strip(p, warp), right);
     turn.report(p);
     step += slots_in_step(p);
   }
 
   DEVICE void inverted(const Precise& inverse) const {
     stamp(turn, STEP + warp);
-    if (wanted) publish(step[INVERSE], unmistakable(inverse));
+    put(INVERSE, inverse);
   }
 
   DEVICE void factored(const Precise& negated_lower) const {
-    if (wanted) publish(step[PIVOT_FRAGMENT], unmistakable(negated_lower));
+    put(PIVOT_FRAGMENT, negated_lower);
     turn.report_by_lanes(warp);
   }
 
@@ -1736,6 +1922,52 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) cholesky_regi
   each<MOVES>([&](int i) { store_if(Move(i).inside(matrices, n), output + Move(i).offset(n), moved[i]); });
 }
 """,
+    "cholesky/residence.cuh": r"""// In a resident build a block takes a whole matrix of four tiles a side, and keeps its operands in shared memory. That
+// stands in for the ring and for the workspace: no block waits for another, and L2 holds only the input and the output.
+
+struct Residence {
+  Step tiles[RESIDENT_TILES][TILE_STEPS];
+  Slot diagonal[slots_before_step(TILE_STEPS)];
+  Elimination<Numerics> elimination;
+
+  // As IterationScratch. A diagonal tile is factored right where its readers look.
+  DEVICE Slot& inverse(int p) { return diagonal[slots_before_step(p) + INVERSE]; }
+  DEVICE Slot& pivot(int p) { return diagonal[slots_before_step(p) + PIVOT_FRAGMENT]; }
+  DEVICE Slot* panel(int p) { return &pivot(p) + 1; }
+};
+
+struct NoRing {
+  DEVICE void init(int) {}
+};
+
+// As a cursor in the ring: it takes a task's updates, and then the steps of the diagonal tile.
+struct ResidentCursor {
+  struct View {
+    struct {
+      const Step *right, *left[1];
+    } slabs;
+    const Slot* slots;
+  };
+
+  NoRing& ring;
+  Residence* residence;
+  int row = 0, column = 0, step = 0;
+
+  DEVICE void start(Residence& of_block, const Task& task) {
+    residence = &of_block, row = task.row, column = task.column, step = 0;
+  }
+
+  DEVICE View take() {
+    const OperandRow left(reinterpret_cast<char*>(residence), row), right(left.start, column);
+    const View view = {{right.slabs(step), {left.slabs(step)}}, right.diagonal_step(u32(step) % TILE_STEPS)};
+    step += step < TILE_STEPS * column ? Slabs<Numerics, 1>::DEPTH : 1;
+    return view;
+  }
+
+  DEVICE void release() { dawdle(); }
+  DEVICE void release_after_wgmma(int = 0) { dawdle(); }
+};
+""",
     "cholesky/results.cuh": r"""// Where a worker stores the solved fragments of a tile below the diagonal.
 
 // Writes a solved fragment in plain rows too, for the product that updates later panels. That sums four steps at
@@ -1800,6 +2032,7 @@ struct Schedule {
   const Arguments& args;
   u32 members;
   u32 left = args.first, passed = 0;  // that band, and a matrix's tickets before it
+  u32 ticket = ~0u;                   // the last. A resident block draws all of a matrix's at once.
   u64 addend = Variant::joined && !SECOND && args.passes == BOTH_PASSES ? BUSY + 1 : 1;
 
   // A whole warp draws one task.
@@ -1807,7 +2040,9 @@ struct Schedule {
     const u32 group = args.group, per_matrix = SECOND ? args.second_tickets : args.tickets;
 #pragma unroll 1
     for (;;) {
-      const u32 ticket = draw_ticket(&args.control->passes[SECOND].tickets, addend);
+      const bool in_hand = Variant::resident && ++ticket % per_matrix;
+      if (!in_hand)
+        ticket = draw_ticket(&args.control->passes[SECOND].tickets, Variant::resident ? per_matrix : addend);
       addend = 1;
       Task task = {-1, -1, 0, 0, 1, ticket};
       if (ticket >= members * per_matrix) return task;
@@ -2038,15 +2273,17 @@ union ExpressScratch {
 };
 
 struct Shared {
-  Rings ring;
-  Either<Variant::fast, IterationScratch<Numerics, WORKERS>, DiagonalScratch<Numerics, WORKERS>> diagonal;
+  Either<Variant::resident, NoRing, Rings> ring;
+  Either<Variant::resident, Residence,
+         Either<Variant::fast, IterationScratch<Numerics, WORKERS>, DiagonalScratch<Numerics, WORKERS>>>
+      diagonal;
   TileStrip::Sorter sorters[WORKERS];
   Mailbox<Task, Briefing> mailboxes[2];
   ExpressScratch express;  // last, so that other variants can leave it out
 };
 static_assert(sizeof(Shared) - !Variant::express * sizeof(ExpressScratch) <= Variant::shared_bytes);
 
-using RingCursor = Cursor<decltype(Shared::ring)>;
+using RingCursor = Either<Variant::resident, ResidentCursor, Cursor<Rings>>;
 
 struct Turn : Turns<Task, Briefing> {
   const Arguments& args;
@@ -2054,7 +2291,10 @@ struct Turn : Turns<Task, Briefing> {
 
   DEVICE Turn(const Arguments& args, Shared& shared) : Turns{shared.mailboxes}, args(args), shared(shared) {}
 
-  DEVICE OperandRow operands(int row) const { return OperandRow(args.operands, task.member, args.tiles(), row); }
+  DEVICE OperandRow operands(int row) const {
+    if (Variant::resident) return OperandRow(reinterpret_cast<char*>(&shared.diagonal), row);
+    return OperandRow(args.operands, task.member, args.tiles(), row);
+  }
   DEVICE RowState& state(int row) const { return row_state(args, task.member, row); }
   template <bool COLUMNS>
   DEVICE u64 offset(int row, int column) const {
@@ -2084,6 +2324,7 @@ struct Variant {
   static constexpr bool panels = PANELS;             // only some columns of tiles
   static constexpr bool express = EXPRESS;           // a shorter pivot chain (express.cuh)
   static constexpr bool tall = TALL && !SECOND;      // tasks of two tiles (schedule.cuh)
+  static constexpr bool resident = RESIDENT;         // a block takes a whole matrix (residence.cuh)
   static constexpr bool aligned = ALIGNED;           // rows start on 16 bytes
   static constexpr bool stamps = STAMPS && !SECOND;  // record a timeline (timeline.cuh)
   // As in flags.py.
@@ -2111,20 +2352,19 @@ static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has th
 //
 // Compile-time parameters: UPPER (half the strips, rounded up), RESIDENT (blocks to fit on a multiprocessor), ALIGNED
 // (rows start on 16 bytes), SHARED_BYTES, and those of flags.py.
-#include "debug.cuh"
 #include "numerics/halves.cuh"
 #include "tile/beneath.cuh"
 #include "tile/strip.cuh"
+#include "tile/trailing.cuh"
 
 using Numerics = FullNumerics<true>;
 using MatrixStrip = Strip<float, ALIGNED, READS_COLUMNS, WRITES_COLUMNS>;
 
 struct Shared {
   DiagonalScratch<Numerics, UPPER> squares[2];
-  Stored<Numerics> solved[UPPER][UPPER];  // by step and strip, as right operands
   MatrixStrip::Sorter sorters[2 * UPPER];
   alignas(16) float scales[32 * UPPER];
-  PhaseBarrier step_solved[UPPER];
+  SolvedStrips<Numerics, UPPER> beneath;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -2134,21 +2374,6 @@ struct Arguments {
   int* info;
   u64 n;
 };
-
-// Brings strip `place` of the second square up to date.
-DEVICE void subtract_first_round(Floats (&fragments)[UPPER], Shared& shared, int place) {
-#pragma unroll 1
-  for (int p = 0; p < UPPER; ++p) {
-    dawdle();
-    shared.step_solved[p].wait(0);
-    const Split left = Numerics::negated(load<Split>(shared.solved[p][place]));
-#pragma unroll
-    for (int q = 0; q < UPPER; ++q) {
-      if (q % 2 == 0 && q > place) break;
-      fragments[q] = Numerics::updated(fragments[q], left, load<Split>(shared.solved[p][q]));
-    }
-  }
-}
 
 extern "C" __global__ void __launch_bounds__(64 * UPPER, RESIDENT) cholesky_wide(const Arguments args) {
   Shared& shared = shared_memory<Shared>();
@@ -2169,23 +2394,22 @@ extern "C" __global__ void __launch_bounds__(64 * UPPER, RESIDENT) cholesky_wide
     strip.load(fragments, input + place_of<READS_COLUMNS>(top, left, n));
     if (warp < UPPER) square.eliminations[warp].prepare();
     if (round == 0) {
-      strip.store_zeros(warp + 1, strips);
       if (threadIdx.x < 32 * UPPER) shared.scales[threadIdx.x] = Numerics::scale_for(diagonal);
-      if (threadIdx.x < UPPER) shared.step_solved[threadIdx.x].init(32 * lower);
+      shared.beneath.init(lower);
       __syncthreads();
     }
     strip.scale(fragments, shared.scales + top, shared.scales + left);
     const auto keep = [&](int p, const Floats& fragment, bool left) { strip.store(p, fragment, left); };
     if (warp >= UPPER) {
       solve_beneath_tile(fragments, square, strips, [&](int p, const Split& x) {
-        store(shared.solved[p][warp - UPPER], Numerics::negated(x));
-        shared.step_solved[p].arrive();  // by every lane, which is the order that racecheck can follow
+        shared.beneath.share(p, warp - UPPER, x);
         keep(p, Numerics::value(x), true);
       });
       return;
     }
-    if (round == 1) subtract_first_round(fragments, shared, warp);
+    if (round == 1) shared.beneath.subtract_from(fragments, warp);
     factor_tile(fragments, {}, square, warp, round ? lower : strips, Keeper(keep));
+    strip.store_zeros(warp + 1, round ? lower : strips);
   }
   if (INFO && warp_index() == lower - 1) {  // it had the last strip
     int failure = shared.squares[0].first_failure(16 * UPPER);
@@ -2221,8 +2445,8 @@ DEVICE void load_updated(Entries (&fragments)[TILE_STEPS], const Turn& turn, int
 
 // A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
 // The numerics are a parameter, so that only one precision's branches are compiled.
-template <int HEIGHT, class Numerics>
-DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
+template <int HEIGHT, class Numerics, class Cursor>
+DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
   const Briefing& briefing = turn.briefing();
@@ -2250,7 +2474,10 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
       mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
   }
   turn.report(LOADS_ISSUED);
-  if (diagonal || chained || hurried) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
+  // The last task's scratch is then free. Resident operands are then written, as far as this column needs them.
+  if (Variant::resident) fence_async_shared();
+  if (diagonal || chained || hurried || (Variant::resident && task.row == task.column + 1))
+    barrier_sync(TASK_STARTED, 32 * WORKERS);
 
   // Scale it.
   turn.wait(turn.mailbox().briefed);
@@ -2268,7 +2495,10 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
 
   // Subtract L[row][k] times L[column][k] transposed, for every k left of the column.
   const int end = ring_steps_end(args, task);
+  if constexpr (Variant::resident) cursor.start(shared.diagonal, task);
   Product::subtract(fragments, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
+  if (Variant::resident && !diagonal && task.column > 0 && task.row == 3)
+    barrier_sync(TASK_STARTED, 32 * WORKERS);  // its place is free
   Accounts accounts;
   if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
   if (diagonal && reads_express(args, task))
@@ -2300,7 +2530,7 @@ DEVICE void run_worker(Turn turn, int warp) {
     else
       work<1, Numerics>(turn, cursor, warp);
     // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
-    turn.wait(turn.mailbox().published);
+    if (!Variant::resident) turn.wait(turn.mailbox().published);
     stamp(turn, FINISHED, warp == WORKERS - 1);
   }
 }
@@ -3028,23 +3258,34 @@ struct LowSquares {
   static DEVICE const u32* words(const float* floats) { return reinterpret_cast<const u32*>(floats); }
 };
 """,
-    "product/laps.cuh": r"""// A long run of float32 additions, in two levels. An entry far larger than its updates would otherwise round every one
-// of them, and where they are alike, always the same way.
+    "product/laps.cuh": r"""// Long runs of additions. An entry far larger than its updates would round every one of them, and where they are alike,
+// always the same way. So they are summed apart from it.
 #pragma once
 #include "tile/fragment.cuh"
 
-// Calls `add_step()` so many times. Between laps, the strip is set aside and starts again from zero.
-template <class AddStep>
-DEVICE void in_laps(Fragment<float> (&strip)[TILE_STEPS], int steps, AddStep add_step) {
-  constexpr int LAP = 16;
-  Fragment<float> aside[TILE_STEPS] = {};
+// The sum of the two. What that rounds off is left in `rest`.
+template <class Real>
+DEVICE Real carried(Real sum, Real& rest) {
+  const Real whole = sum + rest;
+  rest += sum - whole;
+  return whole;
+}
+
+// Calls `add()` so many times, which adds to the strip. After every LAP of them its sums are carried aside. If APART,
+// so is what it has at the start. An `Aside` that is volatile stays in local memory, and takes no registers.
+template <int LAP, bool APART = false, class Aside = float, class Add>
+DEVICE void in_laps(Fragment<float> (&strip)[TILE_STEPS], int count, Add add) {
+  constexpr int ENTRIES = 8 * TILE_STEPS;
+  if (APART && count == 0) return;
+  const auto entry = [&](int i) -> float& { return strip[i / 8].v[i % 8]; };
+  Aside aside[ENTRIES];
+  each<ENTRIES>([&](int i) { aside[i] = APART ? entry(i) : 0, entry(i) = APART ? 0 : entry(i); });
 #pragma unroll 1
-  for (int step = 1; step <= steps; ++step) {
-    add_step();
-    if (step % LAP == 0 && step < steps)
-      each<TILE_STEPS>([&](int q) { aside[q] = aside[q] + strip[q], strip[q] = {}; });
+  for (int done = 1; done <= count; ++done) {
+    add();
+    if (done % LAP == 0 && done < count) each<ENTRIES>([&](int i) { aside[i] = carried(aside[i], entry(i)); });
   }
-  if (steps > LAP) each<TILE_STEPS>([&](int q) { strip[q] = strip[q] + aside[q]; });
+  if (APART || count > LAP) each<ENTRIES>([&](int i) { entry(i) += aside[i]; });
 }
 """,
     "product/slabs.cuh": r"""// What a stage of the ring holds for a tile product.
@@ -3058,6 +3299,8 @@ DEVICE void in_laps(Fragment<float> (&strip)[TILE_STEPS], int steps, AddStep add
 #pragma once
 #include "flow/ring.cuh"
 #include "tile/operand.cuh"
+
+constexpr int STEPS_IN_A_LAP = 16;  // in full precision: see laps.cuh
 
 template <class Numerics, int TALLEST>
 struct Slabs {
@@ -3238,7 +3481,7 @@ struct TensorMemoryProduct {
           strip, [&](int h, int q, const Floats& sums) { strips[h][q] = strips[h][q] + sums * -1.f; });
     };
     if constexpr (PARTS == 2)
-      in_laps(strips[0], steps, subtract_sum);
+      in_laps<STEPS_IN_A_LAP>(strips[0], steps, subtract_sum);
     else if (steps > 0)
       subtract_sum();
   }
@@ -3321,7 +3564,7 @@ struct WarpProduct {
       cursor.release();
     };
     if constexpr (Rounded::PARTS == 2) {  // full precision in float32
-      in_laps(strips[0], steps, subtract_stage);
+      in_laps<STEPS_IN_A_LAP>(strips[0], steps, subtract_stage);
     } else {
 #pragma unroll 1
       for (int step = 0; step < steps; step += DEPTH) subtract_stage();
@@ -3344,11 +3587,11 @@ struct WarpgroupProduct {
   static DEVICE void subtract(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool symmetric,
                               int warp) {
     if (steps == 0) return;
-    const u32 left = (symmetric ? 0 : TILE_ROW) + warp / 4 * PART / 2;
+    const u32 half = warp / 4 * PART / 2;
     if constexpr (PARTS == 1)
-      subtract_directly(strips, cursor, steps, left);
+      subtract_directly(strips, cursor, steps, symmetric, half);
     else
-      subtract_step_by_step(strips, cursor, steps, left);
+      subtract_step_by_step(strips, cursor, steps, (symmetric ? 0 : TILE_ROW) + half);
   }
 
  private:
@@ -3364,17 +3607,19 @@ struct WarpgroupProduct {
 
   // The tensor cores add to the strips themselves, and one stage is multiplied while the next is awaited.
   template <int HEIGHT, class Cursor>
-  static DEVICE void subtract_directly(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, u32 left) {
+  static DEVICE void subtract_directly(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool symmetric,
+                                       u32 half) {
     pin_all(strips);
     int step = 0;
 #pragma unroll 1
     do {
-      const u32 stage = shared_address(&cursor.take().slabs) / 16;
+      const auto& slabs = cursor.take().slabs;
+      const u32 right = shared_address(slabs.right) / 16;
+      const u32 left = right + (symmetric ? 0 : slabs.left[0] - slabs.right) * PART + half;
       warpgroup_begin();
       each<DEPTH>([&](int k) {
-        each<HEIGHT>([&](int h) {
-          warpgroup_mma<true>(strips[h][0].v, stage + left + h * TILE_ROW + k * PART, stage + k * PART);
-        });
+        each<HEIGHT>(
+            [&](int h) { warpgroup_mma<true>(strips[h][0].v, left + h * TILE_ROW + k * PART, right + k * PART); });
       });
       warpgroup_commit();
       warpgroup_wait<1>();
@@ -3389,7 +3634,7 @@ struct WarpgroupProduct {
   template <class Cursor>
   static DEVICE void subtract_step_by_step(Floats (&strips)[1][TILE_STEPS], Cursor& cursor, int steps, u32 left) {
     Floats terms[1][TILE_STEPS] = {};
-    in_laps(strips[0], steps, [&] {
+    in_laps<STEPS_IN_A_LAP>(strips[0], steps, [&] {
       const u32 stage = shared_address(&cursor.take().slabs) / 16;
       float* sums = terms[0][0].v;
       pin_all(terms);
@@ -3599,6 +3844,34 @@ DEVICE void set_registers() {
 #endif
 }
 """,
+    "ptx/cluster.cuh": r"""// Clusters of two blocks, which run at the same time and can write to each other's shared memory. From Hopper on.
+#pragma once
+#include "ptx/barriers.cuh"
+
+#define IN_PAIRS __cluster_dims__(2)
+
+// Every thread of both blocks calls the first once it has set up its share of the barriers, and then the second.
+DEVICE void arrive_in_pair() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+DEVICE void wait_in_pair() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Makes one arrival. The phase ends when so many bytes have been sent too.
+DEVICE void expect_bytes(PhaseBarrier& landed, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes)
+               : "memory");
+}
+
+// From the first block to the second, at the places that these have in the first. The sender does not wait.
+DEVICE void send(uint4& to, const uint4& v, PhaseBarrier& landed) {
+  asm volatile(
+      "{ .reg .u32 to, landed; mapa.shared::cluster.u32 to, %0, 1; mapa.shared::cluster.u32 landed, %1, 1;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%2,%3,%4,%5}, [landed]; }" ::"r"(
+          shared_address(&to)),
+      "r"(shared_address(&landed)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+      : "memory");
+}
+""",
     "ptx/copies.cuh": r"""// Asynchronous copies from global to shared memory.
 #pragma once
 #include "ptx/barriers.cuh"
@@ -3793,6 +4066,13 @@ DEVICE void mma_float64(double* d, const double (&a)[4], double b0, double b1) {
         : "d"(a[i]), "d"(i < 2 ? b0 : b1));
 #endif
 }
+""",
+    "ptx/prefetch.cuh": r"""// A hint for memory that will be read soon.
+#pragma once
+#include "ptx/base.cuh"
+
+// The 128 bytes around that address.
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 """,
     "ptx/tensor_memory.cuh": r"""// Blackwell's tcgen05 products, and the tensor memory that holds their sums: 128 lanes by 512 columns of 32 bits for a
 // block. An address there is its lane times 2^16 plus its column. Only sm_100a and sm_103a have these instructions.
@@ -4041,8 +4321,13 @@ struct DiagonalScratch {
 // The same where pivot fragments are inverted as in newton.cuh.
 template <class Numerics, int STRIP_COUNT>
 struct IterationScratch {
-  Stored<Numerics> inverses[STRIP_COUNT], pivots[STRIP_COUNT], panel[STRIP_COUNT];
+  Stored<Numerics> inverses[STRIP_COUNT], pivots[STRIP_COUNT], solved[STRIP_COUNT];
   Elimination<Numerics> elimination;  // for a fragment on which the iteration fails
+
+  // Of step p.
+  DEVICE Stored<Numerics>& inverse(int p) { return inverses[p]; }
+  DEVICE Stored<Numerics>& pivot(int p) { return pivots[p]; }
+  DEVICE Stored<Numerics>* panel(int) { return solved; }
 };
 
 // What `factor_tile` tells a caller that only wants the result: each finished fragment p, by `keep(p, fragment, left)`,
@@ -4451,6 +4736,14 @@ struct Slab {
     });
   }
 
+  // To shared memory.
+  DEVICE void store(int strip, const Operand<PARTS>& right) {
+    each<PARTS>([&](int i) {
+      u32* word = words[i][strip][0] + lane_index();
+      word[0] = right.parts[i].x, word[32] = right.parts[i].y, word[64] = right.parts[i].z, word[96] = right.parts[i].w;
+    });
+  }
+
   DEVICE Operand<PARTS> peek(int strip) const {
     Operand<PARTS> right;
     each<PARTS>([&](int i) {
@@ -4721,6 +5014,46 @@ struct Strip {
         store_once_if(inside, to, piece_of<Real>([&](int k) { return Out::moved(fragment, i, k); }));
       else
         store_if(inside, to, Out::moved(fragment, i, 0));
+    }
+  }
+};
+""",
+    "tile/trailing.cuh": r"""// The square that trails a diagonal tile, in a block whose other warps solve the strips beneath that tile.
+#pragma once
+#include "debug.cuh"
+#include "tile/diagonal.cuh"
+
+// Those strips' solved fragments, for STEPS steps.
+template <class Numerics, int STEPS>
+struct SolvedStrips {
+  using Rounded = typename Numerics::Rounded;
+
+  Stored<Numerics> fragments[STEPS][STEPS];  // by step and strip, as right operands
+  PhaseBarrier solved[STEPS];
+
+  // A barrier of the block must follow.
+  DEVICE void init(int strips) {
+    if (threadIdx.x < STEPS) solved[threadIdx.x].init(32 * strips);
+  }
+
+  DEVICE void share(int p, int strip, const Rounded& left) {
+    store(fragments[p][strip], Numerics::negated(left));
+    solved[p].arrive();  // by every lane, which is the order that racecheck can follow
+  }
+
+  // Brings a strip of the square up to date, step by step as they come.
+  template <class Entries>
+  DEVICE void subtract_from(Entries (&square)[STEPS], int strip) {
+#pragma unroll 1
+    for (int p = 0; p < STEPS; ++p) {
+      dawdle();
+      solved[p].wait(0);
+      const Rounded left = Numerics::negated(load<Rounded>(fragments[p][strip]));
+#pragma unroll
+      for (int q = 0; q < STEPS; ++q) {
+        if (q % 2 == 0 && q > strip) break;
+        square[q] = Numerics::updated(square[q], left, load<Rounded>(fragments[p][q]));
+      }
     }
   }
 };
@@ -5002,7 +5335,7 @@ def cuda_kernel(entry: str, file: str, **defines: int) -> CudaKernel:
 # ======================================================================================================================
 
 # By the number of strips, the most blocks on a multiprocessor that leave no spills.
-_RESIDENT = {"float32": (16, 10, 6, 5, 3, 2, 2, 2), "float64": (12, 6, 4, 2, 1, 1, 1, 1)}
+_RESIDENT = {"float32": (16, 10, 6, 6, 3, 2, 2, 2), "float64": (12, 6, 4, 2, 1, 1, 1, 1)}
 
 
 @dataclass(frozen=True)
@@ -5065,6 +5398,7 @@ _SLAB_RING_BYTES = 96 << 10  # with tensor memory, the ring is one of slabs and 
 _SOLVE_RING_BYTES = 6 * 9 * 1024 + 512
 _FOUR_PRODUCTS_BELOW = 384
 _EXPRESS_BYTES = 36 * 1024
+_RESIDENT_N, _RESIDENT_BYTES = 512, 182 * 1024
 DIAGONAL_SLOTS = 44
 _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
 # In the time of one tile product: a tile's load and solve, and what a block does while the chain passes one tile.
@@ -5083,6 +5417,7 @@ class DataflowConfiguration(Configuration):
     band: Annotated[int, range(1, 2049)] = 1  # columns of tiles that go down the matrix together
     tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
     express: bool = False  # shorten the pivot chain, at some cost in throughput
+    resident: bool = False  # in fast precision at n = 512, with none of the above: a block takes a whole matrix
     tensor_memory: bool = False  # Blackwell's tcgen05 products. They have never run, so no default takes them.
 
 
@@ -5110,7 +5445,7 @@ class Dataflow(DataflowConfiguration):
     @property
     def joins(self) -> bool:
         """Whether one launch has the fast pass and the redo. That is slow to compile, and pays only on short calls."""
-        return self.fast and self.express and not self.tensor_memory
+        return self.fast and self.express and not (self.tall or self.tensor_memory)
 
     def operand_bytes(self, fast: bool) -> int:
         """The factor as operands. See operands.cuh."""
@@ -5188,7 +5523,8 @@ class Dataflow(DataflowConfiguration):
         joined = self.joins and fast and panel is None
         stages, shared = self.shared_memory(tall)
         second_stages, second_shared = self.shared_memory() if joined else (0, 0)
-        shared = max(shared, second_shared)
+        resident = self.resident and fast and panel is None
+        shared = max(shared, second_shared, resident * _RESIDENT_BYTES)
         kernel = cuda_kernel(
             "cholesky_dataflow",
             "cholesky/dataflow.cu",
@@ -5199,6 +5535,7 @@ class Dataflow(DataflowConfiguration):
             SHIFTED=shifts is not None,
             EXPRESS=self.express,
             TALL=tall,
+            RESIDENT=resident,
             PANELS=panel is not None,
             EIGHT_BITS=self.updated is not None and panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable and not double,
@@ -5227,7 +5564,7 @@ class Dataflow(DataflowConfiguration):
             "stamps": Address(Buffer.WORKSPACE, self.workspace_bytes),
             "batch": problem.batch,
             "n": problem.n,
-            "group": min(problem.batch, self.group),
+            "group": 1 if resident else min(problem.batch, self.group),
             "band": self.band,
             "calm": self.calm_from(first),
             "paired": self.paired_until(first),
@@ -5273,6 +5610,11 @@ def _allows_fast(problem: Problem) -> bool:
     return problem.precision == "fast" and plain and problem.n >= FAST_FROM
 
 
+def _allows_resident(problem: Problem, card: Card) -> bool:
+    fits = problem.n == _RESIDENT_N and card.shared_bytes >= _RESIDENT_BYTES
+    return _allows_fast(problem) and fits and problem.rows_aligned
+
+
 def dataflow_fits(problem: Problem, card: Card) -> bool:
     """Not so for float64 on the cards with least shared memory, which are also those with no quick float64 units."""
     return Dataflow(problem, card).shared_memory()[0] >= _LEAST_STAGES
@@ -5298,7 +5640,9 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
     express = 4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors
     band = _default_band(tiles, group, tall)
-    return DataflowConfiguration(fast=fast, group=group, band=band, tall=tall, express=express)
+    # Whole matrices come in waves, and the last must not be too empty.
+    resident = _allows_resident(problem, card) and batch >= 4 * (-batch % card.multiprocessors)
+    return DataflowConfiguration(fast=fast, group=group, band=band, tall=tall, express=express, resident=resident)
 
 
 def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) -> Dataflow:
@@ -5306,6 +5650,9 @@ def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) ->
     fast = chosen.fast and _allows_fast(problem)
     tall = chosen.tall and fast and card.architecture in TALL_ARCHITECTURES
     tensor_memory = chosen.tensor_memory and card.is_like_b200 and problem.dtype == "float32"
+    plain = chosen.family == "dataflow" and not (tall or tensor_memory or chosen.express) and chosen.band == 1
+    if fast and chosen.resident and plain and _allows_resident(problem, card):
+        return Dataflow(problem, card, fast=True, group=chosen.group, resident=True)
     # With tensor memory, tall panels and tall unaligned tiles fit their registers only in the builds with express.
     crowded = tensor_memory and tall and (chosen.family == "panels" or not problem.rows_aligned)
     fits = Dataflow(problem, card, express=True).shared_memory()[0] >= _LEAST_STAGES_FOR_EXPRESS
@@ -5317,6 +5664,37 @@ def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) ->
 def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:
     """The same for the default configuration with these changes."""
     return dataflow_for(problem, card, default_dataflow(problem, card).changed_by(options))
+
+
+# ======================================================================================================================
+# fastchol.engines.cuda.cholesky.pair
+#
+# The plan of pair.cu, for 128 < n <= 256. Sizes here mirror the kernel's structs, which assert that they fit.
+# ======================================================================================================================
+
+_SHARED_BYTES = 194 * 1024
+
+
+@dataclass(frozen=True)
+class PairConfiguration(Configuration):
+    """One build serves every n."""
+
+    family = "pair"
+
+
+def pair_fits(problem: Problem, card: Card) -> bool:
+    """Whether the card has clusters, and a multiprocessor for each block."""
+    roomy = card.capability >= (9, 0) and card.shared_bytes >= _SHARED_BYTES
+    return problem.dtype == "float32" and 128 < problem.n <= 256 and roomy and 2 * problem.batch <= card.multiprocessors
+
+
+def pair_plan(problem: Problem) -> Plan:
+    """A cluster of two blocks a matrix."""
+    flags = FactorFlags.of(problem)
+    defines = {"SHARED_BYTES": _SHARED_BYTES, "ALIGNED": problem.rows_aligned, **flags.defines()}
+    kernel = cuda_kernel("cholesky_pair", "cholesky/pair.cu", **defines)
+    launch = Launch(kernel, 2 * problem.batch, 512, _SHARED_BYTES, {**flags.arguments(), "n": problem.n})
+    return Plan("pair", (launch,), *flags.layouts(problem))
 
 
 # ======================================================================================================================
@@ -5448,6 +5826,8 @@ def _cuda_families(problem: Problem, card: Card) -> list[Configuration]:
     large: list[Configuration] = [default_dataflow(problem, card)] if dataflow_fits(problem, card) else []
     if wide_fits(problem, card):
         large.insert(0 if wide_wins(problem, card) else 1, WideConfiguration())
+    if pair_fits(problem, card):
+        large.insert(0, PairConfiguration())
     return [*(family for largest, family in small if problem.n <= largest), *large]
 
 
@@ -5467,7 +5847,9 @@ class CudaEngine:
             choices.append(replace(default, fast=False))
             if card.architecture in TALL_ARCHITECTURES and problem.n > 4 * TILE:
                 choices.append(replace(default, tall=not default.tall))
-        if problem.batch > 16:
+        if default.resident:
+            choices.append(replace(default, resident=False))
+        elif problem.batch > 16:
             choices.append(replace(default, group=-(-default.group // 2)))
         if card.is_like_b200:
             choices.append(replace(default, tensor_memory=True))
@@ -5482,6 +5864,8 @@ class CudaEngine:
             return dataflow_for(problem, card, chosen).plan()
         if isinstance(chosen, WideConfiguration):
             return wide_plan(problem)
+        if isinstance(chosen, PairConfiguration):
+            return pair_plan(problem)
         if isinstance(chosen, ThreadsConfiguration):
             return threads_plan(problem)
         return block_plan(problem, card) if isinstance(chosen, BlockConfiguration) else registers_plan(problem, card)

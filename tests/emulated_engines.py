@@ -37,6 +37,8 @@ def in_place(plan):
 def use_emulator(monkeypatch):
     """From here on float32 runs on the CUDA engine. Returns a list that receives the name of each plan that runs."""
     ran = []
+    for decisions in engines._DECISIONS:  # they hold the executors of an earlier test
+        decisions.cache_clear()
 
     def plan_for(index, *facts):
         return choose_plan(describe_problem(*facts), H100)

@@ -13,6 +13,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <random>
 #include <vector>
@@ -56,6 +57,13 @@ struct Resource {
   virtual const char* fault_at_exit() const = 0;
 };
 
+// A cluster of two blocks.
+struct Pair {
+  struct ThreadBlock* second = nullptr;  // while it runs
+  unsigned arrived = 0;
+  std::map<unsigned, unsigned> awaited;  // bytes, by the place of their barrier
+};
+
 struct ThreadBlock {
   unsigned index, running;
   std::vector<Warp> warps;
@@ -63,6 +71,7 @@ struct ThreadBlock {
   NamedBarrier barriers[16];
   std::vector<unsigned> unfenced_reads = std::vector<unsigned>(shared.size());  // for each cell
   std::unique_ptr<Resource> resource;
+  std::shared_ptr<Pair> pair = std::make_shared<Pair>();
 };
 
 inline ThreadBlock* block;
@@ -71,6 +80,7 @@ inline Fiber* fiber;
 inline jmp_buf scheduler;
 inline std::function<void()> body;
 inline std::vector<std::function<void()>> copies_in_flight;
+inline bool in_pairs;
 inline const char* fault;
 inline uint64_t now;  // counts the events whose order is checked
 
@@ -163,9 +173,11 @@ inline const char* run(unsigned blocks, unsigned threads, unsigned shared_bytes,
   unsigned launched = 0;
   gridDim.x = blocks, fault = nullptr, copies_in_flight.clear();
   while (launched < blocks || !alive.empty()) {
-    while (launched < blocks && alive.size() < resident)
+    while (launched < blocks && (alive.size() < resident || (in_pairs && launched % 2))) {
       alive.emplace_back(new ThreadBlock{
           launched++, threads, std::vector<Warp>(threads / 32), std::vector<__int128>(shared_bytes / 16 + 1, -1), {}});
+      if (in_pairs && launched % 2 == 0) (alive.back()->pair = alive.end()[-2]->pair)->second = alive.back().get();
+    }
     bool moved = false;
     for (auto& each : alive) {
       block = each.get(), blockIdx.x = block->index;
@@ -192,6 +204,8 @@ inline const char* run(unsigned blocks, unsigned threads, unsigned shared_bytes,
     for (auto& each : alive)
       if (!fault && each->running == 0 && each->resource) fault = each->resource->fault_at_exit();
     if (fault) return fault;
+    for (auto& each : alive)
+      if (each->running == 0 && each->pair->second == each.get()) each->pair->second = nullptr;
     std::erase_if(alive, [](auto& each) { return each->running == 0; });
   }
   return nullptr;

@@ -19,6 +19,8 @@ from fastchol.runtime.device import open_device, opened_devices
 
 BY_RULE = "a route rule names torch"
 
+Prepared = Callable[..., Sequence[Tensor]]
+
 _Decision = TypeVar("_Decision")
 _DECISIONS: list[Any] = []
 
@@ -60,6 +62,24 @@ def run(
     workspace = inputs[0].new_empty(executor.plan.workspace_bytes, dtype=torch.uint8)
     executor.run(*inputs, *into, workspace, handle=handle, captured=captured)
     return into
+
+
+def prepared(operation: str, index: int, dtype: torch.dtype, shape: torch.Size, *options: Any) -> Prepared:
+    """`run` for one or two inputs, where the first is of this kind, with all its `options` but `into`."""
+    batch_shape, produce = tuple(shape[:-2]), None
+    precision, right_hand_sides, flags = options
+
+    def call(*inputs: Tensor) -> Sequence[Tensor]:
+        nonlocal produce
+        sources = (inputs[0].data_ptr(), inputs[1].data_ptr()) if len(inputs) > 1 else (inputs[0].data_ptr(),)
+        if current_stream_handle(index) or (sources[0] | sources[-1]) % 16:
+            return run(operation, inputs, batch_shape, *options)
+        if produce is None:
+            facts = (math.prod(batch_shape), shape[-1], dtype, precision, True, operation, right_hand_sides, flags)
+            produce = executor_for(index, *facts).produce
+        return produce(sources, batch_shape)
+
+    return call
 
 
 def _is_capturing(index: int) -> bool:

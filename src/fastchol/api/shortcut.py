@@ -20,7 +20,6 @@ from fastchol.engines.cuda.cholesky.flags import FactorFlags
 from fastchol.engines.cuda.solve.flags import SolveFlags
 from fastchol.routes.table import FACTORIZATION
 
-Call = tuple[Size, str, int, tuple[Any, ...]]  # the last arguments of `engines.run`
 Kind = tuple[int, torch.dtype, Size, Sequence[int]]  # of a tensor: its GPU, type, shape and strides
 
 
@@ -35,7 +34,7 @@ def factored_directly(A: Tensor, upper: bool, precision: str, column_major: bool
     """The factors and `info`. U is column-major, and L is row-major unless `column_major`."""
     if engines.reason_against(A) or not (call := _factorization(_kind(A), upper, precision, column_major)):
         return None
-    results = engines.run(WITH_INFO, (A,), *call)
+    results = call(A)
     return (results[0].mT, results[1]) if upper else results
 
 
@@ -43,14 +42,14 @@ def solved_directly(operation: str, T: Tensor, B: Tensor, upper: bool = False, u
     """The result of `solve_triangular` or `cholesky_solve` by columns, or that of `cholesky_backward` by rows."""
     if engines.reason_against(T) or not (call := _solve(operation, _kind(T), _kind(B), upper, unit)):
         return None
-    return engines.run(operation, (T, B), *call)[0]
+    return call(T, B)[0]
 
 
 def inverted_directly(factor: Tensor, upper: bool) -> Tensor | None:
     """The column-major result of `cholesky_inverse`."""
     if engines.reason_against(factor) or not (call := _inverse(_kind(factor), upper)):
         return None
-    return engines.run("cholesky_inverse", (factor,), *call)[0]
+    return call(factor)[0]
 
 
 def is_differentiated_directly(A: Tensor) -> bool:
@@ -63,16 +62,17 @@ def _kind(tensor: Tensor) -> Kind:
 
 
 @engines.until_release
-def _factorization(kind: Kind, upper: bool, precision: str, column_major: bool) -> Call | None:
+def _factorization(kind: Kind, upper: bool, precision: str, column_major: bool) -> engines.Prepared | None:
     if (turned := _served_layout(FACTORIZATION, kind, precision)) is None:
         return None
     if _served_layout(WITH_INFO, kind, precision) is None:
         return None
-    return kind[2][:-2], precision, 0, FactorFlags(True, turned != upper, column_major and not upper)
+    flags = FactorFlags(True, turned != upper, column_major and not upper)
+    return engines.prepared(WITH_INFO, *kind[:3], precision, 0, flags)
 
 
 @engines.until_release
-def _solve(operation: str, kind: Kind, sides: Kind, upper: bool, unit: bool) -> Call | None:
+def _solve(operation: str, kind: Kind, sides: Kind, upper: bool, unit: bool) -> engines.Prepared | None:
     shape, of_sides, backward = kind[2], sides[2], operation == "cholesky_backward"
     if kind[:2] != sides[:2] or len(shape) < 2 or of_sides[:-1] != shape[:-1] or (backward and of_sides != shape):
         return None
@@ -81,14 +81,16 @@ def _solve(operation: str, kind: Kind, sides: Kind, upper: bool, unit: bool) -> 
     if by_columns is None or (turned := _served_layout(operation, kind, "full", count)) is None:
         return None
     transposed = turned and operation == "solve_triangular"
-    return shape[:-2], "full", count, SolveFlags(upper != turned, transposed, unit, by_columns, not backward)
+    flags = SolveFlags(upper != turned, transposed, unit, by_columns, not backward)
+    return engines.prepared(operation, *kind[:3], "full", count, flags)
 
 
 @engines.until_release
-def _inverse(kind: Kind, upper: bool) -> Call | None:
+def _inverse(kind: Kind, upper: bool) -> engines.Prepared | None:
     if (turned := _served_layout("cholesky_inverse", kind)) is None:
         return None
-    return kind[2][:-2], "full", 0, SolveFlags(upper != turned, result_column_major=True)
+    flags = SolveFlags(upper != turned, result_column_major=True)
+    return engines.prepared("cholesky_inverse", *kind[:3], "full", 0, flags)
 
 
 @engines.until_release

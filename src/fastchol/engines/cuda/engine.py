@@ -13,6 +13,7 @@ from fastchol.engines.cuda.cholesky.dataflow import (
     dataflow_for,
     default_dataflow,
 )
+from fastchol.engines.cuda.cholesky.pair import PairConfiguration, pair_fits, pair_plan
 from fastchol.engines.cuda.cholesky.registers import RegistersConfiguration, registers_plan
 from fastchol.engines.cuda.cholesky.threads import ThreadsConfiguration, threads_plan
 from fastchol.engines.cuda.cholesky.wide import WideConfiguration, wide_fits, wide_plan, wide_wins
@@ -25,6 +26,8 @@ def _cuda_families(problem: Problem, card: Card) -> list[Configuration]:
     large: list[Configuration] = [default_dataflow(problem, card)] if dataflow_fits(problem, card) else []
     if wide_fits(problem, card):
         large.insert(0 if wide_wins(problem, card) else 1, WideConfiguration())
+    if pair_fits(problem, card):
+        large.insert(0, PairConfiguration())
     return [*(family for largest, family in small if problem.n <= largest), *large]
 
 
@@ -44,7 +47,9 @@ class CudaEngine:
             choices.append(replace(default, fast=False))
             if card.architecture in TALL_ARCHITECTURES and problem.n > 4 * TILE:
                 choices.append(replace(default, tall=not default.tall))
-        if problem.batch > 16:
+        if default.resident:
+            choices.append(replace(default, resident=False))
+        elif problem.batch > 16:
             choices.append(replace(default, group=-(-default.group // 2)))
         if card.is_like_b200:
             choices.append(replace(default, tensor_memory=True))
@@ -59,6 +64,8 @@ class CudaEngine:
             return dataflow_for(problem, card, chosen).plan()
         if isinstance(chosen, WideConfiguration):
             return wide_plan(problem)
+        if isinstance(chosen, PairConfiguration):
+            return pair_plan(problem)
         if isinstance(chosen, ThreadsConfiguration):
             return threads_plan(problem)
         return block_plan(problem, card) if isinstance(chosen, BlockConfiguration) else registers_plan(problem, card)

@@ -9,7 +9,7 @@ from fastchol.engines.cuda.kernels import cuda_kernel
 from fastchol.runtime.plan import Card, Launch, Plan
 
 # By the number of strips, the most blocks on a multiprocessor that leave no spills.
-_RESIDENT = {"float32": (16, 10, 6, 5, 3, 2, 2, 2), "float64": (12, 6, 4, 2, 1, 1, 1, 1)}
+_RESIDENT = {"float32": (16, 10, 6, 6, 3, 2, 2, 2), "float64": (12, 6, 4, 2, 1, 1, 1, 1)}
 
 
 @dataclass(frozen=True)

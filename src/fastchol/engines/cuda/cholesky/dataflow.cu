@@ -13,6 +13,7 @@
 #include "product/tensor_memory.cuh"
 #include "product/warp.cuh"
 #include "product/warpgroup.cuh"
+#include "ptx/prefetch.cuh"
 #include "tile/diagonal.cuh"
 #include "tile/newton.cuh"
 #include "tile/strip.cuh"
@@ -51,7 +52,7 @@ DEVICE void run_passes(const Arguments& args, u32 members, int warp) {
 #if JOINED
   if (args.passes == FIRST_PASS || (args.passes == BOTH_PASSES && !awaits_redo(args, warp))) return;
   members = load_relaxed(&args.control->redo_count);
-  second::set_up(warp);
+  second::set_up(args, warp);
   second::run_role<WORKER>(args, members, warp);
 #endif
 }
@@ -61,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow
   const u32 members = only_redo ? args.control->redo_count : args.batch;
   if (members == 0) return;
   const int warp = warp_index();
-  if (!JOINED || !only_redo) first::set_up(warp);
+  if (!JOINED || !only_redo) first::set_up(args, warp);
   take_role<first::GIFT>(
       warp, [&](int) INLINED { run_passes<true>(args, members, warp); },
       [&](int) INLINED { run_passes<false>(args, members, warp); });

@@ -21,6 +21,7 @@ _SLAB_RING_BYTES = 96 << 10  # with tensor memory, the ring is one of slabs and 
 _SOLVE_RING_BYTES = 6 * 9 * 1024 + 512
 _FOUR_PRODUCTS_BELOW = 384
 _EXPRESS_BYTES = 36 * 1024
+_RESIDENT_N, _RESIDENT_BYTES = 512, 182 * 1024
 DIAGONAL_SLOTS = 44
 _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
 # In the time of one tile product: a tile's load and solve, and what a block does while the chain passes one tile.
@@ -39,6 +40,7 @@ class DataflowConfiguration(Configuration):
     band: Annotated[int, range(1, 2049)] = 1  # columns of tiles that go down the matrix together
     tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
     express: bool = False  # shorten the pivot chain, at some cost in throughput
+    resident: bool = False  # in fast precision at n = 512, with none of the above: a block takes a whole matrix
     tensor_memory: bool = False  # Blackwell's tcgen05 products. They have never run, so no default takes them.
 
 
@@ -66,7 +68,7 @@ class Dataflow(DataflowConfiguration):
     @property
     def joins(self) -> bool:
         """Whether one launch has the fast pass and the redo. That is slow to compile, and pays only on short calls."""
-        return self.fast and self.express and not self.tensor_memory
+        return self.fast and self.express and not (self.tall or self.tensor_memory)
 
     def operand_bytes(self, fast: bool) -> int:
         """The factor as operands. See operands.cuh."""
@@ -144,7 +146,8 @@ class Dataflow(DataflowConfiguration):
         joined = self.joins and fast and panel is None
         stages, shared = self.shared_memory(tall)
         second_stages, second_shared = self.shared_memory() if joined else (0, 0)
-        shared = max(shared, second_shared)
+        resident = self.resident and fast and panel is None
+        shared = max(shared, second_shared, resident * _RESIDENT_BYTES)
         kernel = cuda_kernel(
             "cholesky_dataflow",
             "cholesky/dataflow.cu",
@@ -155,6 +158,7 @@ class Dataflow(DataflowConfiguration):
             SHIFTED=shifts is not None,
             EXPRESS=self.express,
             TALL=tall,
+            RESIDENT=resident,
             PANELS=panel is not None,
             EIGHT_BITS=self.updated is not None and panel is not None,
             WARPGROUPS=card.capability == (9, 0) and not problem.portable and not double,
@@ -183,7 +187,7 @@ class Dataflow(DataflowConfiguration):
             "stamps": Address(Buffer.WORKSPACE, self.workspace_bytes),
             "batch": problem.batch,
             "n": problem.n,
-            "group": min(problem.batch, self.group),
+            "group": 1 if resident else min(problem.batch, self.group),
             "band": self.band,
             "calm": self.calm_from(first),
             "paired": self.paired_until(first),
@@ -229,6 +233,11 @@ def _allows_fast(problem: Problem) -> bool:
     return problem.precision == "fast" and plain and problem.n >= FAST_FROM
 
 
+def _allows_resident(problem: Problem, card: Card) -> bool:
+    fits = problem.n == _RESIDENT_N and card.shared_bytes >= _RESIDENT_BYTES
+    return _allows_fast(problem) and fits and problem.rows_aligned
+
+
 def dataflow_fits(problem: Problem, card: Card) -> bool:
     """Not so for float64 on the cards with least shared memory, which are also those with no quick float64 units."""
     return Dataflow(problem, card).shared_memory()[0] >= _LEAST_STAGES
@@ -254,7 +263,9 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
     express = 4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors
     band = _default_band(tiles, group, tall)
-    return DataflowConfiguration(fast=fast, group=group, band=band, tall=tall, express=express)
+    # Whole matrices come in waves, and the last must not be too empty.
+    resident = _allows_resident(problem, card) and batch >= 4 * (-batch % card.multiprocessors)
+    return DataflowConfiguration(fast=fast, group=group, band=band, tall=tall, express=express, resident=resident)
 
 
 def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) -> Dataflow:
@@ -262,6 +273,9 @@ def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) ->
     fast = chosen.fast and _allows_fast(problem)
     tall = chosen.tall and fast and card.architecture in TALL_ARCHITECTURES
     tensor_memory = chosen.tensor_memory and card.is_like_b200 and problem.dtype == "float32"
+    plain = chosen.family == "dataflow" and not (tall or tensor_memory or chosen.express) and chosen.band == 1
+    if fast and chosen.resident and plain and _allows_resident(problem, card):
+        return Dataflow(problem, card, fast=True, group=chosen.group, resident=True)
     # With tensor memory, tall panels and tall unaligned tiles fit their registers only in the builds with express.
     crowded = tensor_memory and tall and (chosen.family == "panels" or not problem.rows_aligned)
     fits = Dataflow(problem, card, express=True).shared_memory()[0] >= _LEAST_STAGES_FOR_EXPRESS

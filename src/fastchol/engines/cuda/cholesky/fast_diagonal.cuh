@@ -2,10 +2,10 @@
 // a pivot fragment is inverted by Newton's iteration if that converges, and every residual is tallied for the guard.
 
 // Before the tile's updates. A worker's two slots are its own until its turn on the chain ends.
-template <class Numerics>
-DEVICE void prepare_diagonal(IterationScratch<Numerics, WORKERS>& scratch, Floats (&fragments)[TILE_STEPS], int warp) {
-  store(scratch.pivots[warp], Newton::shares());
-  if (warp == 0) fragments[0] = mirrored(fragments[0], scratch.inverses[0]);
+template <class Scratch>
+DEVICE void prepare_diagonal(Scratch& scratch, Floats (&fragments)[TILE_STEPS], int warp) {
+  store(scratch.pivot(warp), Newton::shares());
+  if (warp == 0) fragments[0] = mirrored(fragments[0], scratch.inverse(0));
 }
 
 // Replaces the fragment in `cells` by its factor. Out of line, so that it takes no registers from the usual path.
@@ -18,14 +18,14 @@ RARELY_CALLED void eliminate_instead(Elimination<Numerics>& elimination, float* 
 }
 
 // One worker's part. With a stash, its tallies and stores wait until the chain has left the tile.
-template <class Numerics>
+template <class Numerics, class Scratch>
 struct IteratedTile {
   using Floats = Fragment<typename Numerics::Real>;
   using Rounded = typename Numerics::Rounded;
   using Precise = typename Numerics::Precise;
 
   const Turn& turn;
-  IterationScratch<Numerics, WORKERS>& scratch;
+  Scratch& scratch;
   DiagonalPublisher publisher;
   Tally<Numerics>& tally;
   int warp, warps;
@@ -38,7 +38,7 @@ struct IteratedTile {
       const Floats b = fragments[0];
       const Rounded left = solve_and_share(p, b);
       barrier_sync(PANEL_READY, at_panel(p));
-      advance<Numerics>(&fragments, warp - p, &left, scratch.panel);
+      advance<Numerics>(&fragments, warp - p, &left, scratch.panel(p));
       publisher.solved(p, Numerics::negated(left));
       if (STASHES)
         publisher.stash(p, b);
@@ -49,8 +49,8 @@ struct IteratedTile {
     // From here on, this warp is the chain. The last update hardly moves the diagonal, so the balance need not wait.
     Floats a = warp > 0 ? fragments[1] : fragments[0];
     const Balance balance(a);
-    if (warp > 0) a = mirrored(a, scratch.inverses[warp]);
-    Newton newton(load<Newton::Shares>(scratch.pivots[warp]));
+    if (warp > 0) a = mirrored(a, scratch.inverse(warp));
+    Newton newton(load<Newton::Shares>(scratch.pivot(warp)));
     Rounded left = {};
     if (warp > 0) {
       barrier_sync(PIVOTS_READY, at_pivots(warp - 1));
@@ -64,20 +64,20 @@ struct IteratedTile {
     const bool converged = newton.invert(a, balance, y);
     Precise inverse = Numerics::near_diagonal(y, balance.columns);
     if (__builtin_expect(!converged, 0)) {  // this factor has only float32's residual
-      float* cells = reinterpret_cast<float*>(scratch.pivots + warp);
+      float* cells = reinterpret_cast<float*>(&scratch.pivot(warp));
       __syncwarp();
       a.write(cells, 16);
-      eliminate_instead(scratch.elimination, cells, scratch.inverses[warp]);
-      inverse = load<Precise>(scratch.inverses[warp]), lower = Floats::read(cells, 16);
+      eliminate_instead(scratch.elimination, cells, scratch.inverse(warp));
+      inverse = load<Precise>(scratch.inverse(warp)), lower = Floats::read(cells, 16);
       __syncwarp();
     }
-    store(scratch.inverses[warp], inverse);
+    store(scratch.inverse(warp), inverse);
     barrier_arrive(PIVOTS_READY, at_pivots(warp));
 
     publisher.inverted(inverse);
     if (converged) lower = lower_triangle(Numerics::solve_near_diagonal(a, inverse));
     const Precise precise = Numerics::precise(lower), negated = Numerics::negated(precise);
-    store(scratch.pivots[warp], negated);
+    store(scratch.pivot(warp), negated);
     publisher.factored(negated);
 
     if (converged) check(warp, lower_triangle(a + product<false>(precise, negated)));
@@ -99,13 +99,13 @@ struct IteratedTile {
 
   DEVICE Rounded solved(int p, const Floats& b) const {
     Rounded left[1];
-    Numerics::solve({b}, Numerics::load_near_diagonal(scratch.inverses[p]), scratch.inverses[p], left);
+    Numerics::solve({b}, Numerics::load_near_diagonal(scratch.inverse(p)), scratch.inverse(p), left);
     return left[0];
   }
 
   DEVICE Rounded solve_and_share(int p, const Floats& b) {
     const Rounded left = solved(p, b);
-    store(scratch.panel[warp - p - 1], Numerics::negated(left));
+    store(scratch.panel(p)[warp - p - 1], Numerics::negated(left));
     return left;
   }
 
@@ -114,7 +114,7 @@ struct IteratedTile {
   // Tallies and stores fragment p, which was solved from `b`. Warp p has its factor ready when it reports that step.
   DEVICE void settle(int p, const Floats& b, const Rounded& left) {
     turn.wait(turn.mailbox().reports[p]);
-    check(p, Numerics::residual(b, left, load<Precise>(scratch.pivots[p])));
+    check(p, Numerics::residual(b, left, load<Precise>(scratch.pivot(p))));
     publisher.strip.store(p, Numerics::value(left), true);
   }
 };

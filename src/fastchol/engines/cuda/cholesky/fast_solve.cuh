@@ -52,7 +52,10 @@ DEVICE void solve_and_tally(const Turn& turn, Entries (&fragments)[HEIGHT][TILE_
     each<HEIGHT>([&](int h) { residuals[h] = fragments[h][0]; });
     Numerics::solve(residuals, inverse, step[INVERSE], left);
     if (!ROOMY) lower = load<Precise>(step[PIVOT_FRAGMENT]);
-    if (!published) each<HEIGHT>([&](int h) { slabs[h][p].publish(warp, Numerics::flipped(left[h])); });
+    if (Variant::resident)
+      slabs[0][p].store(warp, Numerics::flipped(left[0]));
+    else if (!published)
+      each<HEIGHT>([&](int h) { slabs[h][p].publish(warp, Numerics::flipped(left[h])); });
     each<HEIGHT>([&](int h) { residuals[h] = Numerics::residual(residuals[h], left[h], lower); });
     if (!ROOMY) tally.add(turn, p, residuals, strips), each<3>(fetch);
     each<3>(update);

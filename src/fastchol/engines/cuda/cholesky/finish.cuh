@@ -31,7 +31,7 @@ DEVICE void factor_diagonal(const Turn& turn, Scratch& scratch, Entries (&fragme
   if (warp >= warps) return;
   const DiagonalPublisher publisher{turn, strip, warp};
   if constexpr (Variant::fast) {
-    IteratedTile<Numerics>{turn, scratch, publisher, accounts.tally, warp, warps}.factor(fragments);
+    IteratedTile<Numerics, Scratch>{turn, scratch, publisher, accounts.tally, warp, warps}.factor(fragments);
   } else {
     factor_tile(fragments, accounts.omitted, scratch, warp, warps, publisher);
     publisher.empty_stash();

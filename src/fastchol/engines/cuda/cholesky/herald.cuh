@@ -24,7 +24,7 @@ DEVICE void zero_mirror(const Turn& turn, int tile_row) {
 
 // Once the last tile has its updates, a matrix's operands are dead. L2 would otherwise write them all to memory. An
 // express reader of an abandoned matrix could still be polling, and must not find an old mark.
-constexpr bool DISCARDS = !Variant::express && !Variant::panels && !Variant::redo;
+constexpr bool DISCARDS = !Variant::express && !Variant::panels && !Variant::redo && !Variant::resident;
 
 DEVICE void discard_operands(const Turn& turn) {
   turn.wait(turn.mailbox().reports[0]);
@@ -37,21 +37,22 @@ DEVICE void discard_operands(const Turn& turn) {
 DEVICE void run_herald(Turn turn, u32 members) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
-  for (; turn.receive(); turn.vacate()) {
+  while (turn.receive()) {
     if (writes_express(args, task)) {
       turn.wait(turn.mailbox().reports[LOADS_ISSUED]);
       if (lane_index() == 0) raise_release(turn.state(task.row).armed + task.diagonal(), 1);
     }
     u32* steps = &turn.state(task.row + (lane_index() & task.tall())).steps;
-    if (has_readers(args, task))
+    if (!Variant::resident && has_readers(args, task))
       turn.relay_steps([&](int done) {
         if (lane_index() <= task.tall()) raise_release(steps, TILE_STEPS * task.column + done);
       });
     stamp(turn, PUBLISHED);
-    warp_arrive(turn.mailbox().published);
+    if (!Variant::resident) warp_arrive(turn.mailbox().published);
+    if (DISCARDS && task.member < int(args.discarded) && !has_readers(args, task)) discard_operands(turn);
+    turn.vacate();
 #pragma unroll 1
     for (int row = task.row; row <= task.last_row(); ++row) zero_mirror(turn, row);
-    if (DISCARDS && task.member < int(args.discarded) && !has_readers(args, task)) discard_operands(turn);
   }
   depart(args, members);
 }

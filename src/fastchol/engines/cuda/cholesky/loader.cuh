@@ -29,6 +29,7 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
 }
 
 // The steps left of the task's tiles, from its rows and from the row of its column.
+template <class RingCursor>
 DEVICE void load_updates(const Turn& turn, RingCursor& cursor, Watch& watch) {
   constexpr int DEPTH = decltype(Stage::slabs)::DEPTH;
   const Task& task = turn.task;
@@ -37,7 +38,7 @@ DEVICE void load_updates(const Turn& turn, RingCursor& cursor, Watch& watch) {
   const int end = ring_steps_end(turn.args, task), lane = lane_index();
   watch.follow(&turn.state(lane == 0 ? task.row : lane == 1 ? task.last_row() : task.column).steps);
   const int first = TILE_STEPS * turn.args.first;
-  cursor.fill_slabs<DEPTH>(watch, first, end, [&](u32 step, Stage& stage, PhaseBarrier& filled) {
+  cursor.template fill_slabs<DEPTH>(watch, first, end, [&](u32 step, Stage& stage, PhaseBarrier& filled) {
     constexpr u32 BYTES = sizeof(stage.slabs.right);
     bulk_copy(stage.slabs.right, right.slabs(step), BYTES, filled);
     if (task.diagonal()) return BYTES;
@@ -49,11 +50,12 @@ DEVICE void load_updates(const Turn& turn, RingCursor& cursor, Watch& watch) {
 }
 
 // The steps of the diagonal tile above the task.
+template <class RingCursor>
 DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& watch) {
   const int column = turn.task.column, first = TILE_STEPS * column;
   const OperandRow row = turn.operands(column);
   watch.follow(&turn.state(column).steps);
-  cursor.fill(watch, first, first + TILE_STEPS, [&](u32 step, RingCursor::Stage& stage, PhaseBarrier& filled) {
+  cursor.fill(watch, first, first + TILE_STEPS, [&](u32 step, typename RingCursor::Stage& stage, PhaseBarrier& filled) {
     const int p = step % TILE_STEPS;
     const u32 bytes = slots_in_step(p) * sizeof(Slot);
     bulk_copy(stage.slots, row.diagonal_step(p), bytes, filled);
@@ -75,7 +77,7 @@ DEVICE bool abandon(const Turn& turn) {
     __syncwarp();
     if (lane_index() == 0) raise_release(turn.state(task.row).armed + task.diagonal(), 1);
   }
-  if (lane_index() <= task.tall())
+  if (!Variant::resident && lane_index() <= task.tall())
     raise_release(&turn.state(task.row + lane_index()).steps, TILE_STEPS * (task.column + 1));
   __syncwarp();
   return true;
@@ -97,6 +99,7 @@ DEVICE void draw_task(Turn& turn, Schedule& schedule, Watch& watch) {
   while ((turn.count > 0 || hold_back(turn, watch) || resumed(turn.args)) && abandon(turn));
 }
 
+template <class RingCursor>
 DEVICE void run_loader(Turn turn, u32 members) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
@@ -111,12 +114,14 @@ DEVICE void run_loader(Turn turn, u32 members) {
     turn.post();
     if (!task.exists()) return;
     brief(turn, watch);
-    load_updates(turn, cursor, watch);
-    // The ring is no part of a solve on the chain. A ticket drawn now would lie idle, while another block might be
-    // free.
-    if (task.diagonal() || (on_chain(task) && !Variant::fast))
-      turn.wait(turn.mailbox().reports[TILE_STEPS / 2]);
-    else
-      load_diagonal_steps(turn, cursor, watch);
+    if constexpr (!Variant::resident) {
+      load_updates(turn, cursor, watch);
+      // The ring is no part of a solve on the chain. A ticket drawn now would lie idle, while another block might be
+      // free.
+      if (task.diagonal() || (on_chain(task) && !Variant::fast))
+        turn.wait(turn.mailbox().reports[TILE_STEPS / 2]);
+      else
+        load_diagonal_steps(turn, cursor, watch);
+    }
   }
 }

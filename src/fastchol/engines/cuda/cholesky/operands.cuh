@@ -13,6 +13,8 @@ DEVICE constexpr int slot_of_strip(int p, int strip) { return PIVOT_FRAGMENT + s
 DEVICE constexpr int slots_in_step(int p) { return MOST_SLOTS - p; }
 DEVICE constexpr int slots_before_step(int p) { return p * (2 * MOST_SLOTS + 1 - p) / 2; }
 
+constexpr int RESIDENT_TILES = 4;  // see residence.cuh
+
 struct OperandRow {
   char* start;
   int row;
@@ -21,9 +23,17 @@ struct OperandRow {
   DEVICE OperandRow(char* operands, int member, int tiles, int row)
       : start(operands + member * (offset(tiles) - DIAGONAL_BYTES) + offset(row)), row(row) {}
 
-  DEVICE Step* slabs(int step) const { return reinterpret_cast<Step*>(start) + step; }
+  DEVICE OperandRow(char* residence, int row) : start(residence), row(row) {}
+
+  // Resident tiles take their places in turn. The last two replace one that their own update is the last to read.
+  DEVICE Step* slabs(u32 step) const {
+    const u32 column = step / TILE_STEPS, place = (row - 1 + column * (5 - column) / 2) % RESIDENT_TILES;
+    return reinterpret_cast<Step*>(start) + (Variant::resident ? TILE_STEPS * place + step % TILE_STEPS : step);
+  }
+
   DEVICE Slot* diagonal_step(int p) const {
-    return reinterpret_cast<Slot*>(slabs(row * TILE_STEPS)) + slots_before_step(p);
+    Step* end = reinterpret_cast<Step*>(start) + TILE_STEPS * (Variant::resident ? RESIDENT_TILES : row);
+    return reinterpret_cast<Slot*>(end) + slots_before_step(p);
   }
 
  private:

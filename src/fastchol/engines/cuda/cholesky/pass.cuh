@@ -4,6 +4,7 @@
 #include "cholesky/variant.cuh"
 #include "cholesky/task.cuh"
 #include "cholesky/operands.cuh"
+#include "cholesky/residence.cuh"
 #include "cholesky/express.cuh"
 #include "cholesky/turn.cuh"
 #include "cholesky/timeline.cuh"
@@ -24,14 +25,31 @@
 // Registers that each worker's thread gets from the helpers: more where the strips, or a strip and its sums, take 128.
 constexpr bool CROWDED = Rounded::PARTS == 2 || (Variant::fast && Variant::express) ||
                          (Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS));
-constexpr int GIFT = CROWDED ? 56 : sizeof(Real) == 8 ? 48 : 40;
+constexpr int GIFT = Rounded::PARTS == 2 && !WARPGROUPS && !Variant::express ? 64
+                     : CROWDED                                               ? 56
+                     : sizeof(Real) == 8                                     ? 48
+                                                                             : 40;
 
 enum Helper { LOADER, HERALD, AUDITOR };
 constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
 
+// While the first tickets are drawn, the workers send for the tiles with which the chains begin.
+DEVICE void prefetch_first_tiles(const Arguments& args) {
+  const u32 tile = blockIdx.x / u32(args.batch), line = threadIdx.x / 2;
+  const Real* matrix = args.input + (blockIdx.x - tile * args.batch) * args.n * args.n;
+  each<sizeof(Real) / 2>([&](int i) {
+    const u32 place = (2 * i + threadIdx.x % 2) * L2_LINE / sizeof(Real);
+    const u32 row = TILE * tile + (Variant::reads_columns ? place : line),
+              column = Variant::reads_columns ? line : place;
+    if (tile < 3 && column <= row && row < args.n)
+      prefetch_to_l2(matrix + place_of<Variant::reads_columns, u64>(row, column, args.n));
+  });
+}
+
 // The whole block calls this, and then each warp takes its role.
-DEVICE void set_up(int warp) {
+DEVICE void set_up(const Arguments& args, int warp) {
   Shared& shared = shared_memory<Shared>();
+  if (Variant::express && !Variant::redo && !Variant::panels && warp < WORKERS) prefetch_first_tiles(args);
   for (auto& mailbox : shared.mailboxes) mailbox.init(warp, RECEIVERS);
   if (threadIdx.x == BLOCK_THREADS - 1)
     for (auto& mailbox : shared.mailboxes) mailbox.briefing.tallied.init(WORKERS);
@@ -45,7 +63,7 @@ DEVICE void run_role(const Arguments& args, u32 members, int warp) {
   const Turn turn(args, shared_memory<Shared>());
   if (WORKER) return run_worker(turn, Variant::issued ? reachable_strip(warp) : warp);
   const int helper = warp - WORKERS;
-  if (helper == LOADER) run_loader(turn, members);
+  if (helper == LOADER) run_loader<RingCursor>(turn, members);
   if (helper == HERALD) run_herald(turn, members);
   if (helper == AUDITOR && Numerics::NEEDS_GUARD) run_auditor(turn);
   if (Variant::issued && helper == ISSUER) run_issuer<Product, RingCursor>(turn);

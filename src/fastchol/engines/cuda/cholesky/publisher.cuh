@@ -10,19 +10,24 @@ struct DiagonalPublisher {
   bool wanted = has_readers(turn.args, turn.task);
   Slot* step = turn.operands(turn.task.row).diagonal_step(0);
 
+  template <int PARTS>
+  DEVICE void put(int slot, const Operand<PARTS>& operand) const {
+    if (!Variant::resident && wanted) publish(step[slot], unmistakable(operand));
+  }
+
   DEVICE void solved(int p, const Rounded& right) {
-    if (wanted) publish(step[slot_of_strip(p, warp)], unmistakable(right));
+    put(slot_of_strip(p, warp), right);
     turn.report(p);
     step += slots_in_step(p);
   }
 
   DEVICE void inverted(const Precise& inverse) const {
     stamp(turn, STEP + warp);
-    if (wanted) publish(step[INVERSE], unmistakable(inverse));
+    put(INVERSE, inverse);
   }
 
   DEVICE void factored(const Precise& negated_lower) const {
-    if (wanted) publish(step[PIVOT_FRAGMENT], unmistakable(negated_lower));
+    put(PIVOT_FRAGMENT, negated_lower);
     turn.report_by_lanes(warp);
   }
 

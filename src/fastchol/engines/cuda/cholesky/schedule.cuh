@@ -23,6 +23,7 @@ struct Schedule {
   const Arguments& args;
   u32 members;
   u32 left = args.first, passed = 0;  // that band, and a matrix's tickets before it
+  u32 ticket = ~0u;                   // the last. A resident block draws all of a matrix's at once.
   u64 addend = Variant::joined && !SECOND && args.passes == BOTH_PASSES ? BUSY + 1 : 1;
 
   // A whole warp draws one task.
@@ -30,7 +31,9 @@ struct Schedule {
     const u32 group = args.group, per_matrix = SECOND ? args.second_tickets : args.tickets;
 #pragma unroll 1
     for (;;) {
-      const u32 ticket = draw_ticket(&args.control->passes[SECOND].tickets, addend);
+      const bool in_hand = Variant::resident && ++ticket % per_matrix;
+      if (!in_hand)
+        ticket = draw_ticket(&args.control->passes[SECOND].tickets, Variant::resident ? per_matrix : addend);
       addend = 1;
       Task task = {-1, -1, 0, 0, 1, ticket};
       if (ticket >= members * per_matrix) return task;

@@ -38,15 +38,17 @@ union ExpressScratch {
 };
 
 struct Shared {
-  Rings ring;
-  Either<Variant::fast, IterationScratch<Numerics, WORKERS>, DiagonalScratch<Numerics, WORKERS>> diagonal;
+  Either<Variant::resident, NoRing, Rings> ring;
+  Either<Variant::resident, Residence,
+         Either<Variant::fast, IterationScratch<Numerics, WORKERS>, DiagonalScratch<Numerics, WORKERS>>>
+      diagonal;
   TileStrip::Sorter sorters[WORKERS];
   Mailbox<Task, Briefing> mailboxes[2];
   ExpressScratch express;  // last, so that other variants can leave it out
 };
 static_assert(sizeof(Shared) - !Variant::express * sizeof(ExpressScratch) <= Variant::shared_bytes);
 
-using RingCursor = Cursor<decltype(Shared::ring)>;
+using RingCursor = Either<Variant::resident, ResidentCursor, Cursor<Rings>>;
 
 struct Turn : Turns<Task, Briefing> {
   const Arguments& args;
@@ -54,7 +56,10 @@ struct Turn : Turns<Task, Briefing> {
 
   DEVICE Turn(const Arguments& args, Shared& shared) : Turns{shared.mailboxes}, args(args), shared(shared) {}
 
-  DEVICE OperandRow operands(int row) const { return OperandRow(args.operands, task.member, args.tiles(), row); }
+  DEVICE OperandRow operands(int row) const {
+    if (Variant::resident) return OperandRow(reinterpret_cast<char*>(&shared.diagonal), row);
+    return OperandRow(args.operands, task.member, args.tiles(), row);
+  }
   DEVICE RowState& state(int row) const { return row_state(args, task.member, row); }
   template <bool COLUMNS>
   DEVICE u64 offset(int row, int column) const {

@@ -12,6 +12,7 @@ struct Variant {
   static constexpr bool panels = PANELS;             // only some columns of tiles
   static constexpr bool express = EXPRESS;           // a shorter pivot chain (express.cuh)
   static constexpr bool tall = TALL && !SECOND;      // tasks of two tiles (schedule.cuh)
+  static constexpr bool resident = RESIDENT;         // a block takes a whole matrix (residence.cuh)
   static constexpr bool aligned = ALIGNED;           // rows start on 16 bytes
   static constexpr bool stamps = STAMPS && !SECOND;  // record a timeline (timeline.cuh)
   // As in flags.py.

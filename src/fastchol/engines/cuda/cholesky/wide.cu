@@ -6,20 +6,19 @@
 //
 // Compile-time parameters: UPPER (half the strips, rounded up), RESIDENT (blocks to fit on a multiprocessor), ALIGNED
 // (rows start on 16 bytes), SHARED_BYTES, and those of flags.py.
-#include "debug.cuh"
 #include "numerics/halves.cuh"
 #include "tile/beneath.cuh"
 #include "tile/strip.cuh"
+#include "tile/trailing.cuh"
 
 using Numerics = FullNumerics<true>;
 using MatrixStrip = Strip<float, ALIGNED, READS_COLUMNS, WRITES_COLUMNS>;
 
 struct Shared {
   DiagonalScratch<Numerics, UPPER> squares[2];
-  Stored<Numerics> solved[UPPER][UPPER];  // by step and strip, as right operands
   MatrixStrip::Sorter sorters[2 * UPPER];
   alignas(16) float scales[32 * UPPER];
-  PhaseBarrier step_solved[UPPER];
+  SolvedStrips<Numerics, UPPER> beneath;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -29,21 +28,6 @@ struct Arguments {
   int* info;
   u64 n;
 };
-
-// Brings strip `place` of the second square up to date.
-DEVICE void subtract_first_round(Floats (&fragments)[UPPER], Shared& shared, int place) {
-#pragma unroll 1
-  for (int p = 0; p < UPPER; ++p) {
-    dawdle();
-    shared.step_solved[p].wait(0);
-    const Split left = Numerics::negated(load<Split>(shared.solved[p][place]));
-#pragma unroll
-    for (int q = 0; q < UPPER; ++q) {
-      if (q % 2 == 0 && q > place) break;
-      fragments[q] = Numerics::updated(fragments[q], left, load<Split>(shared.solved[p][q]));
-    }
-  }
-}
 
 extern "C" __global__ void __launch_bounds__(64 * UPPER, RESIDENT) cholesky_wide(const Arguments args) {
   Shared& shared = shared_memory<Shared>();
@@ -64,23 +48,22 @@ extern "C" __global__ void __launch_bounds__(64 * UPPER, RESIDENT) cholesky_wide
     strip.load(fragments, input + place_of<READS_COLUMNS>(top, left, n));
     if (warp < UPPER) square.eliminations[warp].prepare();
     if (round == 0) {
-      strip.store_zeros(warp + 1, strips);
       if (threadIdx.x < 32 * UPPER) shared.scales[threadIdx.x] = Numerics::scale_for(diagonal);
-      if (threadIdx.x < UPPER) shared.step_solved[threadIdx.x].init(32 * lower);
+      shared.beneath.init(lower);
       __syncthreads();
     }
     strip.scale(fragments, shared.scales + top, shared.scales + left);
     const auto keep = [&](int p, const Floats& fragment, bool left) { strip.store(p, fragment, left); };
     if (warp >= UPPER) {
       solve_beneath_tile(fragments, square, strips, [&](int p, const Split& x) {
-        store(shared.solved[p][warp - UPPER], Numerics::negated(x));
-        shared.step_solved[p].arrive();  // by every lane, which is the order that racecheck can follow
+        shared.beneath.share(p, warp - UPPER, x);
         keep(p, Numerics::value(x), true);
       });
       return;
     }
-    if (round == 1) subtract_first_round(fragments, shared, warp);
+    if (round == 1) shared.beneath.subtract_from(fragments, warp);
     factor_tile(fragments, {}, square, warp, round ? lower : strips, Keeper(keep));
+    strip.store_zeros(warp + 1, round ? lower : strips);
   }
   if (INFO && warp_index() == lower - 1) {  // it had the last strip
     int failure = shared.squares[0].first_failure(16 * UPPER);

@@ -25,8 +25,8 @@ DEVICE void load_updated(Entries (&fragments)[TILE_STEPS], const Turn& turn, int
 
 // A worker's strips of a task that is HEIGHT tiles tall. Tasks on the diagonal or on the chain are single tiles.
 // The numerics are a parameter, so that only one precision's branches are compiled.
-template <int HEIGHT, class Numerics>
-DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
+template <int HEIGHT, class Numerics, class Cursor>
+DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   const Arguments& args = turn.args;
   const Task& task = turn.task;
   const Briefing& briefing = turn.briefing();
@@ -54,7 +54,10 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
       mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
   }
   turn.report(LOADS_ISSUED);
-  if (diagonal || chained || hurried) barrier_sync(TASK_STARTED, 32 * WORKERS);  // the last task's scratch is free
+  // The last task's scratch is then free. Resident operands are then written, as far as this column needs them.
+  if (Variant::resident) fence_async_shared();
+  if (diagonal || chained || hurried || (Variant::resident && task.row == task.column + 1))
+    barrier_sync(TASK_STARTED, 32 * WORKERS);
 
   // Scale it.
   turn.wait(turn.mailbox().briefed);
@@ -72,7 +75,10 @@ DEVICE void work(const Turn& turn, RingCursor& cursor, int warp) {
 
   // Subtract L[row][k] times L[column][k] transposed, for every k left of the column.
   const int end = ring_steps_end(args, task);
+  if constexpr (Variant::resident) cursor.start(shared.diagonal, task);
   Product::subtract(fragments, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
+  if (Variant::resident && !diagonal && task.column > 0 && task.row == 3)
+    barrier_sync(TASK_STARTED, 32 * WORKERS);  // its place is free
   Accounts accounts;
   if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
   if (diagonal && reads_express(args, task))
@@ -104,7 +110,7 @@ DEVICE void run_worker(Turn turn, int warp) {
     else
       work<1, Numerics>(turn, cursor, warp);
     // The next tile's loads would queue ahead of the herald's fence, and hold up everyone who waits for this tile.
-    turn.wait(turn.mailbox().published);
+    if (!Variant::resident) turn.wait(turn.mailbox().published);
     stamp(turn, FINISHED, warp == WORKERS - 1);
   }
 }

@@ -8,7 +8,10 @@
 // Compile-time parameters: WARPGROUPS (wgmma) and TENSOR_MEMORY (tcgen05), both for float32.
 #pragma once
 #include "flow/ring.cuh"
+#include "product/laps.cuh"
 #include "solve/packed.cuh"
+
+constexpr int TILES_IN_A_LAP = 4;
 
 // One step: a column of fragments of -T, and the unknowns that it multiplies, or the pivots that will give them.
 struct Stage {
@@ -70,19 +73,24 @@ DEVICE Entries finish_own_step(Fragments& strip, const Entries& x, const Stage& 
 // Subtracts the products with `count` tiles of a row of T.
 DEVICE void accumulate(Fragments& strip, RingCursor& cursor, const PackedTile* tiles, int count, int warp) {
   Real next = unit_of(tiles);
-#pragma unroll 1
-  for (int k = 1; k <= count; ++k) {
+  const auto subtract_tile = [&] {
     [[maybe_unused]] const Real unit = next;
-    next = unit_of(tiles + k);
+    next = unit_of(++tiles);
 #if !DOUBLE
     if (unit != 0) {
 #pragma unroll 1
       for (int step = 0; step < TILE_STEPS; step += 2) subtract_narrow(strip, cursor, unit, warp);
-      continue;
+      return;
     }
 #endif
 #pragma unroll 1
     for (int step = 0; step < TILE_STEPS; ++step) subtract_wide(strip, cursor, warp);
-  }
+  };
+#if DOUBLE
+#pragma unroll 1
+  for (int k = 0; k < count; ++k) subtract_tile();
+#else
+  in_laps<TILES_IN_A_LAP, true, Either<WARPGROUPS, float, volatile float> >(strip, count, subtract_tile);
+#endif
 }
 #endif

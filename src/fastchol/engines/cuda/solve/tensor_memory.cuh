@@ -38,13 +38,13 @@ DEVICE void accumulate(Fragments& strip, RingCursor& cursor, const PackedTile*, 
     return left;
   };
   LeftOperand next = supply(0);
-#pragma unroll 1
-  for (int step = 1; step <= steps; ++step) {
+  int step = 0;
+  in_laps<TILE_STEPS * TILES_IN_A_LAP, true>(strip, steps, [&] {
     const LeftOperand left = next;
-    if (step < steps) next = supply(1);
+    if (++step < steps) next = supply(1);
     cursor.sums.drain<1>(warp, [&](int, int q, const Entries& terms) { strip[q] = left.added(strip[q], terms); });
     cursor.release(step < steps);
-  }
+  });
 }
 
 // The issuer's side of `accumulate`. It passes over the `own_steps` stages that follow, which are the workers' alone.

@@ -11,6 +11,7 @@
 //
 // Compile-time parameters: LINES, CHAINED, STAGES (squares that a warp copies ahead), DOUBLE.
 #include "debug.cuh"
+#include "product/laps.cuh"
 #include "ptx/copy_groups.cuh"
 #include "solve/square.cuh"
 #include "tile/piece.cuh"
@@ -212,11 +213,13 @@ DEVICE void run_worker(const Arguments& args, Shared& shared, const Task& task, 
   const auto known = [&](int k) {
     return [&shared, k](int l, int q) { return shared.known[l][u32(k) % WARPS * 8 + q]; };
   };
+  Real rest[LINES] = {};
 #pragma unroll 1
   for (int k = 0, stage = 0; k < min(own, task.end); ++k, stage = stage + 1 < STAGES ? stage + 1 : 0) {
     wait_for_groups<STAGES - 1>();
     task.meet();
-    walk.subtract(x, ring[stage], known(k));
+    walk.subtract(rest, ring[stage], known(k));
+    each<LINES>([&](int l) { x[l] = carried(x[l], rest[l]); });
     __syncwarp();
     if (CHAINED && k + STAGES < own) walk.fetch(ring[stage], k + STAGES);
     commit_copies();

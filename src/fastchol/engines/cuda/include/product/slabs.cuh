@@ -10,6 +10,8 @@
 #include "flow/ring.cuh"
 #include "tile/operand.cuh"
 
+constexpr int STEPS_IN_A_LAP = 16;  // in full precision: see laps.cuh
+
 template <class Numerics, int TALLEST>
 struct Slabs {
   static constexpr int PARTS = Numerics::Rounded::PARTS;

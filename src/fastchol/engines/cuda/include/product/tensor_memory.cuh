@@ -61,7 +61,7 @@ struct TensorMemoryProduct {
           strip, [&](int h, int q, const Floats& sums) { strips[h][q] = strips[h][q] + sums * -1.f; });
     };
     if constexpr (PARTS == 2)
-      in_laps(strips[0], steps, subtract_sum);
+      in_laps<STEPS_IN_A_LAP>(strips[0], steps, subtract_sum);
     else if (steps > 0)
       subtract_sum();
   }

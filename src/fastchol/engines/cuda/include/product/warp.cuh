@@ -30,7 +30,7 @@ struct WarpProduct {
       cursor.release();
     };
     if constexpr (Rounded::PARTS == 2) {  // full precision in float32
-      in_laps(strips[0], steps, subtract_stage);
+      in_laps<STEPS_IN_A_LAP>(strips[0], steps, subtract_stage);
     } else {
 #pragma unroll 1
       for (int step = 0; step < steps; step += DEPTH) subtract_stage();

@@ -13,11 +13,11 @@ struct WarpgroupProduct {
   static DEVICE void subtract(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool symmetric,
                               int warp) {
     if (steps == 0) return;
-    const u32 left = (symmetric ? 0 : TILE_ROW) + warp / 4 * PART / 2;
+    const u32 half = warp / 4 * PART / 2;
     if constexpr (PARTS == 1)
-      subtract_directly(strips, cursor, steps, left);
+      subtract_directly(strips, cursor, steps, symmetric, half);
     else
-      subtract_step_by_step(strips, cursor, steps, left);
+      subtract_step_by_step(strips, cursor, steps, (symmetric ? 0 : TILE_ROW) + half);
   }
 
  private:
@@ -33,17 +33,19 @@ struct WarpgroupProduct {
 
   // The tensor cores add to the strips themselves, and one stage is multiplied while the next is awaited.
   template <int HEIGHT, class Cursor>
-  static DEVICE void subtract_directly(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, u32 left) {
+  static DEVICE void subtract_directly(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool symmetric,
+                                       u32 half) {
     pin_all(strips);
     int step = 0;
 #pragma unroll 1
     do {
-      const u32 stage = shared_address(&cursor.take().slabs) / 16;
+      const auto& slabs = cursor.take().slabs;
+      const u32 right = shared_address(slabs.right) / 16;
+      const u32 left = right + (symmetric ? 0 : slabs.left[0] - slabs.right) * PART + half;
       warpgroup_begin();
       each<DEPTH>([&](int k) {
-        each<HEIGHT>([&](int h) {
-          warpgroup_mma<true>(strips[h][0].v, stage + left + h * TILE_ROW + k * PART, stage + k * PART);
-        });
+        each<HEIGHT>(
+            [&](int h) { warpgroup_mma<true>(strips[h][0].v, left + h * TILE_ROW + k * PART, right + k * PART); });
       });
       warpgroup_commit();
       warpgroup_wait<1>();
@@ -58,7 +60,7 @@ struct WarpgroupProduct {
   template <class Cursor>
   static DEVICE void subtract_step_by_step(Floats (&strips)[1][TILE_STEPS], Cursor& cursor, int steps, u32 left) {
     Floats terms[1][TILE_STEPS] = {};
-    in_laps(strips[0], steps, [&] {
+    in_laps<STEPS_IN_A_LAP>(strips[0], steps, [&] {
       const u32 stage = shared_address(&cursor.take().slabs) / 16;
       float* sums = terms[0][0].v;
       pin_all(terms);

@@ -121,8 +121,13 @@ struct DiagonalScratch {
 // The same where pivot fragments are inverted as in newton.cuh.
 template <class Numerics, int STRIP_COUNT>
 struct IterationScratch {
-  Stored<Numerics> inverses[STRIP_COUNT], pivots[STRIP_COUNT], panel[STRIP_COUNT];
+  Stored<Numerics> inverses[STRIP_COUNT], pivots[STRIP_COUNT], solved[STRIP_COUNT];
   Elimination<Numerics> elimination;  // for a fragment on which the iteration fails
+
+  // Of step p.
+  DEVICE Stored<Numerics>& inverse(int p) { return inverses[p]; }
+  DEVICE Stored<Numerics>& pivot(int p) { return pivots[p]; }
+  DEVICE Stored<Numerics>* panel(int) { return solved; }
 };
 
 // What `factor_tile` tells a caller that only wants the result: each finished fragment p, by `keep(p, fragment, left)`,

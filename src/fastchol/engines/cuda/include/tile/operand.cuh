@@ -58,6 +58,14 @@ struct Slab {
     });
   }
 
+  // To shared memory.
+  DEVICE void store(int strip, const Operand<PARTS>& right) {
+    each<PARTS>([&](int i) {
+      u32* word = words[i][strip][0] + lane_index();
+      word[0] = right.parts[i].x, word[32] = right.parts[i].y, word[64] = right.parts[i].z, word[96] = right.parts[i].w;
+    });
+  }
+
   DEVICE Operand<PARTS> peek(int strip) const {
     Operand<PARTS> right;
     each<PARTS>([&](int i) {
