@@ -531,6 +531,9 @@ using Numerics = Either<DOUBLE, DoubleNumerics, FullNumerics<true>>;
 using Real = Numerics::Real;
 using MatrixStrip = Strip<Real, ALIGNED, READS_COLUMNS, WRITES_COLUMNS>;
 
+// Zeros hold up the loads, unless they are few. Written last, they take a few registers.
+constexpr bool ZEROS_LAST = STRIPS > 3;
+
 struct Shared {
   DiagonalScratch<Numerics, STRIPS> diagonal;
   MatrixStrip::Sorter sorters[STRIPS];
@@ -575,13 +578,14 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   Fragment<Real> fragments[STRIPS];
   MatrixStrip strip(target, n, top, 0, shared.sorters);
   strip.load(fragments, input + place_of<READS_COLUMNS>(top, 0, n));
+  if (!ZEROS_LAST) strip.store_zeros(warp + 1, warps);
   shared.diagonal.eliminations[warp].prepare();
   if (lane_index() < 16) shared.scales[row] = Numerics::scale_for(diagonal);
   __syncthreads();
   strip.scale(fragments, shared.scales + top, shared.scales);
   const auto keep = [&](int p, const Fragment<Real>& fragment, bool left) { strip.store(p, fragment, left); };
   factor_tile(fragments, {}, shared.diagonal, warp, warps, Keeper(keep));
-  strip.store_zeros(warp + 1, warps);  // any sooner, they would hold up the loads
+  if (ZEROS_LAST) strip.store_zeros(warp + 1, warps);
   if (INFO && warp == warps - 1) {
     const int failure = shared.diagonal.first_failure(n);
     if (lane_index() == 0) args.info[blockIdx.x] = failure < n ? failure + 1 : 0;
@@ -592,7 +596,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   }
 }
 """,
-    "cholesky/dataflow.cu": r"""// Any n and batch in one launch; the default for n > 128. Persistent blocks take 128x128 tiles by ticket, left-looking:
+    "cholesky/dataflow.cu": r"""// Any n and batch in one launch; the default for n > 256. Persistent blocks take 128x128 tiles by ticket, left-looking:
 // a tile is read once, collects its updates in registers as their operands appear, and is written once.
 //
 // worker.cuh has the algorithm as the eight worker warps see it. The loader warp draws their tasks and brings their
@@ -658,12 +662,12 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow
   const int warp = warp_index();
   if (!JOINED || !only_redo) first::set_up(args, warp);
   take_role<first::GIFT>(
-      warp, [&](int) INLINED { run_passes<true>(args, members, warp); },
-      [&](int) INLINED { run_passes<false>(args, members, warp); });
+      warp, [&](int worker) INLINED { run_passes<true>(args, members, worker); },
+      [&](int helper) INLINED { run_passes<false>(args, members, WORKERS + helper); });
 }
 """,
-    "cholesky/express.cuh": r"""// The two hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile,
-// skip the fence and the flag: their readers poll the data itself.
+    "cholesky/express.cuh": r"""// The hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile, skip
+// the fence and the flag: their readers poll the data itself. So does every tile that is solved in a hurry.
 //
 // The writer first fills the place with a value that no result takes, and announces that the usual way. The reader's
 // eight workers then poll one fragment each, and pass it to the others through an inbox in shared memory.
@@ -1200,7 +1204,7 @@ DEVICE void check_pivots(const Turn& turn, const Floats& lower, int warp) {
   bool weak = false;
   each<2>([&](int half) {
     const int row = 16 * warp + Floats::row(half);
-    const float root = lane_index() & 4 ? lower.at(half, 2 * half + 1) : lower.at(half, 2 * half);
+    const float root = on_diagonal(lower, half);
     const bool counts = lane_index() % 4 == lane_index() / 8 && TILE * turn.task.row + row < int(turn.args.n);
     weak |= counts && !(root * fabs(root) >= turn.briefing().weakest_pivots[row]);
   });
@@ -1438,9 +1442,10 @@ struct OperandRow {
   DEVICE OperandRow(char* residence, int row) : start(residence), row(row) {}
 
   // Resident tiles take their places in turn. The last two replace one that their own update is the last to read.
-  DEVICE Step* slabs(u32 step) const {
-    const u32 column = step / TILE_STEPS, place = (row - 1 + column * (5 - column) / 2) % RESIDENT_TILES;
-    return reinterpret_cast<Step*>(start) + (Variant::resident ? TILE_STEPS * place + step % TILE_STEPS : step);
+  DEVICE Step* slabs(int step) const {
+    const u32 column = u32(step) / TILE_STEPS, place = (row - 1 + column * (5 - column) / 2) % RESIDENT_TILES;
+    return reinterpret_cast<Step*>(start) +
+           (Variant::resident ? int(TILE_STEPS * place + u32(step) % TILE_STEPS) : step);
   }
 
   DEVICE Slot* diagonal_step(int p) const {
@@ -1620,13 +1625,13 @@ extern "C" __global__ void IN_PAIRS __launch_bounds__(64 * TILE_STEPS, 1) choles
 #include "cholesky/worker.cuh"
 // clang-format on
 
-// Registers that each worker's thread gets from the helpers: more where the strips, or a strip and its sums, take 128.
+// Registers that each worker's thread gets from the helpers: more where it holds two strips, or a strip and its sums.
 constexpr bool CROWDED = Rounded::PARTS == 2 || (Variant::fast && Variant::express) ||
                          (Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS));
-constexpr int GIFT = Rounded::PARTS == 2 && !WARPGROUPS && !Variant::express ? 64
-                     : CROWDED                                               ? 56
-                     : sizeof(Real) == 8                                     ? 48
-                                                                             : 40;
+constexpr int GIFT = Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express ? 64
+                     : CROWDED                                                                ? 56
+                     : sizeof(Real) == 8                                                      ? 48
+                                                                                              : 40;
 
 enum Helper { LOADER, HERALD, AUDITOR };
 constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
@@ -1729,6 +1734,7 @@ struct DiagonalPublisher {
   bool wanted = has_readers(turn.args, turn.task);
   Slot* step = turn.operands(turn.task.row).diagonal_step(0);
 
+  // A resident tile is factored where its readers look.
   template <int PARTS>
   DEVICE void put(int slot, const Operand<PARTS>& operand) const {
     if (!Variant::resident && wanted) publish(step[slot], unmistakable(operand));
@@ -1935,6 +1941,9 @@ struct Residence {
   DEVICE Slot& pivot(int p) { return diagonal[slots_before_step(p) + PIVOT_FRAGMENT]; }
   DEVICE Slot* panel(int p) { return &pivot(p) + 1; }
 };
+
+// Whether its operands go where its own update has just read, so that all workers must have finished that.
+DEVICE bool replaces_a_tile(const Task& task) { return task.row == RESIDENT_TILES - 1 && task.column > 0; }
 
 struct NoRing {
   DEVICE void init(int) {}
@@ -2474,7 +2483,7 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
       mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
   }
   turn.report(LOADS_ISSUED);
-  // The last task's scratch is then free. Resident operands are then written, as far as this column needs them.
+  // After this the last task's scratch is free, and resident operands are there as far as this column needs them.
   if (Variant::resident) fence_async_shared();
   if (diagonal || chained || hurried || (Variant::resident && task.row == task.column + 1))
     barrier_sync(TASK_STARTED, 32 * WORKERS);
@@ -2497,8 +2506,7 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   const int end = ring_steps_end(args, task);
   if constexpr (Variant::resident) cursor.start(shared.diagonal, task);
   Product::subtract(fragments, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
-  if (Variant::resident && !diagonal && task.column > 0 && task.row == 3)
-    barrier_sync(TASK_STARTED, 32 * WORKERS);  // its place is free
+  if (Variant::resident && !diagonal && replaces_a_tile(task)) barrier_sync(TASK_STARTED, 32 * WORKERS);
   Accounts accounts;
   if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
   if (diagonal && reads_express(args, task))
@@ -2548,19 +2556,6 @@ DEVICE void dawdle() {
 #ifdef DELAYS
   pause_at_random();
 #endif
-}
-""",
-    "flow/arrive.cuh": r"""// How a whole warp arrives at a phase barrier.
-#pragma once
-#include "debug.cuh"
-#include "ptx/barriers.cuh"
-#include "warps.cuh"
-
-// One arrival for all that the warp has done so far.
-DEVICE void warp_arrive(PhaseBarrier& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
-  dawdle();
 }
 """,
     "flow/mailbox.cuh": r"""// How a task passes through a block. The loader posts it, the workers report each step that they finish, and the herald
@@ -2836,7 +2831,9 @@ struct Cursor {
 """,
     "flow/roles.cuh": r"""// A persistent block has twelve warps: eight workers, which hold a strip of a tile each, and four helpers.
 #pragma once
-#include "flow/arrive.cuh"
+#include "debug.cuh"
+#include "ptx/barriers.cuh"
+#include "warps.cuh"
 
 constexpr int WORKERS = 8, HELPERS = 4;
 constexpr int BLOCK_THREADS = 32 * (WORKERS + HELPERS);
@@ -2853,6 +2850,13 @@ DEVICE void take_role(int warp, Worker worker, Helper helper) {
     helper(warp - WORKERS);
   }
 }
+
+// One arrival for all that the warp has done so far.
+DEVICE void warp_arrive(PhaseBarrier& barrier) {
+  __syncwarp();
+  if (lane_index() == 0) barrier.arrive();
+  dawdle();
+}
 """,
     "numerics/doubles.cuh": r"""// The numerics of float64, on its own tensor cores. They round as FMA does, so nothing is split or left out: an operand
 // is the bits of its fragment, a piece to each part, whether it stands left or right.
@@ -2867,7 +2871,7 @@ struct DoubleNumerics {
   using Precise = Rounded;
   using Omitted = NothingOmitted;
 
-  static constexpr bool NEEDS_GUARD = false;
+  static constexpr bool NEEDS_GUARD = false, IN_LAPS = false;
   static constexpr double INVERSE_SCALE = 1, DOUBTFUL_PIVOT = 0x1p-45;
 
   // Brings the diagonal entry into [1, 4), so that one threshold can judge any pivot or inverse.
@@ -2981,7 +2985,7 @@ struct HalfNumerics {
 struct FastNumerics : HalfNumerics {
   using Rounded = Operand<1>;
   using Omitted = NothingOmitted;
-  static constexpr bool NEEDS_GUARD = true;
+  static constexpr bool NEEDS_GUARD = true, IN_LAPS = false;
   static constexpr float DOUBTFUL_PIVOT = 0;  // the guard refuses far larger ones
 
   static DEVICE Rounded rounded(const Floats& x) { return {halves_of(x)}; }
@@ -3047,6 +3051,7 @@ struct FullNumerics : HalfNumerics {
   using Rounded = Split;
   using Omitted = Either<FOUR, NothingOmitted, LowSquares>;
   static constexpr bool NEEDS_GUARD = false, FOURTH = FOUR;
+  static constexpr bool IN_LAPS = !FOUR;  // a matrix small enough for four products has one lap at most
   static constexpr float DOUBTFUL_PIVOT = 0x1p12f;
   static constexpr float SOLVE_EXCESS = 0.40f * 0x1p-23f;
   static constexpr float UPDATE_EXCESS = 0.15f * 0x1p-23f;  // both operands of an update have it
@@ -3123,6 +3128,7 @@ struct FullNumerics : HalfNumerics {
 //   repeats_errors(B)        whether that looks like a stencil's, so that the next pivots need exact roots
 //   solve(B, ...)            the X with X L' = B, from the inverse of L as a right operand and `lower()`, which is -L
 //   DOUBTFUL_PIVOT           a scaled pivot under this may be all rounding error (see pivots.cuh); zero to never ask
+//   IN_LAPS                  whether long runs of updates are summed as in product/laps.cuh
 //   NEEDS_GUARD              whether the result must be checked, by `residual`
 //
 // Fast precision has a `solve` of its own, and neither `updated_promptly` nor anything about right-hand sides.
@@ -3157,25 +3163,23 @@ DEVICE uint4 halves_of(const Floats& fragment) {
   return {pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]), pack_halves(v[6], v[7])};
 }
 
-// As a left operand, of the fragment times 1 + `excess`. Float32 could not hold so small a change, but the low part
-// can.
-DEVICE Split split(const Floats& fragment, float excess = 0) {
-  u32 high[4], low[4];
-  each<4>([&](int i) {
-    const float first = fragment.v[2 * i], second = fragment.v[2 * i + 1];
-    high[i] = pack_halves(first, second);
-    const float2 rounded = unpack_halves(high[i]);
-    const auto rest = [&](float whole, float part) { return excess ? fma(whole, excess, whole - part) : whole - part; };
-    low[i] = pack_halves(rest(first, rounded.x), rest(second, rounded.y));
-  });
-  return {uint4{high[0], high[1], high[2], high[3]}, uint4{low[0], low[1], low[2], low[3]}};
-}
-
 // What one part of a left operand stands for.
 DEVICE Floats widened(const uint4& part) {
   const float2 x = unpack_halves(part.x), y = unpack_halves(part.y), z = unpack_halves(part.z),
                w = unpack_halves(part.w);
   return {x.x, x.y, y.x, y.y, z.x, z.y, w.x, w.y};
+}
+
+// As a left operand, of the fragment times 1 + `excess`. Float32 could not hold so small a change, but the low part
+// can.
+DEVICE Split split(const Floats& fragment, float excess = 0) {
+  const uint4 high = halves_of(fragment);
+  Floats rest = widened(high);
+  each<8>([&](int i) {
+    const float whole = fragment.v[i], left = whole - rest.v[i];
+    rest.v[i] = excess ? fma(whole, excess, left) : left;
+  });
+  return {high, halves_of(rest)};
 }
 
 // A split whose high parts, in each row, are multiples of 2^-12 times its largest entry's power of two. The tensor
@@ -3189,8 +3193,8 @@ DEVICE Split split_on_grid(const Floats& fragment) {
     const float rounder = __uint_as_float(__float_as_uint(largest) & 0x7f800000) * 0x1.8p11f;
     each<4>([&](int c) { coarse.at(half, c) = fragment.at(half, c) + rounder - rounder; });
   });
-  const uint4 high = split(coarse).parts[HIGH];
-  return {high, split(fragment + widened(high) * -1.0f).parts[HIGH]};
+  const uint4 high = halves_of(coarse);
+  return {high, halves_of(fragment + widened(high) * -1.0f)};
 }
 
 // sum += left times right transposed.
@@ -3480,10 +3484,12 @@ struct TensorMemoryProduct {
       cursor.sums.template drain<HEIGHT>(
           strip, [&](int h, int q, const Floats& sums) { strips[h][q] = strips[h][q] + sums * -1.f; });
     };
-    if constexpr (PARTS == 2)
+    if constexpr (Numerics::IN_LAPS) {
       in_laps<STEPS_IN_A_LAP>(strips[0], steps, subtract_sum);
-    else if (steps > 0)
-      subtract_sum();
+    } else {
+#pragma unroll 1
+      for (int step = 0; step < steps; step += steps_in_a_sum(steps)) subtract_sum();
+    }
   }
 
   // The issuer's side of `subtract`.
@@ -3563,7 +3569,7 @@ struct WarpProduct {
       }
       cursor.release();
     };
-    if constexpr (Rounded::PARTS == 2) {  // full precision in float32
+    if constexpr (Numerics::IN_LAPS) {
       in_laps<STEPS_IN_A_LAP>(strips[0], steps, subtract_stage);
     } else {
 #pragma unroll 1
@@ -4556,17 +4562,22 @@ DEVICE Index place_of(Index row, Index column, Index n) {
 #pragma once
 #include "numerics/halves.cuh"
 
+// The diagonal entry of this lane's row `half`, in the eight lanes that hold it: those with lane % 4 == lane / 8.
+DEVICE float on_diagonal(const Floats& fragment, int half) {
+  return lane_index() & 4 ? fragment.at(half, 2 * half + 1) : fragment.at(half, 2 * half);
+}
+
 // The diagonal of D, for this lane's rows and columns.
 struct Balance {
   float rows[2];
   float4 columns;
 
-  // `near` need only have about the diagonal of A. Eight lanes hold two entries of that each.
+  // `near` need only have about the diagonal of A.
   DEVICE explicit Balance(const Floats& near) {
     const int lane = lane_index();
     float own[2];
     each<2>([&](int half) {
-      own[half] = inverse_root<false>(lane & 4 ? near.at(half, 2 * half + 1) : near.at(half, 2 * half));
+      own[half] = inverse_root<false>(on_diagonal(near, half));
       rows[half] = __shfl_sync(ALL_LANES, own[half], lane / 8 * 9 + (lane & 4));
     });
     columns = piece_of<float>([&](int c) { return __shfl_sync(ALL_LANES, own[c / 2], lane % 4 * 9 + c % 2 * 4); });
@@ -4803,7 +4814,7 @@ DEVICE void load_piece(Real* to, const Real* from) {
   each<PIECE<Real>>([&](int i) { to[i] = entry_of(piece, i); });
 }
 """,
-    "tile/pivots.cuh": r"""// The pivot chain: elimination of N columns by LANES lanes that hold a row each. Every kernel's pivots go through it.
+    "tile/pivots.cuh": r"""// The pivot chain: elimination of N columns by LANES lanes that hold a row each.
 //
 // Rows past N are solved against the factor like any row below it. Entries above the diagonal may hold anything, and so
 // may trailing rows: neither reaches an earlier row.
@@ -5334,7 +5345,7 @@ def cuda_kernel(entry: str, file: str, **defines: int) -> CudaKernel:
 # The plan of block.cu, for n <= 128. Sizes here mirror the kernel's structs, which assert that they fit.
 # ======================================================================================================================
 
-# By the number of strips, the most blocks on a multiprocessor that leave no spills.
+# By the number of strips, the most blocks on a multiprocessor that leave no spills. With four, a few words buy a sixth.
 _RESIDENT = {"float32": (16, 10, 6, 6, 3, 2, 2, 2), "float64": (12, 6, 4, 2, 1, 1, 1, 1)}
 
 
@@ -5412,7 +5423,7 @@ class DataflowConfiguration(Configuration):
     """What a rule may choose of the dataflow kernel."""
 
     family = "dataflow"
-    fast: bool = False  # one guarded fp16 product, then a launch that redoes the flagged matrices
+    fast: bool = False  # one guarded fp16 product, then a redo of the flagged matrices
     group: Annotated[int, range(1, 1 << 31)] = 1 << 30  # matrices whose tiles take turns
     band: Annotated[int, range(1, 2049)] = 1  # columns of tiles that go down the matrix together
     tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
@@ -5514,6 +5525,7 @@ class Dataflow(DataflowConfiguration):
     ) -> Launch:
         """Factors everything, or the columns of tiles in `panel`, whose operands then also go to `planes_at`.
 
+        If it `joins`, a whole fast pass is followed by its redo.
         With `redo`, only the matrices on the redo list. `shifts` has a number for each matrix, to add to its diagonal.
         """
         problem, card, flags = self.problem, self.card, FactorFlags.of(self.problem)
@@ -5578,7 +5590,7 @@ class Dataflow(DataflowConfiguration):
         return Launch(kernel, min(problem.batch * tickets, card.multiprocessors), 384, shared, arguments)
 
     def redo_launches(self) -> tuple[Launch, ...]:
-        """What must end a plan that used `launch`: in fast precision, the redo of flagged matrices."""
+        """What must end a plan whose launches are not joined: in fast precision, the redo of flagged matrices."""
         return (self.launch(redo=True),) if self.fast else ()
 
     def plan(self) -> Plan:
@@ -5794,7 +5806,7 @@ def wide_fits(problem: Problem, card: Card) -> bool:
 
 
 def wide_wins(problem: Problem, card: Card) -> bool:
-    """With blocks to spare, the dataflow kernel is about as quick, and one build of it serves every n."""
+    """With blocks to spare, kernels that share out a matrix are about as quick, and one build serves every n."""
     return problem.batch * (4 if problem.n <= 224 else 2) > card.multiprocessors
 
 

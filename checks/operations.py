@@ -26,6 +26,7 @@ ENTRIES_AT_ONCE = 1 << 25  # inputs of one shape go into one batch, up to this s
 ROW_DECADES = 14
 SIDE_DECADES = 24
 FEW_SIDES = 3
+FAINT = 2e-9  # sixteen such terms are lost beside a number near 1, and a thousand are not
 
 
 def column_errors(result: Tensor, exact: Tensor, weights: Tensor) -> Tensor:
@@ -131,7 +132,7 @@ def have_margin(A: Tensor) -> Tensor:
 
 
 def general_errors(batch: int, n: int) -> Iterator[tuple[str, Errors]]:
-    """Triangles that no Cholesky made: LU's and QR's, of normal matrices, plain or graded. LU's share one matrix."""
+    """Triangles that no Cholesky made: LU's, which share one matrix, and QR's, plain or graded; and a near identity."""
     X = normal(seeded_generator(n + 3), min(batch, 4), n, n)
     sizes = decay(n, ROW_DECADES, X.device) * 10 ** (ROW_DECADES / 2)
     for label, matrices in (("plain", X), ("rows graded", X * sizes[:, None]), ("columns graded", X * sizes)):
@@ -144,6 +145,10 @@ def general_errors(batch: int, n: int) -> Iterator[tuple[str, Errors]]:
         ):
             yield f"{name}, {label}", triangular_errors(T, 1.0, upper=upper, unitriangular=unit)
             yield f"{name}, {label}", triangular_errors(T.mT, 1.0, upper=not upper, unitriangular=unit)
+    faint = torch.eye(n, device=X.device) + X.new_full(X.shape, FAINT).tril(-1)
+    B = 1 + normal(seeded_generator(n + 4), len(X), n, max(n, 16)).abs() / 4
+    ours, theirs = (partial(library.solve_triangular, upper=False) for library in (fastchol, torch.linalg))
+    yield "faint updates", solve_errors("solve_triangular", ours, theirs, faint, B)
 
 
 def check_shape(batch: int, n: int) -> list[Outcome]:

@@ -34,11 +34,16 @@ def in_place(plan):
     return replace(plan, launches=[replace(launch, arguments=next(arguments)) for launch in plan.launches])
 
 
+def forget_decisions():
+    """They hold executors, which may be another test's stand-ins."""
+    for decisions in engines._DECISIONS:
+        decisions.cache_clear()
+
+
 def use_emulator(monkeypatch):
     """From here on float32 runs on the CUDA engine. Returns a list that receives the name of each plan that runs."""
     ran = []
-    for decisions in engines._DECISIONS:  # they hold the executors of an earlier test
-        decisions.cache_clear()
+    forget_decisions()
 
     def plan_for(index, *facts):
         return choose_plan(describe_problem(*facts), H100)

@@ -14,8 +14,9 @@ from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
 from matrices import dense, rbf, residual
 
-# The CUDA engine also counts as two more engines: with the mma.sync product that a B200 uses, and in float64.
-CUDA_VARIANTS = {"portable": {"portable": True}, "float64": {"dtype": "float64"}}
+# The CUDA engine also counts as three more engines: with the mma.sync product that a B200 uses, in float64, and with
+# the plans for a card of one multiprocessor, on which two matrices are many.
+CUDA_VARIANTS = {"crowded": {}, "portable": {"portable": True}, "float64": {"dtype": "float64"}}
 
 # (n, options) by engine: small, and mostly ragged. Fast precision starts at n = 512.
 SANITIZED = {
@@ -24,10 +25,13 @@ SANITIZED = {
         *((n, {"family": "registers"}) for n in (11, 32)),
         *((n, {"family": "block"}) for n in (64, 127)),
         (163, {"family": "wide"}),
+        *((n, {"family": "pair"}) for n in (163, 256)),
+        (512, {"family": "dataflow", "express": 1}),
         (257, {"family": "dataflow", "express": 1}),
         (516, {"family": "dataflow", "express": 1, "tall": 1}),
         (515, {"family": "dataflow", "express": 0, "tall": 0, "group": 1}),
     ],
+    "crowded": [*((n, {"family": "block"}) for n in (64, 127)), (512, {"family": "dataflow", "resident": 1})],
     "portable": [
         (516, {"family": "dataflow", "express": 1, "tall": 1}),
         (515, {"family": "dataflow", "express": 0, "tall": 0}),
@@ -51,8 +55,10 @@ SANITIZED = {
 def built_plan(engine, batch, n, options, delays=False, precision="fast"):
     """Skips the test where the engine cannot run."""
     card, problem = open_device(0).card, Problem(batch, n, precision=precision, **CUDA_VARIANTS.get(engine, {}))
+    card = replace(card, multiprocessors=1) if engine == "crowded" else card
     engine = "cuda" if engine in CUDA_VARIANTS else engine
-    if not ENGINES[engine].candidates(problem, card) or (options["family"] == "panels" and card.capability < (9, 0)):
+    too_old = options["family"] in ("panels", "pair") and card.capability < (9, 0)
+    if too_old or not ENGINES[engine].candidates(problem, card):
         pytest.skip(f"{engine} {options['family']} does not serve this card")
     plan = ENGINES[engine].plan(problem, card, options)
     if delays:

@@ -22,7 +22,7 @@ FLAGS_READ = {
     "cholesky_inverse": ("upper", "result_column_major"),
     "cholesky_backward": ("upper", "sides_column_major", "result_column_major"),
 }
-KINDS = ("dense", "easy", "rbf", "rows", "columns", "lu", "qr")
+KINDS = ("dense", "easy", "rbf", "rows", "columns", "lu", "qr", "faint")
 
 
 def every_flags(operation):
@@ -71,6 +71,8 @@ class Case:
         if self.kind == "lu":
             lower = torch.stack([torch.linalg.lu(each)[1 if flags.unit else 2] for each in normal(n, n)])
             lower = lower if flags.unit else lower.mT
+        elif self.kind == "faint":  # each step's update is under half an ulp of the entry that it changes
+            lower = (torch.eye(n, device=device) + 2e-9 * torch.ones_like(normal(n, n)).tril(-1)).double()
         elif self.kind == "qr":
             lower = torch.linalg.qr(normal(n, n), mode="r").R.mT
         else:
@@ -86,7 +88,7 @@ class Case:
         if self.operation.endswith("inverse"):
             return [triangle]
         sides = normal(n, self.lines) * graded(self.lines, 20) if self.lines else normal(n, n) + unread.triu(1)
-        sides = sides.to(dtype)
+        sides = (1 + sides.sin() / 8 if self.kind == "faint" else sides).to(dtype)
         return [triangle, sides.mT.contiguous().mT if flags.sides_column_major else sides]
 
     def by_torch(self, triangle, sides=None):

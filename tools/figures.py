@@ -134,6 +134,8 @@ def settings(record: Record) -> str:
     found = {name: record.get(section, {}).get(key) for name, (section, key) in sources.items()}
     if not (columns := {name: times(rows) for name, rows in found.items() if rows}):
         raise KeyError("score_full_precision")
+    if (hard := found["all hard"]) and "full_us" in hard[0]:
+        columns["full on all hard"] = times([row | {"us": row["full_us"]} for row in hard])
     return by_shape(columns, torch_times(record))
 
 

@@ -20,13 +20,14 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "src")]
 
 from eval import benchmark_inputs, load_submission, time_round  # noqa: E402
+from fastchol.engines.cuda.cholesky.dataflow import FAST_FROM  # noqa: E402
 from fastchol.tuning.outputs import check_outputs  # noqa: E402
 from fastchol.tuning.timing import RANKED_SHAPES, dense_inputs  # noqa: E402
 from reference import ref_kernel  # noqa: E402
 from task import Kernel, TestSpec  # noqa: E402
 
 SIZES = (8, 24, 33, 48, 100, 127, 200, 384, 1001, 1500, 2047, 3000, 6000)
-GRAPHED_SHAPES = ((16, 512), (4, 1024), (1, 4096), (1, 32768))
+GRAPHED_SHAPES = ((32, 1024), (8, 2048), (1, 8192), (1, 32768))
 LONGEST_LOOP = 16  # on larger batches the batched call is far ahead
 
 Row = dict[str, Any]
@@ -37,21 +38,33 @@ def median_us(kernel: Kernel, inputs: Sequence[torch.Tensor], rounds: int = 9, u
     return round(statistics.median(times[unreported:]) / 1000, 1)
 
 
+def in_full_precision(batch: int, n: int) -> Kernel:
+    facts = (torch.cuda.current_device(), batch, n, torch.float32, "full", True)
+    executor: Kernel = sys.modules["submission"].executor_for(*facts)
+    return executor
+
+
 def size_row(kernel: Kernel, batch: int, n: int) -> Row:
-    """As fast as torch, and at most 15% slower than the next power of two, or 30% for odd n."""
+    """As fast as torch, and at most 15% slower than the next power of two, or 30% for odd n.
+
+    A size too small for fast precision is compared with that power in full precision too.
+    """
     inputs = dense_inputs(batch, n)
     us, torch_us = median_us(kernel, inputs), median_us(ref_kernel, inputs, 3, 1)
-    power_us = median_us(kernel, dense_inputs(batch, 1 << (n - 1).bit_length())) if n & (n - 1) else us
+    power = 1 << (n - 1).bit_length()
+    of_power = in_full_precision(batch, power) if n < FAST_FROM <= power else kernel
+    power_us = median_us(of_power, dense_inputs(batch, power)) if power > n else us
     passed = us <= torch_us and us <= power_us * (1.3 if n % 2 else 1.15)
     return {"batch": batch, "n": n, "us": us, "next_power_us": power_us, "torch_us": torch_us, "passed": passed}
 
 
 def hard_row(kernel: Kernel, batch: int, n: int) -> Row:
-    """Faster than torch although the guard has every matrix redone."""
+    """Faster than torch although the guard has every matrix redone. Full precision alone is timed beside it."""
     inputs = benchmark_inputs(TestSpec(batch=batch, n=n, cond=3, seed=n, case="lowrank"))
     us, torch_us = median_us(kernel, inputs, 3), median_us(ref_kernel, inputs, 1, 1)
     passed = us < torch_us and bool(kernel(inputs[0]).isfinite().all())
-    return {"batch": batch, "n": n, "us": us, "torch_us": torch_us, "passed": passed}
+    full_us = median_us(in_full_precision(batch, n), inputs, 3)
+    return {"batch": batch, "n": n, "us": us, "full_us": full_us, "torch_us": torch_us, "passed": passed}
 
 
 def pointer_row(kernel: Kernel, batch: int, n: int) -> Row:

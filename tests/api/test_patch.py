@@ -3,6 +3,7 @@
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.linalg import cholesky as imported_earlier
 
 import fastchol
 from api_inputs import DEVICES, assert_near, definite
-from emulated_engines import use_emulator
+from emulated_engines import forget_decisions, use_emulator
 from fastchol.api import engines
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
@@ -23,9 +24,20 @@ def ran(device, monkeypatch):
     if device == "cpu":
         use_emulator(monkeypatch)
         monkeypatch.setattr("fastchol.api.patch.BACKEND", "CPU")
-    operations, run = [], engines.run
-    monkeypatch.setattr(engines, "run", lambda name, *rest, **more: operations.append(name) or run(name, *rest, **more))
-    return operations
+    operations, executor_for = [], engines.executor_for
+
+    def watched(*facts):
+        executor = executor_for(*facts)
+
+        def noted(method):
+            return lambda *arguments, **options: operations.append(facts[6]) or method(*arguments, **options)
+
+        return SimpleNamespace(plan=executor.plan, produce=noted(executor.produce), run=noted(executor.run))
+
+    monkeypatch.setattr(engines, "executor_for", watched)
+    forget_decisions()
+    yield operations
+    forget_decisions()
 
 
 def factor(A):

@@ -31,7 +31,19 @@ CARDS = {
     "RTX 5090": Card((12, 0), 170, 101376),
     "GB10": Card((12, 1), 48, 101376),
 }
-SHAPES = [(3, 7), (900, 32), (70, 100), (2, 128), (300, 259), (1, 1024), (60, 1024), (1, 8191), (1, 32768)]
+SHAPES = [
+    (3, 7),
+    (900, 32),
+    (70, 100),
+    (2, 128),
+    (2, 200),
+    (300, 130),
+    (300, 259),
+    (1, 1024),
+    (60, 1024),
+    (1, 8191),
+    (1, 32768),
+]
 
 
 @functools.cache
@@ -68,7 +80,7 @@ def test_the_default_plans_fit(card):
     if card.capability >= (8, 0):
         assert {problem.operation for problem in routes} == OPERATIONS.keys()
         unused = {name for name in CUDA_SOURCES if name.endswith(".cu")} - kernels_by_source(card).keys()
-        assert unused <= {"cholesky/wide.cu"}  # only a rule takes that one
+        assert unused <= (set() if card.shared_bytes > 200_000 else {"cholesky/pair.cu"})
     for problem, route in routes.items():
         for launch in route.plan.launches:
             assert launch.shared_bytes <= card.shared_bytes and launch.threads <= 1024, problem

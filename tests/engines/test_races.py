@@ -20,6 +20,9 @@ pytestmark = pytest.mark.gpu
 
 CASES = [
     ("cuda", 300, 160, {"family": "wide"}),
+    ("cuda", 60, 256, {"family": "pair"}),
+    ("cuda", 900, 64, {"family": "block"}),
+    *((engine, 264, 512, {"family": "dataflow", "resident": 1}) for engine in ("cuda", "portable")),
     ("cuda", 2, 1024, {"family": "dataflow", "express": 1}),
     ("cuda", 3, 643, {"family": "dataflow", "fast": 0, "express": 1}),
     ("cuda", 50, 512, {"family": "dataflow", "express": 0, "group": 8}),

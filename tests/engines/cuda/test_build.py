@@ -39,12 +39,14 @@ def assert_no_spills(kernels, card):
     for kernel, (cubin, log) in zip(kernels, results, strict=True):
         assert cubin.startswith(b"\x7fELF")
         assert "Performance Loss" not in log, (kernel, log)
-        # On Blackwell, tall panels have a few more addresses than registers beside the operands of mma.sync.
+        # On Blackwell, panels and tall tasks in tensor memory have a few more constants than registers.
         defines = dict(kernel.defines)
-        crowded = card is not H100 and defines.get("TALL") and defines["PANELS"] and not defines["TENSOR_MEMORY"]
+        crowded = card is not H100 and (defines.get("PANELS") or (defines.get("TALL") and defines["TENSOR_MEMORY"]))
         # `wide` spills a few words on Blackwell, and where that buys a second resident block.
         tight = kernel.entry == "cholesky_wide" and (card is not H100 or defines["RESIDENT"] == 2)
-        allowed = 64 if crowded else 48 if tight else 0
+        # So does `block` with four strips, for a sixth, and `pair` on Blackwell.
+        tight |= defines.get("STRIPS") == 4 or (kernel.entry == "cholesky_pair" and card is not H100)
+        allowed = 96 if crowded else 48 if tight else 0
         assert max(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", log))) <= allowed, (kernel, log)
         # With fewer at launch, the workers would wait for ever for the registers that they ask for.
         assert "flow/roles.cuh" not in kernel.sources or "Used 168 registers" in log
@@ -64,8 +66,10 @@ def test_every_kernel_compiles(card):
 
 
 @pytest.mark.parametrize(("card", "sizes"), [(H100, (160, 256)), (B200, (223, 256))], ids=["sm_90a", "sm_100a"])
-def test_the_wide_kernels_compile(card, sizes):
-    launches = [CudaEngine().plan(Problem(1, n), card, {"family": "wide"}).launches[0] for n in sizes]
+def test_the_kernels_that_keep_operands_in_shared_memory_compile(card, sizes):
+    plans = [CudaEngine().plan(Problem(1, n), card, {"family": family}) for n in sizes for family in ("wide", "pair")]
+    plans.append(dataflow_from(Problem(740, 512, precision="fast"), card, {"resident": 1}).plan())
+    launches = [plan.launches[0] for plan in plans]
     assert_no_spills([each.kernel for each in launches], card)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from emulator import HostCall, emulate
 from fastchol.engines.base import Problem
-from fastchol.engines.cuda.cholesky.dataflow import Dataflow
+from fastchol.engines.cuda.cholesky.dataflow import Dataflow, dataflow_from, with_redo_apart
 from fastchol.engines.cuda.engine import CudaEngine
 from fastchol.runtime.plan import Address, Buffer
 from matrices import B200, H100, dense, first_bad_pivot, from_fast_pass, mild, poison_upper, rbf, residual
@@ -53,7 +53,7 @@ def test_a_loop_over_sizes_meets_few_kernels():
     def count(sizes):
         return len({launch.kernel for n in sizes for launch in default_plan(1, n).launches})
 
-    assert (count(range(9, 33)), count(range(33, 129)), count(range(129, 401))) == (4, 2, 4)
+    assert (count(range(9, 33)), count(range(33, 129)), count(range(129, 401))) == (4, 2, 6)
 
 
 @pytest.mark.parametrize("n", [24, 48, 132])
@@ -95,6 +95,35 @@ def test_tall_tasks_give_the_same_bits(n, card, express):
     factor = assert_factors(replace(dataflow, tall=True).plan(), data, FAST)
     assert from_fast_pass(factor) == [True]
     assert torch.equal(factor, emulate(dataflow.plan(), data))
+
+
+@pytest.mark.parametrize("card", [H100, B200], ids=["wgmma", "mma.sync"])
+def test_resident_operands_give_the_same_bits(card):
+    """One block takes all three matrices, and gives up the second."""
+    data, dataflow = (
+        torch.cat([dense(1, 512), rbf(1, 512), dense(1, 512, 3)]),
+        Dataflow(Problem(3, 512), card, fast=True),
+    )
+    factor = assert_factors(replace(dataflow, resident=True).plan(), data, FAST, resident=1)
+    assert from_fast_pass(factor) == [True, False, True]
+    assert torch.equal(factor[2:], emulate(replace(dataflow, problem=Problem(1, 512)).plan(), data[2:]))
+
+
+def test_operands_are_resident_only_in_full_waves_of_fast_matrices_of_512():
+    def is_resident(batch, n=512, precision="fast", **options):
+        return dataflow_from(Problem(batch, n, precision=precision), H100, options).resident
+
+    assert [is_resident(batch) for batch in (16, 105, 106, 200, 640)] == [False, False, True, False, True]
+    assert not (is_resident(640, 516) or is_resident(640, precision="full") or is_resident(640, tall=1))
+
+
+@pytest.mark.parametrize("resident", [1, 2, 9])
+def test_a_joined_launch_redoes_its_flagged_matrices_however_few_blocks_run_at_once(resident):
+    data = torch.cat([rbf(1, 260), mild(1, 260)])
+    plan = Dataflow(Problem(2, 260), H100, fast=True, express=True).plan()
+    factor = assert_factors(plan, data, FAST, resident=resident, seed=resident)
+    assert len(plan.launches) == 1 and from_fast_pass(factor) == [False, True] and residual(data[:1], factor[:1]) < FULL
+    assert torch.equal(factor, emulate(with_redo_apart(plan), data, resident=resident))
 
 
 def test_the_bits_depend_on_neither_schedule_nor_grouping():

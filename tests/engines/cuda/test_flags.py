@@ -19,7 +19,7 @@ EMULATED = [(5, "float32", READS), (14, "float64", WRITES), (28, "float32", BOTH
 EMULATED += [(35, "float32", WRITES), (36, "float64", READS), (260, "float32", BOTH)]
 ON_GPU = [(n, "float32", BOTH) for n in (6, 12, 32, 64, 127, 640)]
 ON_GPU += [(515, "float32", READS), (128, "float32", WRITES), (384, "float64", BOTH)]
-WIDE = [(132, "float32", BOTH), (177, "float32", READS)]
+WIDE = [(132, "float32", BOTH), (177, "float32", READS), (200, "float32", BOTH), (211, "float32", WRITES)]
 
 
 def plan_of(problem, card):
@@ -56,7 +56,7 @@ def test_the_same_bits_and_the_first_failure(on_gpu, n, dtype, flags):
     data[0, 1:, 0] = data[0, 2:, 1] = 0
     data[0, 0, 0], data[0, 1, 0], data[0, 1, 1] = 9, 9, 9 + 64 * torch.finfo(data.dtype).eps
     data[0, 2:, 2:] += torch.eye(n - 2)
-    failure = n - 9 if n == 177 else n // 3  # in either round of `wide`
+    failure = n - 9 if n in (177, 211) else n // 3  # in either half of `wide` and of `pair`
     data[1, failure, failure], data[1, -1, -1] = torch.inf, -1
     data = poison_upper(data)
     run, card = (run_on_gpu, open_device(0).card) if on_gpu else (run_emulated, H100)

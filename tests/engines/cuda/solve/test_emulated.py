@@ -74,6 +74,11 @@ def test_larger_sizes_and_float64(case, family, options):
     run(case, family, **options)
 
 
+@pytest.mark.parametrize(("lines", "family"), [(1, "vectors"), (40, "tiles")])
+def test_faint_updates_are_not_lost(lines, family):
+    run(Case("solve_triangular", 1, 900, lines, kind="faint"), family)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_hard_matrices(kind):
     for on in ("", "transposed"):

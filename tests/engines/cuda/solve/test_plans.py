@@ -48,6 +48,7 @@ def test_the_large_kernels_hardly_spill(card, dtype, shapes):
     for kernel in {launch.kernel for plan in plans for launch in plan.launches}:
         cubin, log = kernel.compile_with_log(card.architecture, "--ptxas-options=-v")
         assert cubin.startswith(b"\x7fELF") and "Performance Loss" not in log, (kernel, log)
-        assert int(re.findall(r"(\d+) bytes stack", log)[0]) <= 48, (kernel, log)
+        aside = 256 * (card is B200 and kernel.entry == "solve_tiles")  # see laps.cuh
+        assert int(re.findall(r"(\d+) bytes stack", log)[0]) <= 48 + aside, (kernel, log)
         # With fewer at launch, the workers would wait for ever for the registers that they ask for.
         assert kernel.entry != "solve_tiles" or "Used 168 registers" in log

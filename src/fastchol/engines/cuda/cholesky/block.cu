@@ -11,6 +11,9 @@ using Numerics = Either<DOUBLE, DoubleNumerics, FullNumerics<true>>;
 using Real = Numerics::Real;
 using MatrixStrip = Strip<Real, ALIGNED, READS_COLUMNS, WRITES_COLUMNS>;
 
+// Zeros hold up the loads, unless they are few. Written last, they take a few registers.
+constexpr bool ZEROS_LAST = STRIPS > 3;
+
 struct Shared {
   DiagonalScratch<Numerics, STRIPS> diagonal;
   MatrixStrip::Sorter sorters[STRIPS];
@@ -55,13 +58,14 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   Fragment<Real> fragments[STRIPS];
   MatrixStrip strip(target, n, top, 0, shared.sorters);
   strip.load(fragments, input + place_of<READS_COLUMNS>(top, 0, n));
+  if (!ZEROS_LAST) strip.store_zeros(warp + 1, warps);
   shared.diagonal.eliminations[warp].prepare();
   if (lane_index() < 16) shared.scales[row] = Numerics::scale_for(diagonal);
   __syncthreads();
   strip.scale(fragments, shared.scales + top, shared.scales);
   const auto keep = [&](int p, const Fragment<Real>& fragment, bool left) { strip.store(p, fragment, left); };
   factor_tile(fragments, {}, shared.diagonal, warp, warps, Keeper(keep));
-  strip.store_zeros(warp + 1, warps);  // any sooner, they would hold up the loads
+  if (ZEROS_LAST) strip.store_zeros(warp + 1, warps);
   if (INFO && warp == warps - 1) {
     const int failure = shared.diagonal.first_failure(n);
     if (lane_index() == 0) args.info[blockIdx.x] = failure < n ? failure + 1 : 0;

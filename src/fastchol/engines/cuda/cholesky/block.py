@@ -8,7 +8,7 @@ from fastchol.engines.cuda.cholesky.flags import FactorFlags
 from fastchol.engines.cuda.kernels import cuda_kernel
 from fastchol.runtime.plan import Card, Launch, Plan
 
-# By the number of strips, the most blocks on a multiprocessor that leave no spills.
+# By the number of strips, the most blocks on a multiprocessor that leave no spills. With four, a few words buy a sixth.
 _RESIDENT = {"float32": (16, 10, 6, 6, 3, 2, 2, 2), "float64": (12, 6, 4, 2, 1, 1, 1, 1)}
 
 

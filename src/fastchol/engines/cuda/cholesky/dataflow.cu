@@ -1,4 +1,4 @@
-// Any n and batch in one launch; the default for n > 128. Persistent blocks take 128x128 tiles by ticket, left-looking:
+// Any n and batch in one launch; the default for n > 256. Persistent blocks take 128x128 tiles by ticket, left-looking:
 // a tile is read once, collects its updates in registers as their operands appear, and is written once.
 //
 // worker.cuh has the algorithm as the eight worker warps see it. The loader warp draws their tasks and brings their
@@ -64,6 +64,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow
   const int warp = warp_index();
   if (!JOINED || !only_redo) first::set_up(args, warp);
   take_role<first::GIFT>(
-      warp, [&](int) INLINED { run_passes<true>(args, members, warp); },
-      [&](int) INLINED { run_passes<false>(args, members, warp); });
+      warp, [&](int worker) INLINED { run_passes<true>(args, members, worker); },
+      [&](int helper) INLINED { run_passes<false>(args, members, WORKERS + helper); });
 }

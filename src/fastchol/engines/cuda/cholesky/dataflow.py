@@ -35,7 +35,7 @@ class DataflowConfiguration(Configuration):
     """What a rule may choose of the dataflow kernel."""
 
     family = "dataflow"
-    fast: bool = False  # one guarded fp16 product, then a launch that redoes the flagged matrices
+    fast: bool = False  # one guarded fp16 product, then a redo of the flagged matrices
     group: Annotated[int, range(1, 1 << 31)] = 1 << 30  # matrices whose tiles take turns
     band: Annotated[int, range(1, 2049)] = 1  # columns of tiles that go down the matrix together
     tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
@@ -137,6 +137,7 @@ class Dataflow(DataflowConfiguration):
     ) -> Launch:
         """Factors everything, or the columns of tiles in `panel`, whose operands then also go to `planes_at`.
 
+        If it `joins`, a whole fast pass is followed by its redo.
         With `redo`, only the matrices on the redo list. `shifts` has a number for each matrix, to add to its diagonal.
         """
         problem, card, flags = self.problem, self.card, FactorFlags.of(self.problem)
@@ -201,7 +202,7 @@ class Dataflow(DataflowConfiguration):
         return Launch(kernel, min(problem.batch * tickets, card.multiprocessors), 384, shared, arguments)
 
     def redo_launches(self) -> tuple[Launch, ...]:
-        """What must end a plan that used `launch`: in fast precision, the redo of flagged matrices."""
+        """What must end a plan whose launches are not joined: in fast precision, the redo of flagged matrices."""
         return (self.launch(redo=True),) if self.fast else ()
 
     def plan(self) -> Plan:

@@ -1,5 +1,5 @@
-// The two hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile,
-// skip the fence and the flag: their readers poll the data itself.
+// The hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile, skip
+// the fence and the flag: their readers poll the data itself. So does every tile that is solved in a hurry.
 //
 // The writer first fills the place with a value that no result takes, and announces that the usual way. The reader's
 // eight workers then poll one fragment each, and pass it to the others through an inbox in shared memory.

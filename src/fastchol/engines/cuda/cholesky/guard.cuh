@@ -93,7 +93,7 @@ DEVICE void check_pivots(const Turn& turn, const Floats& lower, int warp) {
   bool weak = false;
   each<2>([&](int half) {
     const int row = 16 * warp + Floats::row(half);
-    const float root = lane_index() & 4 ? lower.at(half, 2 * half + 1) : lower.at(half, 2 * half);
+    const float root = on_diagonal(lower, half);
     const bool counts = lane_index() % 4 == lane_index() / 8 && TILE * turn.task.row + row < int(turn.args.n);
     weak |= counts && !(root * fabs(root) >= turn.briefing().weakest_pivots[row]);
   });

@@ -26,9 +26,10 @@ struct OperandRow {
   DEVICE OperandRow(char* residence, int row) : start(residence), row(row) {}
 
   // Resident tiles take their places in turn. The last two replace one that their own update is the last to read.
-  DEVICE Step* slabs(u32 step) const {
-    const u32 column = step / TILE_STEPS, place = (row - 1 + column * (5 - column) / 2) % RESIDENT_TILES;
-    return reinterpret_cast<Step*>(start) + (Variant::resident ? TILE_STEPS * place + step % TILE_STEPS : step);
+  DEVICE Step* slabs(int step) const {
+    const u32 column = u32(step) / TILE_STEPS, place = (row - 1 + column * (5 - column) / 2) % RESIDENT_TILES;
+    return reinterpret_cast<Step*>(start) +
+           (Variant::resident ? int(TILE_STEPS * place + u32(step) % TILE_STEPS) : step);
   }
 
   DEVICE Slot* diagonal_step(int p) const {

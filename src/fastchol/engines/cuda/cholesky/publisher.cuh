@@ -10,6 +10,7 @@ struct DiagonalPublisher {
   bool wanted = has_readers(turn.args, turn.task);
   Slot* step = turn.operands(turn.task.row).diagonal_step(0);
 
+  // A resident tile is factored where its readers look.
   template <int PARTS>
   DEVICE void put(int slot, const Operand<PARTS>& operand) const {
     if (!Variant::resident && wanted) publish(step[slot], unmistakable(operand));

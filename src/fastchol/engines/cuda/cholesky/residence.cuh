@@ -12,6 +12,9 @@ struct Residence {
   DEVICE Slot* panel(int p) { return &pivot(p) + 1; }
 };
 
+// Whether its operands go where its own update has just read, so that all workers must have finished that.
+DEVICE bool replaces_a_tile(const Task& task) { return task.row == RESIDENT_TILES - 1 && task.column > 0; }
+
 struct NoRing {
   DEVICE void init(int) {}
 };

@@ -28,7 +28,7 @@ def wide_fits(problem: Problem, card: Card) -> bool:
 
 
 def wide_wins(problem: Problem, card: Card) -> bool:
-    """With blocks to spare, the dataflow kernel is about as quick, and one build of it serves every n."""
+    """With blocks to spare, kernels that share out a matrix are about as quick, and one build serves every n."""
     return problem.batch * (4 if problem.n <= 224 else 2) > card.multiprocessors
 
 

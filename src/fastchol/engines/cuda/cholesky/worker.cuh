@@ -54,7 +54,7 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
       mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
   }
   turn.report(LOADS_ISSUED);
-  // The last task's scratch is then free. Resident operands are then written, as far as this column needs them.
+  // After this the last task's scratch is free, and resident operands are there as far as this column needs them.
   if (Variant::resident) fence_async_shared();
   if (diagonal || chained || hurried || (Variant::resident && task.row == task.column + 1))
     barrier_sync(TASK_STARTED, 32 * WORKERS);
@@ -77,8 +77,7 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   const int end = ring_steps_end(args, task);
   if constexpr (Variant::resident) cursor.start(shared.diagonal, task);
   Product::subtract(fragments, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
-  if (Variant::resident && !diagonal && task.column > 0 && task.row == 3)
-    barrier_sync(TASK_STARTED, 32 * WORKERS);  // its place is free
+  if (Variant::resident && !diagonal && replaces_a_tile(task)) barrier_sync(TASK_STARTED, 32 * WORKERS);
   Accounts accounts;
   if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
   if (diagonal && reads_express(args, task))

@@ -11,7 +11,7 @@ struct DoubleNumerics {
   using Precise = Rounded;
   using Omitted = NothingOmitted;
 
-  static constexpr bool NEEDS_GUARD = false;
+  static constexpr bool NEEDS_GUARD = false, IN_LAPS = false;
   static constexpr double INVERSE_SCALE = 1, DOUBTFUL_PIVOT = 0x1p-45;
 
   // Brings the diagonal entry into [1, 4), so that one threshold can judge any pivot or inverse.

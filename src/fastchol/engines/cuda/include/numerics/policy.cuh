@@ -11,6 +11,7 @@
 //   repeats_errors(B)        whether that looks like a stencil's, so that the next pivots need exact roots
 //   solve(B, ...)            the X with X L' = B, from the inverse of L as a right operand and `lower()`, which is -L
 //   DOUBTFUL_PIVOT           a scaled pivot under this may be all rounding error (see pivots.cuh); zero to never ask
+//   IN_LAPS                  whether long runs of updates are summed as in product/laps.cuh
 //   NEEDS_GUARD              whether the result must be checked, by `residual`
 //
 // Fast precision has a `solve` of its own, and neither `updated_promptly` nor anything about right-hand sides.

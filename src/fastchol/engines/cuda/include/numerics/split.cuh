@@ -15,25 +15,23 @@ DEVICE uint4 halves_of(const Floats& fragment) {
   return {pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]), pack_halves(v[6], v[7])};
 }
 
-// As a left operand, of the fragment times 1 + `excess`. Float32 could not hold so small a change, but the low part
-// can.
-DEVICE Split split(const Floats& fragment, float excess = 0) {
-  u32 high[4], low[4];
-  each<4>([&](int i) {
-    const float first = fragment.v[2 * i], second = fragment.v[2 * i + 1];
-    high[i] = pack_halves(first, second);
-    const float2 rounded = unpack_halves(high[i]);
-    const auto rest = [&](float whole, float part) { return excess ? fma(whole, excess, whole - part) : whole - part; };
-    low[i] = pack_halves(rest(first, rounded.x), rest(second, rounded.y));
-  });
-  return {uint4{high[0], high[1], high[2], high[3]}, uint4{low[0], low[1], low[2], low[3]}};
-}
-
 // What one part of a left operand stands for.
 DEVICE Floats widened(const uint4& part) {
   const float2 x = unpack_halves(part.x), y = unpack_halves(part.y), z = unpack_halves(part.z),
                w = unpack_halves(part.w);
   return {x.x, x.y, y.x, y.y, z.x, z.y, w.x, w.y};
+}
+
+// As a left operand, of the fragment times 1 + `excess`. Float32 could not hold so small a change, but the low part
+// can.
+DEVICE Split split(const Floats& fragment, float excess = 0) {
+  const uint4 high = halves_of(fragment);
+  Floats rest = widened(high);
+  each<8>([&](int i) {
+    const float whole = fragment.v[i], left = whole - rest.v[i];
+    rest.v[i] = excess ? fma(whole, excess, left) : left;
+  });
+  return {high, halves_of(rest)};
 }
 
 // A split whose high parts, in each row, are multiples of 2^-12 times its largest entry's power of two. The tensor
@@ -47,8 +45,8 @@ DEVICE Split split_on_grid(const Floats& fragment) {
     const float rounder = __uint_as_float(__float_as_uint(largest) & 0x7f800000) * 0x1.8p11f;
     each<4>([&](int c) { coarse.at(half, c) = fragment.at(half, c) + rounder - rounder; });
   });
-  const uint4 high = split(coarse).parts[HIGH];
-  return {high, split(fragment + widened(high) * -1.0f).parts[HIGH]};
+  const uint4 high = halves_of(coarse);
+  return {high, halves_of(fragment + widened(high) * -1.0f)};
 }
 
 // sum += left times right transposed.

@@ -60,10 +60,12 @@ struct TensorMemoryProduct {
       cursor.sums.template drain<HEIGHT>(
           strip, [&](int h, int q, const Floats& sums) { strips[h][q] = strips[h][q] + sums * -1.f; });
     };
-    if constexpr (PARTS == 2)
+    if constexpr (Numerics::IN_LAPS) {
       in_laps<STEPS_IN_A_LAP>(strips[0], steps, subtract_sum);
-    else if (steps > 0)
-      subtract_sum();
+    } else {
+#pragma unroll 1
+      for (int step = 0; step < steps; step += steps_in_a_sum(steps)) subtract_sum();
+    }
   }
 
   // The issuer's side of `subtract`.

@@ -29,7 +29,7 @@ struct WarpProduct {
       }
       cursor.release();
     };
-    if constexpr (Rounded::PARTS == 2) {  // full precision in float32
+    if constexpr (Numerics::IN_LAPS) {
       in_laps<STEPS_IN_A_LAP>(strips[0], steps, subtract_stage);
     } else {
 #pragma unroll 1

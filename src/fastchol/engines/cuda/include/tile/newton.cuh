@@ -7,17 +7,22 @@
 #pragma once
 #include "numerics/halves.cuh"
 
+// The diagonal entry of this lane's row `half`, in the eight lanes that hold it: those with lane % 4 == lane / 8.
+DEVICE float on_diagonal(const Floats& fragment, int half) {
+  return lane_index() & 4 ? fragment.at(half, 2 * half + 1) : fragment.at(half, 2 * half);
+}
+
 // The diagonal of D, for this lane's rows and columns.
 struct Balance {
   float rows[2];
   float4 columns;
 
-  // `near` need only have about the diagonal of A. Eight lanes hold two entries of that each.
+  // `near` need only have about the diagonal of A.
   DEVICE explicit Balance(const Floats& near) {
     const int lane = lane_index();
     float own[2];
     each<2>([&](int half) {
-      own[half] = inverse_root<false>(lane & 4 ? near.at(half, 2 * half + 1) : near.at(half, 2 * half));
+      own[half] = inverse_root<false>(on_diagonal(near, half));
       rows[half] = __shfl_sync(ALL_LANES, own[half], lane / 8 * 9 + (lane & 4));
     });
     columns = piece_of<float>([&](int c) { return __shfl_sync(ALL_LANES, own[c / 2], lane % 4 * 9 + c % 2 * 4); });

@@ -1,4 +1,4 @@
-// The pivot chain: elimination of N columns by LANES lanes that hold a row each. Every kernel's pivots go through it.
+// The pivot chain: elimination of N columns by LANES lanes that hold a row each.
 //
 // Rows past N are solved against the factor like any row below it. Entries above the diagonal may hold anything, and so
 // may trailing rows: neither reaches an earlier row.
