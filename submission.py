@@ -630,10 +630,14 @@ static_assert(first::GIFT == second::GIFT);
 
 // For every warp, once it has finished the first pass. Returns whether the second must follow.
 DEVICE bool awaits_redo(const Arguments& args, int warp) {
-  first::Shared& shared = shared_memory<first::Shared>();
+  first::Shared& shared = first::memory_of_pass();
   barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);
-  const bool flagged = warp == WORKERS && leave_and_await_verdict(args.control);
-  if (!barrier_any(WHOLE_BLOCK, BLOCK_THREADS, flagged)) return false;
+  if (warp == WORKERS) {
+    const bool flagged = leave_and_await_verdict(args.control);
+    if (lane_index() == 0) shared.flagged = flagged;
+  }
+  barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);
+  if (!__any_sync(ALL_LANES, shared.flagged)) return false;
   if (threadIdx.x == 0) {
     shared.ring.retire();
     for (auto& mailbox : shared.mailboxes) mailbox.retire(), mailbox.briefing.tallied.retire();
@@ -1540,8 +1544,9 @@ DEVICE void solve_strip(Floats (&fragments)[TILE_STEPS], Shared& shared, const M
 
 // Before any load, which the fence in `arrive_in_pair` would wait for.
 DEVICE void set_up(Shared& shared, bool second, int lower) {
-  shared.beneath.init(lower);
-  if (const u32 i = threadIdx.x; second && i < MESSAGES) {
+  const u32 i = warp_index();
+  shared.beneath.init(i, lower);
+  if (second && lane_index() == 0 && i < MESSAGES) {
     const u32 step_bytes = (TILE_STEPS + 1 - i) * sizeof(Stored<Numerics>);
     shared.landed[i].init(1);
     expect_bytes(shared.landed[i], i == SCALES ? TILE * sizeof(float) : i == FAILURE ? sizeof(uint4) : step_bytes);
@@ -1651,7 +1656,7 @@ DEVICE void prefetch_first_tiles(const Arguments& args) {
 
 // The whole block calls this, and then each warp takes its role.
 DEVICE void set_up(const Arguments& args, int warp) {
-  Shared& shared = shared_memory<Shared>();
+  Shared& shared = memory_of_pass();
   if (Variant::express && !Variant::redo && !Variant::panels && warp < WORKERS) prefetch_first_tiles(args);
   for (auto& mailbox : shared.mailboxes) mailbox.init(warp, RECEIVERS);
   if (threadIdx.x == BLOCK_THREADS - 1)
@@ -1663,7 +1668,7 @@ DEVICE void set_up(const Arguments& args, int warp) {
 
 template <bool WORKER>
 DEVICE void run_role(const Arguments& args, u32 members, int warp) {
-  const Turn turn(args, shared_memory<Shared>());
+  const Turn turn(args, memory_of_pass());
   if (WORKER) return run_worker(turn, Variant::issued ? reachable_strip(warp) : warp);
   const int helper = warp - WORKERS;
   if (helper == LOADER) run_loader<RingCursor>(turn, members);
@@ -2288,9 +2293,14 @@ struct Shared {
       diagonal;
   TileStrip::Sorter sorters[WORKERS];
   Mailbox<Task, Briefing> mailboxes[2];
+  bool flagged;            // whether a second pass must follow
   ExpressScratch express;  // last, so that other variants can leave it out
 };
-static_assert(sizeof(Shared) - !Variant::express * sizeof(ExpressScratch) <= Variant::shared_bytes);
+
+// A second pass lies a little further on, since racecheck cannot follow a barrier that is set up twice in one place.
+constexpr int PASS_OFFSET = 1024 * SECOND;
+DEVICE Shared& memory_of_pass() { return *reinterpret_cast<Shared*>(&shared_memory<char>() + PASS_OFFSET); }
+static_assert(PASS_OFFSET + sizeof(Shared) - !Variant::express * sizeof(ExpressScratch) <= Variant::shared_bytes);
 
 using RingCursor = Either<Variant::resident, ResidentCursor, Cursor<Rings>>;
 
@@ -2404,7 +2414,7 @@ extern "C" __global__ void __launch_bounds__(64 * UPPER, RESIDENT) cholesky_wide
     if (warp < UPPER) square.eliminations[warp].prepare();
     if (round == 0) {
       if (threadIdx.x < 32 * UPPER) shared.scales[threadIdx.x] = Numerics::scale_for(diagonal);
-      shared.beneath.init(lower);
+      shared.beneath.init(warp, lower);
       __syncthreads();
     }
     strip.scale(fragments, shared.scales + top, shared.scales + left);
@@ -2606,11 +2616,11 @@ struct Turns {
   DEVICE void wait(PhaseBarrier& barrier) const { barrier.wait(parity()); }
 
   // For the loader, before it draws a task. Nobody else is sure to wait for every report, yet a barrier's next phase
-  // may begin only after some thread has seen the last one end. They all have by now, so one test sees that.
+  // may begin only after some thread has seen the last one end. They all have by now.
   DEVICE void await_vacancy() const {
+    if (count < 2) return;
     mailbox().vacated.wait(parity() ^ 1);
-    mailbox().reports[min(lane_index(), REPORT_COUNT - 1)].passed(parity() ^ 1);
-    __syncwarp();
+    for (PhaseBarrier& report : mailbox().reports) report.wait(parity() ^ 1);
   }
 
   DEVICE void post() const {
@@ -3051,7 +3061,7 @@ struct FullNumerics : HalfNumerics {
   using Rounded = Split;
   using Omitted = Either<FOUR, NothingOmitted, LowSquares>;
   static constexpr bool NEEDS_GUARD = false, FOURTH = FOUR;
-  static constexpr bool IN_LAPS = !FOUR;  // a matrix small enough for four products has one lap at most
+  static constexpr bool IN_LAPS = !FOUR;  // a matrix small enough for four products has few steps
   static constexpr float DOUBTFUL_PIVOT = 0x1p12f;
   static constexpr float SOLVE_EXCESS = 0.40f * 0x1p-23f;
   static constexpr float UPDATE_EXCESS = 0.15f * 0x1p-23f;  // both operands of an update have it
@@ -3275,21 +3285,23 @@ DEVICE Real carried(Real sum, Real& rest) {
   return whole;
 }
 
-// Calls `add()` so many times, which adds to the strip. After every LAP of them its sums are carried aside. If APART,
-// so is what it has at the start. An `Aside` that is volatile stays in local memory, and takes no registers.
+// Calls `add()` so many times, which adds to the strip. Its sums are carried aside at the start if APART, and
+// otherwise after the first call, which tends to cancel the most; then after every LAP more. An `Aside` that is
+// volatile stays in local memory, and takes no registers.
 template <int LAP, bool APART = false, class Aside = float, class Add>
 DEVICE void in_laps(Fragment<float> (&strip)[TILE_STEPS], int count, Add add) {
   constexpr int ENTRIES = 8 * TILE_STEPS;
-  if (APART && count == 0) return;
+  if (count == 0) return;
+  if (!APART) add(), --count;
   const auto entry = [&](int i) -> float& { return strip[i / 8].v[i % 8]; };
   Aside aside[ENTRIES];
-  each<ENTRIES>([&](int i) { aside[i] = APART ? entry(i) : 0, entry(i) = APART ? 0 : entry(i); });
+  each<ENTRIES>([&](int i) { aside[i] = entry(i), entry(i) = 0; });
 #pragma unroll 1
   for (int done = 1; done <= count; ++done) {
     add();
     if (done % LAP == 0 && done < count) each<ENTRIES>([&](int i) { aside[i] = carried(aside[i], entry(i)); });
   }
-  if (APART || count > LAP) each<ENTRIES>([&](int i) { entry(i) += aside[i]; });
+  each<ENTRIES>([&](int i) { entry(i) += aside[i]; });
 }
 """,
     "product/slabs.cuh": r"""// What a stage of the ring holds for a tile product.
@@ -3302,9 +3314,8 @@ DEVICE void in_laps(Fragment<float> (&strip)[TILE_STEPS], int count, Add add) {
 // from the workers' strips of one or two tiles. If `symmetric`, left is right, and only the lower triangle counts.
 #pragma once
 #include "flow/ring.cuh"
+#include "product/laps.cuh"
 #include "tile/operand.cuh"
-
-constexpr int STEPS_IN_A_LAP = 16;  // in full precision: see laps.cuh
 
 template <class Numerics, int TALLEST>
 struct Slabs {
@@ -3313,6 +3324,17 @@ struct Slabs {
 
   Slab<PARTS> right[DEPTH], left[TALLEST][DEPTH];
 };
+
+// Calls `subtract()` for all the steps, `at_once` of them each time. In laps, that is one.
+template <class Numerics, class Strip, class Subtract>
+DEVICE void for_steps(Strip& strip, int steps, int at_once, Subtract subtract) {
+  if constexpr (Numerics::IN_LAPS) {
+    in_laps<64>(strip, steps, subtract);
+  } else {
+#pragma unroll 1
+    for (int step = 0; step < steps; step += at_once) subtract();
+  }
+}
 """,
     "product/sums.cuh": r"""// Sums in Blackwell's tensor memory. One helper warp, the issuer, starts every product of its block, and the tensor
 // cores add them up in a buffer there. The workers drain one buffer into registers while the next ones fill.
@@ -3429,7 +3451,6 @@ struct SumCursor {
 // still solve this one with what the other ring brings them, and while they load their next tile.
 #pragma once
 #include "numerics/split.cuh"
-#include "product/laps.cuh"
 #include "product/slabs.cuh"
 #include "product/sums.cuh"
 
@@ -3480,16 +3501,10 @@ struct TensorMemoryProduct {
   // `strip` must be the warp's `reachable_strip`.
   template <int HEIGHT, class Cursor>
   static DEVICE void subtract(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool, int strip) {
-    const auto subtract_sum = [&] {
+    for_steps<Numerics>(strips[0], steps, steps_in_a_sum(steps), [&] {
       cursor.sums.template drain<HEIGHT>(
           strip, [&](int h, int q, const Floats& sums) { strips[h][q] = strips[h][q] + sums * -1.f; });
-    };
-    if constexpr (Numerics::IN_LAPS) {
-      in_laps<STEPS_IN_A_LAP>(strips[0], steps, subtract_sum);
-    } else {
-#pragma unroll 1
-      for (int step = 0; step < steps; step += steps_in_a_sum(steps)) subtract_sum();
-    }
+    });
   }
 
   // The issuer's side of `subtract`.
@@ -3540,7 +3555,6 @@ struct TensorMemoryProduct {
 """,
     "product/warp.cuh": r"""// The tile product by mma.sync, which every card has: each worker loads its own left operand and all the right ones.
 #pragma once
-#include "product/laps.cuh"
 #include "product/slabs.cuh"
 
 template <class Numerics>
@@ -3552,7 +3566,7 @@ struct WarpProduct {
                               int warp) {
     using Rounded = typename Numerics::Rounded;
     constexpr int DEPTH = Slabs<Numerics, HEIGHT>::DEPTH;
-    const auto subtract_stage = [&] {
+    for_steps<Numerics>(strips[0], steps, DEPTH, [&] {
       const auto& slabs = cursor.take().slabs;
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) {
@@ -3568,20 +3582,13 @@ struct WarpProduct {
         }
       }
       cursor.release();
-    };
-    if constexpr (Numerics::IN_LAPS) {
-      in_laps<STEPS_IN_A_LAP>(strips[0], steps, subtract_stage);
-    } else {
-#pragma unroll 1
-      for (int step = 0; step < steps; step += DEPTH) subtract_stage();
-    }
+    });
   }
 };
 """,
     "product/warpgroup.cuh": r"""// The tile product by Hopper's wgmma, for fp16 parts: four workers multiply 64 rows straight from shared memory.
 #pragma once
 #include "numerics/split.cuh"
-#include "product/laps.cuh"
 #include "product/slabs.cuh"
 #include "ptx/warpgroup.cuh"
 
@@ -3640,7 +3647,7 @@ struct WarpgroupProduct {
   template <class Cursor>
   static DEVICE void subtract_step_by_step(Floats (&strips)[1][TILE_STEPS], Cursor& cursor, int steps, u32 left) {
     Floats terms[1][TILE_STEPS] = {};
-    in_laps<STEPS_IN_A_LAP>(strips[0], steps, [&] {
+    for_steps<Numerics>(strips[0], steps, 1, [&] {
       const u32 stage = shared_address(&cursor.take().slabs) / 16;
       float* sums = terms[0][0].v;
       pin_all(terms);
@@ -3736,16 +3743,6 @@ DEVICE void barrier_sync(int name, int threads) {
 
 DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("barrier.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
-// Waits, and returns whether any of the threads has voted.
-DEVICE bool barrier_any(int name, int threads, bool vote) {
-  u32 any;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
-               : "=r"(any)
-               : "r"(name), "r"(threads), "r"(u32(vote))
-               : "memory");
-  return any;
 }
 
 // Under a predicate that is the same in every lane.
@@ -5042,9 +5039,9 @@ struct SolvedStrips {
   Stored<Numerics> fragments[STEPS][STEPS];  // by step and strip, as right operands
   PhaseBarrier solved[STEPS];
 
-  // A barrier of the block must follow.
-  DEVICE void init(int strips) {
-    if (threadIdx.x < STEPS) solved[threadIdx.x].init(32 * strips);
+  // Every warp of the block sets up a share. A barrier of the block must follow.
+  DEVICE void init(int warp, int strips) {
+    if (lane_index() == 0 && warp < STEPS) solved[warp].init(32 * strips);
   }
 
   DEVICE void share(int p, int strip, const Rounded& left) {
@@ -5409,6 +5406,7 @@ _SLAB_RING_BYTES = 96 << 10  # with tensor memory, the ring is one of slabs and 
 _SOLVE_RING_BYTES = 6 * 9 * 1024 + 512
 _FOUR_PRODUCTS_BELOW = 384
 _EXPRESS_BYTES = 36 * 1024
+_SECOND_PASS_AT = 1024  # in shared memory
 _RESIDENT_N, _RESIDENT_BYTES = 512, 182 * 1024
 DIAGONAL_SLOTS = 44
 _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
@@ -5464,11 +5462,11 @@ class Dataflow(DataflowConfiguration):
         below = self.tiles * (self.tiles - 1) // 2 * TILE * TILE * (2 if fast else size)
         return self.problem.batch * (below + (self.tiles - 1) * DIAGONAL_SLOTS * 256 * size)
 
-    def shared_memory(self, tall: bool = False) -> tuple[int, int]:
+    def shared_memory(self, tall: bool = False, offset: int = 0) -> tuple[int, int]:
         """The length of the ring, and the bytes that a block needs with it."""
         problem = self.problem
         mailboxes = 3072 + 768 * problem.entry_bytes
-        fixed_bytes = 8 * strip_bytes(problem) + mailboxes + _EXPRESS_BYTES * self.express
+        fixed_bytes = offset + 8 * strip_bytes(problem) + mailboxes + _EXPRESS_BYTES * self.express
         stage_bytes = _PART_BYTES * problem.entry_bytes // 2 * (2 + tall)
         fixed_bytes += _SOLVE_RING_BYTES * self.tensor_memory
         ring_bytes = _SLAB_RING_BYTES if self.tensor_memory else _RING_BYTES
@@ -5534,7 +5532,7 @@ class Dataflow(DataflowConfiguration):
         tall, double = self.tall and fast, problem.dtype == "float64"
         joined = self.joins and fast and panel is None
         stages, shared = self.shared_memory(tall)
-        second_stages, second_shared = self.shared_memory() if joined else (0, 0)
+        second_stages, second_shared = self.shared_memory(offset=_SECOND_PASS_AT) if joined else (0, 0)
         resident = self.resident and fast and panel is None
         shared = max(shared, second_shared, resident * _RESIDENT_BYTES)
         kernel = cuda_kernel(

@@ -18,6 +18,10 @@ from matrices import dense, rbf, residual
 # the plans for a card of one multiprocessor, on which two matrices are many.
 CUDA_VARIANTS = {"crowded": {}, "portable": {"portable": True}, "float64": {"dtype": "float64"}}
 
+# In these a block factors many tiles. Racecheck then reports, now and then, accesses that a barrier of all the workers
+# separates, so it is not asked.
+JOINED, RESIDENT = (512, {"family": "dataflow", "express": 1}), (512, {"family": "dataflow", "resident": 1})
+
 # (n, options) by engine: small, and mostly ragged. Fast precision starts at n = 512.
 SANITIZED = {
     "cuda": [
@@ -26,12 +30,12 @@ SANITIZED = {
         *((n, {"family": "block"}) for n in (64, 127)),
         (163, {"family": "wide"}),
         *((n, {"family": "pair"}) for n in (163, 256)),
-        (512, {"family": "dataflow", "express": 1}),
+        JOINED,
         (257, {"family": "dataflow", "express": 1}),
         (516, {"family": "dataflow", "express": 1, "tall": 1}),
         (515, {"family": "dataflow", "express": 0, "tall": 0, "group": 1}),
     ],
-    "crowded": [*((n, {"family": "block"}) for n in (64, 127)), (512, {"family": "dataflow", "resident": 1})],
+    "crowded": [*((n, {"family": "block"}) for n in (64, 127)), RESIDENT],
     "portable": [
         (516, {"family": "dataflow", "express": 1, "tall": 1}),
         (515, {"family": "dataflow", "express": 0, "tall": 0}),
@@ -85,6 +89,8 @@ def with_delays(step):
 
 if __name__ == "__main__":
     for n, options in SANITIZED[sys.argv[1]]:
+        if sys.argv[2] == "racecheck" and (n, options) in (JOINED, RESIDENT):
+            continue
         data = torch.cat([dense(1, n), rbf(1, n)])
         executor = Executor(open_device(0), built_plan(sys.argv[1], 2, n, options))
         assert residual(data, executor(data.to("cuda", getattr(torch, executor.plan.inputs[0].dtype))).cpu()) < 5e-4

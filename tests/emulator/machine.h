@@ -48,7 +48,7 @@ struct Warp {
 };
 
 struct NamedBarrier {
-  unsigned arrived = 0, expected = 0, generation = 0, voted_in = ~0u;
+  unsigned arrived = 0, expected = 0, generation = 0;
 };
 
 // Hardware that only some kernels use, which a block must leave in order.

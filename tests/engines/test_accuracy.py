@@ -89,10 +89,10 @@ def test_sparse_matrices_are_solved_about_as_well_as_by_torch(on_gpu, engine, n,
 
 @routes([("cuda", 896, DATAFLOW)], [("cuda", 4096, DATAFLOW), ("portable", 4096, DATAFLOW)])
 def test_faint_updates_are_not_lost(on_gpu, engine, n, options):
-    """Each step takes 0.4 ulp off the diagonal. Only the first sixteen and the last few are added to it one by one."""
+    """Each step takes 0.4 ulp off the diagonal. Only the last few are added to it one by one."""
     data = (torch.eye(n) + 3.8e-5) * 0.99
     exact = torch.linalg.cholesky(data.double()).diagonal()
-    assert (factor(data[None], on_gpu, engine, options)[0].diagonal() - exact).abs().max() < 7.5 * 2**-24
+    assert (factor(data[None], on_gpu, engine, options)[0].diagonal() - exact).abs().max() < 5 * 2**-24
 
 
 SMALL = [("cuda", 2, {}), ("cuda", 12, {}), ("cuda", 24, {}), ("cuda", 48, {}), ("cuda", 132, DATAFLOW)]

@@ -97,7 +97,7 @@ def test_compute_sanitizer_is_clean(engine):
 
     def sanitize(tool):
         command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
-        command += [sys.executable, Path(__file__).parents[1] / "families.py", engine]
+        command += [sys.executable, Path(__file__).parents[1] / "families.py", engine, tool]
         environment = {**CHILD_ENVIRONMENT, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
 

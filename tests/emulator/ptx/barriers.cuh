@@ -4,14 +4,6 @@
 inline void barrier_sync(int name, int threads) { machine::meet(name, threads, true); }
 inline void barrier_arrive(int name, int threads) { machine::meet(name, threads, false); }
 
-inline bool barrier_any(int name, int threads, bool vote) {
-  machine::NamedBarrier& barrier = machine::block->barriers[name];
-  const unsigned generation = barrier.generation;
-  if (vote) barrier.voted_in = generation;
-  barrier_sync(name, threads);
-  return barrier.voted_in == generation;
-}
-
 inline void barrier_arrive_if(bool wanted, int name, int threads) {
   if (wanted) barrier_arrive(name, threads);
 }

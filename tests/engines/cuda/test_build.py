@@ -46,6 +46,8 @@ def assert_no_spills(kernels, card):
         tight = kernel.entry == "cholesky_wide" and (card is not H100 or defines["RESIDENT"] == 2)
         # So does `block` with four strips, for a sixth, and `pair` on Blackwell.
         tight |= defines.get("STRIPS") == 4 or (kernel.entry == "cholesky_pair" and card is not H100)
+        # Sums in laps take all but a few registers.
+        tight |= kernel.entry == "cholesky_dataflow" and (defines["JOINED"] or not defines["FAST"])
         allowed = 96 if crowded else 48 if tight else 0
         assert max(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", log))) <= allowed, (kernel, log)
         # With fewer at launch, the workers would wait for ever for the registers that they ask for.

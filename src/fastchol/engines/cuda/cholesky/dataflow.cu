@@ -32,10 +32,14 @@ static_assert(first::GIFT == second::GIFT);
 
 // For every warp, once it has finished the first pass. Returns whether the second must follow.
 DEVICE bool awaits_redo(const Arguments& args, int warp) {
-  first::Shared& shared = shared_memory<first::Shared>();
+  first::Shared& shared = first::memory_of_pass();
   barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);
-  const bool flagged = warp == WORKERS && leave_and_await_verdict(args.control);
-  if (!barrier_any(WHOLE_BLOCK, BLOCK_THREADS, flagged)) return false;
+  if (warp == WORKERS) {
+    const bool flagged = leave_and_await_verdict(args.control);
+    if (lane_index() == 0) shared.flagged = flagged;
+  }
+  barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);
+  if (!__any_sync(ALL_LANES, shared.flagged)) return false;
   if (threadIdx.x == 0) {
     shared.ring.retire();
     for (auto& mailbox : shared.mailboxes) mailbox.retire(), mailbox.briefing.tallied.retire();

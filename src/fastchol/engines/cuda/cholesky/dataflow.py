@@ -21,6 +21,7 @@ _SLAB_RING_BYTES = 96 << 10  # with tensor memory, the ring is one of slabs and 
 _SOLVE_RING_BYTES = 6 * 9 * 1024 + 512
 _FOUR_PRODUCTS_BELOW = 384
 _EXPRESS_BYTES = 36 * 1024
+_SECOND_PASS_AT = 1024  # in shared memory
 _RESIDENT_N, _RESIDENT_BYTES = 512, 182 * 1024
 DIAGONAL_SLOTS = 44
 _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
@@ -76,11 +77,11 @@ class Dataflow(DataflowConfiguration):
         below = self.tiles * (self.tiles - 1) // 2 * TILE * TILE * (2 if fast else size)
         return self.problem.batch * (below + (self.tiles - 1) * DIAGONAL_SLOTS * 256 * size)
 
-    def shared_memory(self, tall: bool = False) -> tuple[int, int]:
+    def shared_memory(self, tall: bool = False, offset: int = 0) -> tuple[int, int]:
         """The length of the ring, and the bytes that a block needs with it."""
         problem = self.problem
         mailboxes = 3072 + 768 * problem.entry_bytes
-        fixed_bytes = 8 * strip_bytes(problem) + mailboxes + _EXPRESS_BYTES * self.express
+        fixed_bytes = offset + 8 * strip_bytes(problem) + mailboxes + _EXPRESS_BYTES * self.express
         stage_bytes = _PART_BYTES * problem.entry_bytes // 2 * (2 + tall)
         fixed_bytes += _SOLVE_RING_BYTES * self.tensor_memory
         ring_bytes = _SLAB_RING_BYTES if self.tensor_memory else _RING_BYTES
@@ -146,7 +147,7 @@ class Dataflow(DataflowConfiguration):
         tall, double = self.tall and fast, problem.dtype == "float64"
         joined = self.joins and fast and panel is None
         stages, shared = self.shared_memory(tall)
-        second_stages, second_shared = self.shared_memory() if joined else (0, 0)
+        second_stages, second_shared = self.shared_memory(offset=_SECOND_PASS_AT) if joined else (0, 0)
         resident = self.resident and fast and panel is None
         shared = max(shared, second_shared, resident * _RESIDENT_BYTES)
         kernel = cuda_kernel(

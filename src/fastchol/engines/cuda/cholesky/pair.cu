@@ -80,8 +80,9 @@ DEVICE void solve_strip(Floats (&fragments)[TILE_STEPS], Shared& shared, const M
 
 // Before any load, which the fence in `arrive_in_pair` would wait for.
 DEVICE void set_up(Shared& shared, bool second, int lower) {
-  shared.beneath.init(lower);
-  if (const u32 i = threadIdx.x; second && i < MESSAGES) {
+  const u32 i = warp_index();
+  shared.beneath.init(i, lower);
+  if (second && lane_index() == 0 && i < MESSAGES) {
     const u32 step_bytes = (TILE_STEPS + 1 - i) * sizeof(Stored<Numerics>);
     shared.landed[i].init(1);
     expect_bytes(shared.landed[i], i == SCALES ? TILE * sizeof(float) : i == FAILURE ? sizeof(uint4) : step_bytes);

@@ -48,7 +48,7 @@ DEVICE void prefetch_first_tiles(const Arguments& args) {
 
 // The whole block calls this, and then each warp takes its role.
 DEVICE void set_up(const Arguments& args, int warp) {
-  Shared& shared = shared_memory<Shared>();
+  Shared& shared = memory_of_pass();
   if (Variant::express && !Variant::redo && !Variant::panels && warp < WORKERS) prefetch_first_tiles(args);
   for (auto& mailbox : shared.mailboxes) mailbox.init(warp, RECEIVERS);
   if (threadIdx.x == BLOCK_THREADS - 1)
@@ -60,7 +60,7 @@ DEVICE void set_up(const Arguments& args, int warp) {
 
 template <bool WORKER>
 DEVICE void run_role(const Arguments& args, u32 members, int warp) {
-  const Turn turn(args, shared_memory<Shared>());
+  const Turn turn(args, memory_of_pass());
   if (WORKER) return run_worker(turn, Variant::issued ? reachable_strip(warp) : warp);
   const int helper = warp - WORKERS;
   if (helper == LOADER) run_loader<RingCursor>(turn, members);

@@ -44,9 +44,14 @@ struct Shared {
       diagonal;
   TileStrip::Sorter sorters[WORKERS];
   Mailbox<Task, Briefing> mailboxes[2];
+  bool flagged;            // whether a second pass must follow
   ExpressScratch express;  // last, so that other variants can leave it out
 };
-static_assert(sizeof(Shared) - !Variant::express * sizeof(ExpressScratch) <= Variant::shared_bytes);
+
+// A second pass lies a little further on, since racecheck cannot follow a barrier that is set up twice in one place.
+constexpr int PASS_OFFSET = 1024 * SECOND;
+DEVICE Shared& memory_of_pass() { return *reinterpret_cast<Shared*>(&shared_memory<char>() + PASS_OFFSET); }
+static_assert(PASS_OFFSET + sizeof(Shared) - !Variant::express * sizeof(ExpressScratch) <= Variant::shared_bytes);
 
 using RingCursor = Either<Variant::resident, ResidentCursor, Cursor<Rings>>;
 

@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(64 * UPPER, RESIDENT) cholesky_wide
     if (warp < UPPER) square.eliminations[warp].prepare();
     if (round == 0) {
       if (threadIdx.x < 32 * UPPER) shared.scales[threadIdx.x] = Numerics::scale_for(diagonal);
-      shared.beneath.init(lower);
+      shared.beneath.init(warp, lower);
       __syncthreads();
     }
     strip.scale(fragments, shared.scales + top, shared.scales + left);

@@ -46,11 +46,11 @@ struct Turns {
   DEVICE void wait(PhaseBarrier& barrier) const { barrier.wait(parity()); }
 
   // For the loader, before it draws a task. Nobody else is sure to wait for every report, yet a barrier's next phase
-  // may begin only after some thread has seen the last one end. They all have by now, so one test sees that.
+  // may begin only after some thread has seen the last one end. They all have by now.
   DEVICE void await_vacancy() const {
+    if (count < 2) return;
     mailbox().vacated.wait(parity() ^ 1);
-    mailbox().reports[min(lane_index(), REPORT_COUNT - 1)].passed(parity() ^ 1);
-    __syncwarp();
+    for (PhaseBarrier& report : mailbox().reports) report.wait(parity() ^ 1);
   }
 
   DEVICE void post() const {

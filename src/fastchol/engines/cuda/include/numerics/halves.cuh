@@ -104,7 +104,7 @@ struct FullNumerics : HalfNumerics {
   using Rounded = Split;
   using Omitted = Either<FOUR, NothingOmitted, LowSquares>;
   static constexpr bool NEEDS_GUARD = false, FOURTH = FOUR;
-  static constexpr bool IN_LAPS = !FOUR;  // a matrix small enough for four products has one lap at most
+  static constexpr bool IN_LAPS = !FOUR;  // a matrix small enough for four products has few steps
   static constexpr float DOUBTFUL_PIVOT = 0x1p12f;
   static constexpr float SOLVE_EXCESS = 0.40f * 0x1p-23f;
   static constexpr float UPDATE_EXCESS = 0.15f * 0x1p-23f;  // both operands of an update have it

@@ -11,19 +11,21 @@ DEVICE Real carried(Real sum, Real& rest) {
   return whole;
 }
 
-// Calls `add()` so many times, which adds to the strip. After every LAP of them its sums are carried aside. If APART,
-// so is what it has at the start. An `Aside` that is volatile stays in local memory, and takes no registers.
+// Calls `add()` so many times, which adds to the strip. Its sums are carried aside at the start if APART, and
+// otherwise after the first call, which tends to cancel the most; then after every LAP more. An `Aside` that is
+// volatile stays in local memory, and takes no registers.
 template <int LAP, bool APART = false, class Aside = float, class Add>
 DEVICE void in_laps(Fragment<float> (&strip)[TILE_STEPS], int count, Add add) {
   constexpr int ENTRIES = 8 * TILE_STEPS;
-  if (APART && count == 0) return;
+  if (count == 0) return;
+  if (!APART) add(), --count;
   const auto entry = [&](int i) -> float& { return strip[i / 8].v[i % 8]; };
   Aside aside[ENTRIES];
-  each<ENTRIES>([&](int i) { aside[i] = APART ? entry(i) : 0, entry(i) = APART ? 0 : entry(i); });
+  each<ENTRIES>([&](int i) { aside[i] = entry(i), entry(i) = 0; });
 #pragma unroll 1
   for (int done = 1; done <= count; ++done) {
     add();
     if (done % LAP == 0 && done < count) each<ENTRIES>([&](int i) { aside[i] = carried(aside[i], entry(i)); });
   }
-  if (APART || count > LAP) each<ENTRIES>([&](int i) { entry(i) += aside[i]; });
+  each<ENTRIES>([&](int i) { entry(i) += aside[i]; });
 }

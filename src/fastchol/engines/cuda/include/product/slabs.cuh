@@ -8,9 +8,8 @@
 // from the workers' strips of one or two tiles. If `symmetric`, left is right, and only the lower triangle counts.
 #pragma once
 #include "flow/ring.cuh"
+#include "product/laps.cuh"
 #include "tile/operand.cuh"
-
-constexpr int STEPS_IN_A_LAP = 16;  // in full precision: see laps.cuh
 
 template <class Numerics, int TALLEST>
 struct Slabs {
@@ -19,3 +18,14 @@ struct Slabs {
 
   Slab<PARTS> right[DEPTH], left[TALLEST][DEPTH];
 };
+
+// Calls `subtract()` for all the steps, `at_once` of them each time. In laps, that is one.
+template <class Numerics, class Strip, class Subtract>
+DEVICE void for_steps(Strip& strip, int steps, int at_once, Subtract subtract) {
+  if constexpr (Numerics::IN_LAPS) {
+    in_laps<64>(strip, steps, subtract);
+  } else {
+#pragma unroll 1
+    for (int step = 0; step < steps; step += at_once) subtract();
+  }
+}

@@ -5,7 +5,6 @@
 // still solve this one with what the other ring brings them, and while they load their next tile.
 #pragma once
 #include "numerics/split.cuh"
-#include "product/laps.cuh"
 #include "product/slabs.cuh"
 #include "product/sums.cuh"
 
@@ -56,16 +55,10 @@ struct TensorMemoryProduct {
   // `strip` must be the warp's `reachable_strip`.
   template <int HEIGHT, class Cursor>
   static DEVICE void subtract(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool, int strip) {
-    const auto subtract_sum = [&] {
+    for_steps<Numerics>(strips[0], steps, steps_in_a_sum(steps), [&] {
       cursor.sums.template drain<HEIGHT>(
           strip, [&](int h, int q, const Floats& sums) { strips[h][q] = strips[h][q] + sums * -1.f; });
-    };
-    if constexpr (Numerics::IN_LAPS) {
-      in_laps<STEPS_IN_A_LAP>(strips[0], steps, subtract_sum);
-    } else {
-#pragma unroll 1
-      for (int step = 0; step < steps; step += steps_in_a_sum(steps)) subtract_sum();
-    }
+    });
   }
 
   // The issuer's side of `subtract`.

@@ -1,6 +1,5 @@
 // The tile product by mma.sync, which every card has: each worker loads its own left operand and all the right ones.
 #pragma once
-#include "product/laps.cuh"
 #include "product/slabs.cuh"
 
 template <class Numerics>
@@ -12,7 +11,7 @@ struct WarpProduct {
                               int warp) {
     using Rounded = typename Numerics::Rounded;
     constexpr int DEPTH = Slabs<Numerics, HEIGHT>::DEPTH;
-    const auto subtract_stage = [&] {
+    for_steps<Numerics>(strips[0], steps, DEPTH, [&] {
       const auto& slabs = cursor.take().slabs;
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) {
@@ -28,12 +27,6 @@ struct WarpProduct {
         }
       }
       cursor.release();
-    };
-    if constexpr (Numerics::IN_LAPS) {
-      in_laps<STEPS_IN_A_LAP>(strips[0], steps, subtract_stage);
-    } else {
-#pragma unroll 1
-      for (int step = 0; step < steps; step += DEPTH) subtract_stage();
-    }
+    });
   }
 };

@@ -1,7 +1,6 @@
 // The tile product by Hopper's wgmma, for fp16 parts: four workers multiply 64 rows straight from shared memory.
 #pragma once
 #include "numerics/split.cuh"
-#include "product/laps.cuh"
 #include "product/slabs.cuh"
 #include "ptx/warpgroup.cuh"
 
@@ -60,7 +59,7 @@ struct WarpgroupProduct {
   template <class Cursor>
   static DEVICE void subtract_step_by_step(Floats (&strips)[1][TILE_STEPS], Cursor& cursor, int steps, u32 left) {
     Floats terms[1][TILE_STEPS] = {};
-    in_laps<STEPS_IN_A_LAP>(strips[0], steps, [&] {
+    for_steps<Numerics>(strips[0], steps, 1, [&] {
       const u32 stage = shared_address(&cursor.take().slabs) / 16;
       float* sums = terms[0][0].v;
       pin_all(terms);

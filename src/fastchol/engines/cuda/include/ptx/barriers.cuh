@@ -11,16 +11,6 @@ DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("barrier.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// Waits, and returns whether any of the threads has voted.
-DEVICE bool barrier_any(int name, int threads, bool vote) {
-  u32 any;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
-               : "=r"(any)
-               : "r"(name), "r"(threads), "r"(u32(vote))
-               : "memory");
-  return any;
-}
-
 // Under a predicate that is the same in every lane.
 DEVICE void barrier_arrive_if(bool wanted, int name, int threads) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),

@@ -11,9 +11,9 @@ struct SolvedStrips {
   Stored<Numerics> fragments[STEPS][STEPS];  // by step and strip, as right operands
   PhaseBarrier solved[STEPS];
 
-  // A barrier of the block must follow.
-  DEVICE void init(int strips) {
-    if (threadIdx.x < STEPS) solved[threadIdx.x].init(32 * strips);
+  // Every warp of the block sets up a share. A barrier of the block must follow.
+  DEVICE void init(int warp, int strips) {
+    if (lane_index() == 0 && warp < STEPS) solved[warp].init(32 * strips);
   }
 
   DEVICE void share(int p, int strip, const Rounded& left) {
