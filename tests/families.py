@@ -18,8 +18,8 @@ from matrices import dense, rbf, residual
 # the plans for a card of one multiprocessor, on which two matrices are many.
 CUDA_VARIANTS = {"crowded": {}, "portable": {"portable": True}, "float64": {"dtype": "float64"}}
 
-# In these a block factors many tiles. Racecheck then reports, now and then, accesses that a barrier of all the workers
-# separates, so it is not asked.
+# In these a block factors many tiles. Racecheck notes a warp's barrier when the warp leaves it, so in a long run it
+# sees some write before a slow warp's barrier, and reports a race across that. It is not asked.
 JOINED, RESIDENT = (512, {"family": "dataflow", "express": 1}), (512, {"family": "dataflow", "resident": 1})
 
 # (n, options) by engine: small, and mostly ragged. Fast precision starts at n = 512.
