@@ -16,7 +16,7 @@ from matrices import B200, dense
         ("flow/ring.cuh", "fence_async_shared();\n    ring.emptied", "no proxy fence"),
         (
             "flow/mailbox.cuh",
-            "mailbox().reports[min(lane_index(), REPORT_COUNT - 1)].passed(parity() ^ 1);",
+            "for (PhaseBarrier& report : mailbox().reports) report.wait(parity() ^ 1);",
             "nobody waited",
         ),
     ],

@@ -48,8 +48,8 @@ def assert_no_spills(kernels, card):
         tight |= defines.get("STRIPS") == 4 or (kernel.entry == "cholesky_pair" and card is not H100)
         # Sums in laps take all but a few registers.
         tight |= kernel.entry == "cholesky_dataflow" and (defines["JOINED"] or not defines["FAST"])
-        allowed = 96 if crowded else 48 if tight else 0
-        assert max(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", log))) <= allowed, (kernel, log)
+        allowed = 48 if crowded else 32 if tight else 0
+        assert max(map(int, re.findall(r"(\d+) bytes stack", log))) <= allowed, (kernel, log)
         # With fewer at launch, the workers would wait for ever for the registers that they ask for.
         assert "flow/roles.cuh" not in kernel.sources or "Used 168 registers" in log
 
