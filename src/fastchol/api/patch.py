@@ -164,15 +164,16 @@ def _differentiating(op: Any, gradient: _Gradient, torchs: Any) -> Kernel:
                 results = ours(*arguments, **options) or below_autograd(op, keys)(*arguments, **options)
             return results if isinstance(results, tuple) else (results,)
 
-        inputs = arguments[: operation.tensor_count]
+        inputs, results = arguments[: operation.tensor_count], None
         if are_plain(inputs):
             if not need_gradients(inputs):
-                results = compute()
-                return results if len(results) > 1 else results[0]
-            if own := arguments_for(*arguments, **options):
+                with below_view_tracking():
+                    results = ours(*arguments, **options)
+            elif own := arguments_for(*arguments, **options):
                 results = operation.recorded(compute, *own)
-                return results if len(results) > 1 else results[0]
-        return torchs.call_boxed(keys, *arguments, **options)
+        if results is None:
+            return torchs.call_boxed(keys, *arguments, **options)
+        return results if len(results) > 1 else results[0]
 
     return kernel
 
