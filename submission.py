@@ -608,6 +608,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
 #include "flow/mailbox.cuh"
 #include "numerics/doubles.cuh"
 #include "numerics/halves.cuh"
+#include "product/pairs.cuh"
 #include "product/tensor_memory.cuh"
 #include "product/warp.cuh"
 #include "product/warpgroup.cuh"
@@ -669,6 +670,42 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1) cholesky_dataflow
       warp, [&](int worker) INLINED { run_passes<true>(args, members, worker); },
       [&](int helper) INLINED { run_passes<false>(args, members, WORKERS + helper); });
 }
+""",
+    "cholesky/early.cuh": r"""// The updates that a single tile in fast precision sums apart, while its entries are still on their way.
+
+// With wgmma that gains only where the operands are resident.
+template <class Product, int HEIGHT>
+struct EarlyUpdates {
+  static constexpr bool TAKEN = HEIGHT == 1 && (FAST_BY_LANES || Variant::resident);
+  static constexpr bool IN_PAIRS = TAKEN && !Variant::resident;
+
+  int steps;
+  Entries sums[1][TILE_STEPS] = {};
+
+  // With express a task is likely to wait for its last tile of operands, and nothing should follow those.
+  DEVICE explicit EarlyUpdates(int of_all)
+      : steps(!TAKEN             ? 0
+              : Variant::express ? max(of_all - TILE_STEPS, 0)
+                                 : of_all) {}
+
+  // Whether `sum` takes the scratch of a diagonal tile, with which every worker must then have finished.
+  DEVICE bool takes_scratch() const { return IN_PAIRS && steps > 0; }
+
+  template <class Cursor>
+  DEVICE void sum(Shared& shared, Cursor& cursor, bool symmetric, int warp) {
+    if constexpr (IN_PAIRS) {
+      if (steps == 0) return;
+      shared.pairs.make(sums[0], cursor, steps, symmetric, warp);
+      if (symmetric) barrier_sync(SUMS_TRADED, 32 * WORKERS);  // its factorization needs the scratch back
+    } else if constexpr (TAKEN) {
+      Product::subtract(sums, cursor, steps, symmetric, warp);
+    }
+  }
+
+  DEVICE void add_to(Entries (&strip)[TILE_STEPS]) const {
+    if (TAKEN) each<TILE_STEPS>([&](int q) { strip[q] = strip[q] + sums[0][q]; });
+  }
+};
 """,
     "cholesky/express.cuh": r"""// The hand-offs on the pivot chain, from a diagonal tile to the tile below it and on to the next diagonal tile, skip
 // the fence and the flag: their readers poll the data itself. So does every tile that is solved in a hurry.
@@ -1110,6 +1147,17 @@ struct RingSteps {
   DEVICE void release() { cursor.release(); }
 };
 
+// In the form of RoomyAdvance, for which doubles have too few registers.
+template <class Numerics>
+struct PlainAdvance {
+  int remaining;
+  const Slot* right;
+
+  DEVICE void operator()(Entries (&strip)[TILE_STEPS], const Rounded& left) const {
+    advance<Numerics>(&strip, remaining, &left, right);
+  }
+};
+
 // In full precision. `steps` is RingSteps or ExpressSteps. Stores would slow the chain, so a tile on it STORES_LATE,
 // from what it has published.
 template <class Numerics, bool STORES_LATE, class Steps>
@@ -1125,7 +1173,8 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[TILE_STEPS], cons
     const Slot* step = steps.take(p);
     const auto lower = [&] { return load<Precise>(step[PIVOT_FRAGMENT]); };
     const Entries x = Numerics::solve(fragments[0], b, load<Precise>(step[INVERSE]), lower);
-    const RoomyAdvance<Numerics, TILE_STEPS> advance_by(TILE_STEPS - 1 - p, step + slot_of_strip(0, 1));
+    const Either<sizeof(Real) == 4, RoomyAdvance<Numerics, TILE_STEPS>, PlainAdvance<Numerics>> advance_by{
+        TILE_STEPS - 1 - p, step + slot_of_strip(0, 1)};
     const Rounded left = Numerics::rounded(x);
     slabs[p].publish(warp, unmistakable(Numerics::flipped(left)));
     omitted.add(left);
@@ -1663,6 +1712,7 @@ extern "C" __global__ void IN_PAIRS __launch_bounds__(64 * TILE_STEPS, 1) choles
 #include "cholesky/guard.cuh"
 #include "cholesky/auditor.cuh"
 #include "cholesky/results.cuh"
+#include "cholesky/early.cuh"
 #include "cholesky/publisher.cuh"
 #include "cholesky/fast_diagonal.cuh"
 #include "cholesky/fast_solve.cuh"
@@ -1674,8 +1724,8 @@ extern "C" __global__ void IN_PAIRS __launch_bounds__(64 * TILE_STEPS, 1) choles
 // clang-format on
 
 // Registers that each worker's thread gets from the helpers: more where it holds two strips, or a strip and its sums.
-constexpr bool CROWDED = Rounded::PARTS == 2 || (Variant::fast && Variant::express) ||
-                         (Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS));
+constexpr bool CROWDED =
+    Rounded::PARTS == 2 || (Variant::fast && Variant::express) || (Variant::tall && (Variant::issued || FAST_BY_LANES));
 constexpr int GIFT = Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express ? 64
                      : CROWDED                                                                ? 56
                      : sizeof(Real) == 8                                                      ? 48
@@ -2372,7 +2422,7 @@ union Stage {
 struct SolveStage {
   Slot slots[MOST_SLOTS];
 };
-using StageRing = Ring<Stage, Variant::stages>;
+using StageRing = Ring<Stage, Variant::stages, FAST_BY_LANES>;
 using Rings = Either<Variant::issued, IssuedRings<StageRing, Ring<SolveStage, 6>, TALLEST>, StageRing>;
 
 DEVICE constexpr int triangle(int rows) { return rows * (rows + 1) / 2; }
@@ -2394,9 +2444,12 @@ union ExpressScratch {
 
 struct Shared {
   Either<Variant::resident, NoRing, Rings> ring;
-  Either<Variant::resident, Residence,
-         Either<Variant::fast, IterationScratch<Numerics, WORKERS>, DiagonalScratch<Numerics, WORKERS>>>
-      diagonal;
+  union {
+    Either<Variant::resident, Residence,
+           Either<Variant::fast, IterationScratch<Numerics, WORKERS>, DiagonalScratch<Numerics, WORKERS>>>
+        diagonal;
+    PairedSums pairs;
+  };
   TileStrip::Sorter sorters[WORKERS];
   Mailbox<Task, Briefing> mailboxes[2];
   bool flagged;            // whether a second pass must follow
@@ -2586,11 +2639,6 @@ struct Multiplier {
     dawdle();
   }
 
-  template <int COUNT>
-  static DEVICE void pin_all(Floats (&fragments)[COUNT]) {
-    each<8 * COUNT>([&](int i) { pin(fragments[i / 8].v[i % 8]); });
-  }
-
   // In fast precision the tensor cores add to the strip itself.
   DEVICE void subtract(Floats (&strip)[2 * TILE_STEPS], int stages) {
     pin_all(strip);
@@ -2715,6 +2763,7 @@ using Rounded = Numerics::Rounded;
 using Precise = Numerics::Precise;
 using Omitted = Numerics::Omitted;
 
+constexpr bool FAST_BY_LANES = Variant::fast && Product::OPERANDS_IN_REGISTERS;
 constexpr int TALLEST = Variant::tall ? 2 : 1;
 static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has the registers for two tiles");
 """,
@@ -2965,10 +3014,14 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
       mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
   }
   turn.report(LOADS_ISSUED);
+  const int end = ring_steps_end(args, task), steps = end - TILE_STEPS * int(args.first);
+  EarlyUpdates<Product, HEIGHT> early(steps);
   // After this the last task's scratch is free, and resident operands are there as far as this column needs them.
   if (Variant::resident) fence_async_shared();
-  if (diagonal || chained || hurried || (Variant::resident && task.row == task.column + 1))
+  if (diagonal || chained || hurried || early.takes_scratch() || (Variant::resident && task.row == task.column + 1))
     barrier_sync(TASK_STARTED, 32 * WORKERS);
+  if constexpr (Variant::resident) cursor.start(shared.diagonal, task);
+  early.sum(shared, cursor, diagonal, warp);
 
   // Scale it.
   turn.wait(turn.mailbox().briefed);
@@ -2979,15 +3032,14 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
     else
       strips[h].scale(fragments[h], row_scales, briefing.column_scales, resumed(args));
   });
+  early.add_to(fragments[0]);
   if (Variant::shifted && diagonal) add_to_diagonal(fragments[0], turn, warp);
   if ((chained || hurried) && briefing.failed) fragments[0][0] = fragments[0][0] * Real(__uint_as_float(~0u));
   if (diagonal) prepare_diagonal(shared.diagonal, fragments[0], warp);
   stamp(turn, LOADED, warp == 0);
 
-  // Subtract L[row][k] times L[column][k] transposed, for every k left of the column.
-  const int end = ring_steps_end(args, task);
-  if constexpr (Variant::resident) cursor.start(shared.diagonal, task);
-  Product::subtract(fragments, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
+  // Subtract L[row][k] times L[column][k] transposed, for every other k left of the column.
+  Product::subtract(fragments, cursor, steps - early.steps, diagonal, warp);
   if (Variant::resident && !diagonal && replaces_a_tile(task)) barrier_sync(TASK_STARTED, 32 * WORKERS);
   Accounts accounts;
   if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
@@ -3211,10 +3263,13 @@ DEVICE bool is_last_to_leave(u32* departed) {
 #include "flow/progress.cuh"
 #include "flow/roles.cuh"
 
-template <class Contents, int COUNT>
+// The lanes' loads and the next bulk copy go through different proxies, so without a fence between them the copy could
+// overtake them. A worker's fence stalls its mma.sync, and the LOADER's holds up wgmma, so either may be the one.
+template <class Contents, int COUNT, bool LOADER = false>
 struct Ring {
   using Stage = Contents;
   static constexpr int LENGTH = COUNT;
+  static constexpr bool LOADER_FENCES = LOADER;
 
   Stage stages[LENGTH];
   PhaseBarrier filled[LENGTH], emptied[LENGTH];
@@ -3271,6 +3326,7 @@ struct Cursor {
       do {
         PhaseBarrier& filled = ring.filled[place.index];
         ring.emptied[place.index].wait(place.lap ^ 1);
+        if (Ring::LOADER_FENCES) fence_async_shared();
         if (issues_copies()) bulk_commit(copy(step, ring.stages[place.index], filled), filled);
         place.next();
       } while ((step += DEPTH) <= last);
@@ -3291,11 +3347,10 @@ struct Cursor {
     return stage;
   }
 
-  // Hands back a stage, `older` before the one taken last. The lanes' loads and the next bulk copy go through different
-  // proxies, so without the fence the copy could overtake them. Every lane arrives, which is the order that racecheck
-  // can follow.
+  // Hands back a stage, `older` before the one taken last. Every lane arrives, which is the order that racecheck can
+  // follow.
   DEVICE void release(int older = 0) {
-    fence_async_shared();
+    if (!Ring::LOADER_FENCES) fence_async_shared();
     ring.emptied[place.before(1 + older)].arrive();
     dawdle();
   }
@@ -3653,6 +3708,15 @@ using Floats = Fragment<float>;
 using Split = Operand<2>;
 enum Part { HIGH, LOW };
 
+// `pin` for every entry of a fragment, or of an array of them.
+DEVICE void pin_all(Floats& fragment) {
+  each<8>([&](int i) { pin(fragment.v[i]); });
+}
+template <class Element, int COUNT>
+DEVICE void pin_all(Element (&array)[COUNT]) {
+  each<COUNT>([&](int i) { pin_all(array[i]); });
+}
+
 // The nearest fp16 numbers, as one part of a left operand.
 DEVICE uint4 halves_of(const Floats& fragment) {
   const float* v = fragment.v;
@@ -3791,6 +3855,47 @@ DEVICE void in_laps(Fragment<float> (&strip)[TILE_STEPS], int count, Add add) {
   }
   each<ENTRIES>([&](int i) { entry(i) += aside[i]; });
 }
+""",
+    "product/pairs.cuh": r"""// A long product of one tile by mma.sync, in fast precision. A worker that multiplies its own strip loads nine operands
+// a step, and shared memory sets the pace. Here workers w and w + 4 take half of both their strips each, which needs
+// six, and trade sums at the end.
+#pragma once
+#include "numerics/halves.cuh"
+#include "product/slabs.cuh"
+
+class PairedSums {
+  static constexpr int HALF = TILE_STEPS / 2;
+  float4 traded[WORKERS][HALF][Floats::PIECES][32];
+
+ public:
+  // Sets `sums` to what `subtract` would add to the worker's strip. Barriers of the workers must part this from any
+  // other use of its memory.
+  template <class Cursor>
+  DEVICE void make(Floats (&sums)[TILE_STEPS], Cursor& cursor, int steps, bool symmetric, int warp) {
+    using Numerics = FastNumerics;
+    constexpr int DEPTH = Slabs<Numerics, 1>::DEPTH;
+    const int partner = warp ^ HALF;
+    Floats own[HALF] = {}, other[HALF] = {};
+#pragma unroll 1
+    for (int step = 0; step < steps; step += DEPTH) {
+      const auto& slabs = cursor.take().slabs;
+      each<DEPTH>([&](int k) {
+        const Slab<1>& rows = (symmetric ? slabs.right : slabs.left[0])[k];
+        const Operand<1> mine = Numerics::negated(rows.load(warp)), theirs = Numerics::negated(rows.load(partner));
+        each<HALF>([&](int q) {
+          const Operand<1> right = slabs.right[k].load((warp & HALF) + q);
+          own[q] = Numerics::updated(own[q], mine, right), other[q] = Numerics::updated(other[q], theirs, right);
+        });
+      });
+      cursor.release();
+    }
+    each<2 * HALF>([&](int i) { traded[partner][i / 2][i % 2][lane_index()] = other[i / 2].piece(i % 2); });
+    barrier_sync(SUMS_TRADED, 32 * WORKERS);
+    each<2 * HALF>([&](int i) { other[i / 2].set_piece(i % 2, traded[warp][i / 2][i % 2][lane_index()]); });
+    const bool owns_left = warp < HALF;
+    each<HALF>([&](int q) { sums[q] = owns_left ? own[q] : other[q], sums[HALF + q] = owns_left ? other[q] : own[q]; });
+  }
+};
 """,
     "product/slabs.cuh": r"""// What a stage of the ring holds for a tile product.
 //
@@ -4100,11 +4205,6 @@ struct WarpgroupProduct {
 
   // Places in a stage are counted in 16 bytes: one part of a slab, and all that the stage has of one row of tiles.
   static constexpr u32 PART = sizeof(Slab<1>) / 16, TILE_ROW = DEPTH * PARTS * PART;
-
-  template <int HEIGHT>
-  static DEVICE void pin_all(Floats (&strips)[HEIGHT][TILE_STEPS]) {
-    each<HEIGHT * TILE_STEPS * 8>([&](int i) { pin(strips[i / 64][i / 8 % 8].v[i % 8]); });
-  }
 
   // The tensor cores add to the strips themselves, and one stage is multiplied while the next is awaited.
   template <int HEIGHT, class Cursor>
@@ -5645,7 +5745,7 @@ struct SolvedStrips {
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 // Every named barrier of the library, so that no two uses share a number.
-enum NamedBarrier { WHOLE_BLOCK, TASK_STARTED, PIVOTS_READY, PANEL_READY, EXPRESS_READY };
+enum NamedBarrier { WHOLE_BLOCK, TASK_STARTED, PIVOTS_READY, PANEL_READY, EXPRESS_READY, SUMS_TRADED };
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
@@ -6234,9 +6334,8 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     share = _full_group(tiles) if split else 1
     group = -(-batch // max(1, round(column / (2 * share * card.multiprocessors))))
     # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.
-    least_load = 14 if batch > 1 and not has_warpgroups(problem, card) else 17 if batch >= 4 else 20
     load = column * tiles / card.multiprocessors
-    busy = tiles >= 8 and load >= least_load
+    busy = tiles >= 8 and load >= (17 if batch >= 4 else 20)
     tall = fast and busy and card.architecture in TALL_ARCHITECTURES
     # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
     express = 4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors

@@ -16,6 +16,7 @@
 #include <map>
 #include <memory>
 #include <random>
+#include <utility>
 #include <vector>
 
 struct Index {
@@ -35,8 +36,10 @@ struct Fiber {
   unsigned asleep_at = 0;
   std::vector<std::function<void()>> open_group;
   std::deque<std::vector<std::function<void()>>> groups;
-  std::vector<unsigned> unfenced;  // the 16-byte cells of shared memory that it has read since its last proxy fence
-  uint64_t met_at = 0;             // when it last passed a barrier
+  std::deque<unsigned> unfenced;  // the 16-byte cells of shared memory that it has read, and no proxy fence has covered
+  uint64_t fenced = 0;            // how many reads came before those
+  const void* last_passed = nullptr;  // the mbarrier
+  uint64_t met_at = 0;                // when it last passed a barrier
 
   bool runnable() const { return !finished && !(watched && *watched == asleep_at); }
 };
@@ -69,6 +72,8 @@ struct ThreadBlock {
   std::vector<__int128> shared;
   NamedBarrier barriers[16];
   std::vector<unsigned> unfenced_reads = std::vector<unsigned>(shared.size());  // for each cell
+  std::map<const void*, std::vector<std::pair<Fiber*, uint64_t>>>
+      arrivals;  // at each mbarrier: who, after how many reads
   std::unique_ptr<Resource> resource;
   std::shared_ptr<Pair> pair = std::make_shared<Pair>();
 };
@@ -138,9 +143,16 @@ inline void note_read(const void* address) {
   ++block->unfenced_reads[cell], fiber->unfenced.push_back(cell);
 }
 
+inline void note_arrival(const void* barrier) {
+  if (!fiber->unfenced.empty()) block->arrivals[barrier].emplace_back(fiber, fiber->fenced + fiber->unfenced.size());
+}
+
+// A fence covers the thread's own reads, and those that others made before they arrived at the last mbarrier it passed.
 inline void fence_reads() {
-  for (unsigned cell : fiber->unfenced) --block->unfenced_reads[cell];
-  fiber->unfenced.clear();
+  note_arrival(fiber->last_passed);
+  for (auto [reader, reads] : std::exchange(block->arrivals[fiber->last_passed], {}))
+    for (; reader->fenced < reads; ++reader->fenced)
+      --block->unfenced_reads[reader->unfenced.front()], reader->unfenced.pop_front();
 }
 
 inline bool has_unfenced_reads(const void* address, size_t bytes) {

@@ -21,6 +21,7 @@ struct alignas(8) PhaseBarrier {
   void land(u32 bytes) { phase -= 2 * bytes, settle(); }
   void arrive() {
     machine::require(!unseen, "an arrival on a barrier whose last phase nobody waited for");
+    machine::note_arrival(this);
     machine::require(pending > 0, "too many arrivals in one phase"), --pending, settle();
   }
   void arrive_32_times_if(bool wanted) {
@@ -28,6 +29,7 @@ struct alignas(8) PhaseBarrier {
   }
   bool passed(u32 parity) {
     if (phase % 2 == parity) return false;
+    machine::fiber->last_passed = this;
     return unseen = 0, machine::fiber->met_at = ++machine::now, true;
   }
   void wait(u32 parity) {

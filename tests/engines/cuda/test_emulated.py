@@ -78,6 +78,7 @@ def test_denormal_diagonals(n):
         (260, H100, True, False, 2),
         (257, B200, False, False, 1),
         (259, B200, True, True, 1),
+        (400, B200, True, True, 2),  # the least with sums in pairs under express
     ],
 )
 def test_dataflow(n, card, fast, express, resident):
@@ -89,24 +90,24 @@ def test_dataflow(n, card, fast, express, resident):
 
 
 @pytest.mark.parametrize(("n", "card", "express"), [(516, H100, True), (387, B200, False)])
-def test_tall_tasks_give_the_same_bits(n, card, express):
-    """The last pair of rows is ragged."""
+def test_tall_tasks_give_the_factor_of_single_ones(n, card, express):
+    """The last pair of rows is ragged. Only by mma.sync do single tiles add in another order."""
     data, dataflow = dense(1, n), Dataflow(Problem(1, n), card, fast=True, band=1 + express, express=express)
     factor = assert_factors(replace(dataflow, tall=True).plan(), data, FAST)
     assert from_fast_pass(factor) == [True]
-    assert torch.equal(factor, emulate(dataflow.plan(), data))
+    assert torch.allclose(factor, emulate(dataflow.plan(), data), rtol=0, atol=0 if card is H100 else 1e-3)
 
 
 @pytest.mark.parametrize("card", [H100, B200], ids=["wgmma", "mma.sync"])
-def test_resident_operands_give_the_same_bits(card):
-    """One block takes all three matrices, and gives up the second."""
+def test_resident_operands_give_the_bits_of_sums_in_pairs(card):
+    """One block takes all three matrices, and gives up the second. Both builds sum a tile's updates apart."""
     data, dataflow = (
         torch.cat([dense(1, 512), rbf(1, 512), dense(1, 512, 3)]),
         Dataflow(Problem(3, 512), card, fast=True),
     )
     factor = assert_factors(replace(dataflow, resident=True).plan(), data, FAST, resident=1)
     assert from_fast_pass(factor) == [True, False, True]
-    assert torch.equal(factor[2:], emulate(replace(dataflow, problem=Problem(1, 512)).plan(), data[2:]))
+    assert torch.equal(factor[2:], emulate(Dataflow(Problem(1, 512), B200, fast=True).plan(), data[2:]))
 
 
 def test_operands_are_resident_only_in_full_waves_of_fast_matrices_of_512():

@@ -10,6 +10,7 @@
 #include "flow/mailbox.cuh"
 #include "numerics/doubles.cuh"
 #include "numerics/halves.cuh"
+#include "product/pairs.cuh"
 #include "product/tensor_memory.cuh"
 #include "product/warp.cuh"
 #include "product/warpgroup.cuh"

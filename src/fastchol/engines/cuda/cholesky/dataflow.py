@@ -278,9 +278,8 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     share = _full_group(tiles) if split else 1
     group = -(-batch // max(1, round(column / (2 * share * card.multiprocessors))))
     # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.
-    least_load = 14 if batch > 1 and not has_warpgroups(problem, card) else 17 if batch >= 4 else 20
     load = column * tiles / card.multiprocessors
-    busy = tiles >= 8 and load >= least_load
+    busy = tiles >= 8 and load >= (17 if batch >= 4 else 20)
     tall = fast and busy and card.architecture in TALL_ARCHITECTURES
     # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
     express = 4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors

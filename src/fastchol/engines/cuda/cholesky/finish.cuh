@@ -47,6 +47,17 @@ struct RingSteps {
   DEVICE void release() { cursor.release(); }
 };
 
+// In the form of RoomyAdvance, for which doubles have too few registers.
+template <class Numerics>
+struct PlainAdvance {
+  int remaining;
+  const Slot* right;
+
+  DEVICE void operator()(Entries (&strip)[TILE_STEPS], const Rounded& left) const {
+    advance<Numerics>(&strip, remaining, &left, right);
+  }
+};
+
 // In full precision. `steps` is RingSteps or ExpressSteps. Stores would slow the chain, so a tile on it STORES_LATE,
 // from what it has published.
 template <class Numerics, bool STORES_LATE, class Steps>
@@ -62,7 +73,8 @@ DEVICE void solve_below(const Turn& turn, Entries (&fragments)[TILE_STEPS], cons
     const Slot* step = steps.take(p);
     const auto lower = [&] { return load<Precise>(step[PIVOT_FRAGMENT]); };
     const Entries x = Numerics::solve(fragments[0], b, load<Precise>(step[INVERSE]), lower);
-    const RoomyAdvance<Numerics, TILE_STEPS> advance_by(TILE_STEPS - 1 - p, step + slot_of_strip(0, 1));
+    const Either<sizeof(Real) == 4, RoomyAdvance<Numerics, TILE_STEPS>, PlainAdvance<Numerics>> advance_by{
+        TILE_STEPS - 1 - p, step + slot_of_strip(0, 1)};
     const Rounded left = Numerics::rounded(x);
     slabs[p].publish(warp, unmistakable(Numerics::flipped(left)));
     omitted.add(left);

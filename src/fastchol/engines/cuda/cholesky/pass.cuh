@@ -12,6 +12,7 @@
 #include "cholesky/guard.cuh"
 #include "cholesky/auditor.cuh"
 #include "cholesky/results.cuh"
+#include "cholesky/early.cuh"
 #include "cholesky/publisher.cuh"
 #include "cholesky/fast_diagonal.cuh"
 #include "cholesky/fast_solve.cuh"
@@ -23,8 +24,8 @@
 // clang-format on
 
 // Registers that each worker's thread gets from the helpers: more where it holds two strips, or a strip and its sums.
-constexpr bool CROWDED = Rounded::PARTS == 2 || (Variant::fast && Variant::express) ||
-                         (Variant::tall && (Variant::issued || Product::OPERANDS_IN_REGISTERS));
+constexpr bool CROWDED =
+    Rounded::PARTS == 2 || (Variant::fast && Variant::express) || (Variant::tall && (Variant::issued || FAST_BY_LANES));
 constexpr int GIFT = Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express ? 64
                      : CROWDED                                                                ? 56
                      : sizeof(Real) == 8                                                      ? 48

@@ -24,7 +24,7 @@ union Stage {
 struct SolveStage {
   Slot slots[MOST_SLOTS];
 };
-using StageRing = Ring<Stage, Variant::stages>;
+using StageRing = Ring<Stage, Variant::stages, FAST_BY_LANES>;
 using Rings = Either<Variant::issued, IssuedRings<StageRing, Ring<SolveStage, 6>, TALLEST>, StageRing>;
 
 DEVICE constexpr int triangle(int rows) { return rows * (rows + 1) / 2; }
@@ -46,9 +46,12 @@ union ExpressScratch {
 
 struct Shared {
   Either<Variant::resident, NoRing, Rings> ring;
-  Either<Variant::resident, Residence,
-         Either<Variant::fast, IterationScratch<Numerics, WORKERS>, DiagonalScratch<Numerics, WORKERS>>>
-      diagonal;
+  union {
+    Either<Variant::resident, Residence,
+           Either<Variant::fast, IterationScratch<Numerics, WORKERS>, DiagonalScratch<Numerics, WORKERS>>>
+        diagonal;
+    PairedSums pairs;
+  };
   TileStrip::Sorter sorters[WORKERS];
   Mailbox<Task, Briefing> mailboxes[2];
   bool flagged;            // whether a second pass must follow

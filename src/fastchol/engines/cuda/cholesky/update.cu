@@ -149,11 +149,6 @@ struct Multiplier {
     dawdle();
   }
 
-  template <int COUNT>
-  static DEVICE void pin_all(Floats (&fragments)[COUNT]) {
-    each<8 * COUNT>([&](int i) { pin(fragments[i / 8].v[i % 8]); });
-  }
-
   // In fast precision the tensor cores add to the strip itself.
   DEVICE void subtract(Floats (&strip)[2 * TILE_STEPS], int stages) {
     pin_all(strip);

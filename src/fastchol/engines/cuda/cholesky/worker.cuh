@@ -54,10 +54,14 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
       mark_solved_results(turn.operands(task.row).slabs(TILE_STEPS * task.column), warp);
   }
   turn.report(LOADS_ISSUED);
+  const int end = ring_steps_end(args, task), steps = end - TILE_STEPS * int(args.first);
+  EarlyUpdates<Product, HEIGHT> early(steps);
   // After this the last task's scratch is free, and resident operands are there as far as this column needs them.
   if (Variant::resident) fence_async_shared();
-  if (diagonal || chained || hurried || (Variant::resident && task.row == task.column + 1))
+  if (diagonal || chained || hurried || early.takes_scratch() || (Variant::resident && task.row == task.column + 1))
     barrier_sync(TASK_STARTED, 32 * WORKERS);
+  if constexpr (Variant::resident) cursor.start(shared.diagonal, task);
+  early.sum(shared, cursor, diagonal, warp);
 
   // Scale it.
   turn.wait(turn.mailbox().briefed);
@@ -68,15 +72,14 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
     else
       strips[h].scale(fragments[h], row_scales, briefing.column_scales, resumed(args));
   });
+  early.add_to(fragments[0]);
   if (Variant::shifted && diagonal) add_to_diagonal(fragments[0], turn, warp);
   if ((chained || hurried) && briefing.failed) fragments[0][0] = fragments[0][0] * Real(__uint_as_float(~0u));
   if (diagonal) prepare_diagonal(shared.diagonal, fragments[0], warp);
   stamp(turn, LOADED, warp == 0);
 
-  // Subtract L[row][k] times L[column][k] transposed, for every k left of the column.
-  const int end = ring_steps_end(args, task);
-  if constexpr (Variant::resident) cursor.start(shared.diagonal, task);
-  Product::subtract(fragments, cursor, end - TILE_STEPS * int(args.first), diagonal, warp);
+  // Subtract L[row][k] times L[column][k] transposed, for every other k left of the column.
+  Product::subtract(fragments, cursor, steps - early.steps, diagonal, warp);
   if (Variant::resident && !diagonal && replaces_a_tile(task)) barrier_sync(TASK_STARTED, 32 * WORKERS);
   Accounts accounts;
   if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));

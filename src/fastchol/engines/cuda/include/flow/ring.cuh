@@ -3,10 +3,13 @@
 #include "flow/progress.cuh"
 #include "flow/roles.cuh"
 
-template <class Contents, int COUNT>
+// The lanes' loads and the next bulk copy go through different proxies, so without a fence between them the copy could
+// overtake them. A worker's fence stalls its mma.sync, and the LOADER's holds up wgmma, so either may be the one.
+template <class Contents, int COUNT, bool LOADER = false>
 struct Ring {
   using Stage = Contents;
   static constexpr int LENGTH = COUNT;
+  static constexpr bool LOADER_FENCES = LOADER;
 
   Stage stages[LENGTH];
   PhaseBarrier filled[LENGTH], emptied[LENGTH];
@@ -63,6 +66,7 @@ struct Cursor {
       do {
         PhaseBarrier& filled = ring.filled[place.index];
         ring.emptied[place.index].wait(place.lap ^ 1);
+        if (Ring::LOADER_FENCES) fence_async_shared();
         if (issues_copies()) bulk_commit(copy(step, ring.stages[place.index], filled), filled);
         place.next();
       } while ((step += DEPTH) <= last);
@@ -83,11 +87,10 @@ struct Cursor {
     return stage;
   }
 
-  // Hands back a stage, `older` before the one taken last. The lanes' loads and the next bulk copy go through different
-  // proxies, so without the fence the copy could overtake them. Every lane arrives, which is the order that racecheck
-  // can follow.
+  // Hands back a stage, `older` before the one taken last. Every lane arrives, which is the order that racecheck can
+  // follow.
   DEVICE void release(int older = 0) {
-    fence_async_shared();
+    if (!Ring::LOADER_FENCES) fence_async_shared();
     ring.emptied[place.before(1 + older)].arrive();
     dawdle();
   }

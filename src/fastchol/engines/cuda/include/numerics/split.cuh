@@ -9,6 +9,15 @@ using Floats = Fragment<float>;
 using Split = Operand<2>;
 enum Part { HIGH, LOW };
 
+// `pin` for every entry of a fragment, or of an array of them.
+DEVICE void pin_all(Floats& fragment) {
+  each<8>([&](int i) { pin(fragment.v[i]); });
+}
+template <class Element, int COUNT>
+DEVICE void pin_all(Element (&array)[COUNT]) {
+  each<COUNT>([&](int i) { pin_all(array[i]); });
+}
+
 // The nearest fp16 numbers, as one part of a left operand.
 DEVICE uint4 halves_of(const Floats& fragment) {
   const float* v = fragment.v;

@@ -25,11 +25,6 @@ struct WarpgroupProduct {
   // Places in a stage are counted in 16 bytes: one part of a slab, and all that the stage has of one row of tiles.
   static constexpr u32 PART = sizeof(Slab<1>) / 16, TILE_ROW = DEPTH * PARTS * PART;
 
-  template <int HEIGHT>
-  static DEVICE void pin_all(Floats (&strips)[HEIGHT][TILE_STEPS]) {
-    each<HEIGHT * TILE_STEPS * 8>([&](int i) { pin(strips[i / 64][i / 8 % 8].v[i % 8]); });
-  }
-
   // The tensor cores add to the strips themselves, and one stage is multiplied while the next is awaited.
   template <int HEIGHT, class Cursor>
   static DEVICE void subtract_directly(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool symmetric,
