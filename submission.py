@@ -24,7 +24,7 @@ import threading
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from itertools import accumulate, pairwise
@@ -606,8 +606,8 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
 // A JOINED build follows its fast pass with the redo of the flagged matrices, which saves an empty launch.
 #include "cholesky/arguments.cuh"
 #include "flow/mailbox.cuh"
-#include "numerics/doubles.cuh"
 #include "numerics/halves.cuh"
+#include "numerics/row_squares.cuh"
 #include "product/pairs.cuh"
 #include "product/tensor_memory.cuh"
 #include "product/warp.cuh"
@@ -1395,6 +1395,11 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
   });
   each<4 * TALLEST>([&](int i) { briefing.row_scales[32 * i + lane_index()] = Numerics::scale_for(down[i]); });
   each<4>([&](int i) { briefing.column_scales[32 * i + lane_index()] = Numerics::scale_for(across[i]); });
+  if constexpr (sizeof(Real) == 8)
+    each<4>([&](int i) {
+      const Real scale = Numerics::scale_for(across[i]);
+      briefing.diagonal[32 * i + lane_index()] = across[i] * scale * scale;
+    });
   if constexpr (Numerics::NEEDS_GUARD) brief_guard(briefing, down, across);
   bool failed = false;
   if (reads_express(args, task)) {
@@ -1725,11 +1730,8 @@ extern "C" __global__ void IN_PAIRS __launch_bounds__(64 * TILE_STEPS, 1) choles
 
 // Registers that each worker's thread gets from the helpers: more where it holds two strips, or a strip and its sums.
 constexpr bool CROWDED =
-    Rounded::PARTS == 2 || (Variant::fast && Variant::express) || (Variant::tall && (Variant::issued || FAST_BY_LANES));
-constexpr int GIFT = Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express ? 64
-                     : CROWDED                                                                ? 56
-                     : sizeof(Real) == 8                                                      ? 48
-                                                                                              : 40;
+    Rounded::PARTS > 1 || Variant::express || (Variant::tall && (Variant::issued || FAST_BY_LANES));
+constexpr int GIFT = Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express ? 64 : CROWDED ? 56 : 40;
 
 enum Helper { LOADER, HERALD, AUDITOR };
 constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
@@ -2404,6 +2406,7 @@ using TileStrip = Strip<Real, Variant::aligned, Variant::reads_columns, Variant:
 struct Briefing {
   bool failed;  // the wait for an express writer ran out
   alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE];
+  Real diagonal[sizeof(Real) == 8 ? TILE : 1];  // scaled, for row_squares.cuh
 
   // For the guard, and from the workers back to it.
   float least_scale;
@@ -2481,8 +2484,10 @@ struct Turn : Turns<Task, Briefing> {
   DEVICE Real given(int row, int column) const {
     return __ldg(args.input + offset<Variant::reads_columns>(row, column));
   }
-  DEVICE float* omitted_of(int warp) const {
-    return reinterpret_cast<float*>(args.notes) + (u64(task.member) * args.tiles() + task.row) * TILE + 16 * warp;
+  DEVICE Real* omitted_of(int warp) const {
+    constexpr int NOTES = 4 * sizeof(Real);  // for a strip
+    return reinterpret_cast<Real*>(args.notes) + (u64(task.member) * args.tiles() + task.row) * (WORKERS * NOTES) +
+           NOTES * warp;
   }
   DEVICE Real shift() const { return args.shifts[task.matrix]; }
   DEVICE void ask_for_redo() const { request_redo(args.control, args.redo_list, task.matrix); }
@@ -2733,7 +2738,7 @@ extern "C" __global__ IN_PAIRS void __launch_bounds__(BLOCK_THREADS, 1) cholesky
 """,
     "cholesky/variant.cuh": r"""// The variant of dataflow.cu that is being compiled. Its plan sets these macros. A SECOND pass is a redo.
 
-using Numerics = Either<DOUBLE, DoubleNumerics, Either<FAST && !SECOND, FastNumerics, FullNumerics<FOUR_PRODUCTS>>>;
+using Numerics = Either<DOUBLE, LongRowNumerics, Either<FAST && !SECOND, FastNumerics, FullNumerics<FOUR_PRODUCTS>>>;
 using Product = Either<TENSOR_MEMORY, TensorMemoryProduct<Numerics>,
                        Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>>;
 
@@ -3043,6 +3048,8 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   if (Variant::resident && !diagonal && replaces_a_tile(task)) barrier_sync(TASK_STARTED, 32 * WORKERS);
   Accounts accounts;
   if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
+  if constexpr (sizeof(Real) == 8)
+    if (diagonal) static_cast<typename Numerics::Omitted&>(accounts.omitted).start_from(briefing.diagonal + 16 * warp);
   if (diagonal && reads_express(args, task))
     subtract_by_express(fragments[0], accounts.omitted, turn.operands(task.row).slabs(end), shared.express.inbox, warp);
   stamp(turn, ACCUMULATED, warp == 0);
@@ -3673,7 +3680,7 @@ struct FullNumerics : HalfNumerics {
 //   rounded(x), value(left)  from a solved fragment to a left operand, and back
 //   flipped, negated         from a left operand to a right one or back, the second with its sign changed
 //   updated(sum, l, r)       sum + l times r transposed; `updated_promptly` is the same for the pivot chain
-//   Omitted                  collects what the updates leave out of the diagonal, to be subtracted from each pivot
+//   Omitted                  collects what the updates leave out of the diagonal, and mends each pivot by it
 //   precise(x)               a pivot fragment, or its inverse times INVERSE_SCALE, as a left operand
 //   right_hand_side(B)       what `solve` needs of B, which can be made before the inverse is known
 //   repeats_errors(B)        whether that looks like a stencil's, so that the next pivots need exact roots
@@ -3687,14 +3694,72 @@ struct FullNumerics : HalfNumerics {
 #include "tile/operand.cuh"
 
 struct NothingOmitted {
-  static constexpr bool NEEDED = false;
-
   template <class Rounded>
   DEVICE void add(const Rounded&) {}
   template <class Entries>
   DEVICE void subtract_from(Entries&) const {}
   DEVICE void resume(const float*) {}
   DEVICE void save(float*) const {}
+};
+""",
+    "numerics/row_squares.cuh": r"""// The numerics of float64 for long rows. Tensor cores add each square straight to its diagonal entry, which loses all
+// that are under half its ulp. So the pivots are made from sums that are kept apart.
+#pragma once
+#include "numerics/doubles.cuh"
+
+// The sum of the squares in each of a strip's rows, as a coarse part that is exact and a fine one for what that rounds
+// off. Four lanes share two rows, and each of them holds one of those four numbers from earlier tasks.
+class RowSquares {
+  static constexpr double GRID = 8;  // above any scaled diagonal entry, so that a coarse part keeps one exponent
+  double coarse[2] = {GRID, GRID}, fine[2] = {}, earlier = 0;
+
+  // Part 0 is the coarse one.
+  DEVICE double total(int half, int part) const {
+    double sum = (part ? fine[half] : coarse[half] - GRID) + (lane_index() % 4 == 2 * half + part ? earlier : 0);
+    each<2>([&](int i) { sum += __shfl_xor_sync(ALL_LANES, sum, 1 + i); });
+    return sum;
+  }
+
+ public:
+  using Doubles = Fragment<double>;
+
+  DEVICE void add(const Operand<4>& left) {
+    const Doubles x = DoubleNumerics::value(left);
+    each<2>([&](int half) {
+      double sum = x.at(half, 0) * x.at(half, 0);
+      each<3>([&](int c) { sum = fma(x.at(half, c + 1), x.at(half, c + 1), sum); });
+      const double whole = coarse[half] + sum;
+      fine[half] += sum + (coarse[half] - whole), coarse[half] = whole;
+    });
+  }
+
+  // From one task of a row of tiles to the next, through 32 doubles of global memory.
+  DEVICE void resume(const double* notes) {
+    earlier = __longlong_as_double(load_relaxed(reinterpret_cast<const u64*>(notes) + lane_index()));
+  }
+
+  DEVICE void save(double* notes) const {
+    each<4>([&](int i) { store_if(lane_index() % 4 == i, notes + lane_index(), total(i / 2, i % 2)); });
+  }
+
+  // In a diagonal tile, after `resume`: the strip's scaled diagonal entries, as they were before any update.
+  DEVICE void start_from(const double* diagonal) {
+    if (lane_index() % 2 == 0) earlier -= diagonal[Doubles::row(lane_index() / 2 % 2)];
+  }
+
+  // Replaces the diagonal.
+  DEVICE void subtract_from(Doubles& pivots) const {
+    each<2>([&](int half) {
+      const double pivot = 0 - total(half, 0) - total(half, 1);
+      each<2>([&](int i) {
+        if (Doubles::row(half) == Doubles::column(2 * half + i)) pivots.at(half, 2 * half + i) = pivot;
+      });
+    });
+  }
+};
+
+struct LongRowNumerics : DoubleNumerics {
+  using Omitted = RowSquares;
 };
 """,
     "numerics/split.cuh": r"""// A fragment of floats as the sum of two fp16 parts, 22 bits in all, and the products of such parts.
@@ -3789,8 +3854,6 @@ DEVICE Floats prompt_product(const Split& left, const Split& right) {
 // For each of a strip's rows, the sum of the squares of its low parts. Without the fourth product these are missing
 // from the updates, and unlike its other terms they never cancel: every pivot would come out too large.
 struct LowSquares {
-  static constexpr bool NEEDED = true;
-
   Floats sums = {};  // only the diagonal counts, and eight lanes have two entries of it each
   float earlier[2] = {};
 
@@ -3881,7 +3944,7 @@ class PairedSums {
       const auto& slabs = cursor.take().slabs;
       each<DEPTH>([&](int k) {
         const Slab<1>& rows = (symmetric ? slabs.right : slabs.left[0])[k];
-        const Operand<1> mine = Numerics::negated(rows.load(warp)), theirs = Numerics::negated(rows.load(partner));
+        const Operand<1> mine = rows.load<true>(warp), theirs = rows.load<true>(partner);
         each<HALF>([&](int q) {
           const Operand<1> right = slabs.right[k].load((warp & HALF) + q);
           own[q] = Numerics::updated(own[q], mine, right), other[q] = Numerics::updated(other[q], theirs, right);
@@ -3893,7 +3956,9 @@ class PairedSums {
     barrier_sync(SUMS_TRADED, 32 * WORKERS);
     each<2 * HALF>([&](int i) { other[i / 2].set_piece(i % 2, traded[warp][i / 2][i % 2][lane_index()]); });
     const bool owns_left = warp < HALF;
-    each<HALF>([&](int q) { sums[q] = owns_left ? own[q] : other[q], sums[HALF + q] = owns_left ? other[q] : own[q]; });
+    each<HALF>([&](int q) {
+      sums[q] = (owns_left ? own[q] : other[q]) * -1.f, sums[HALF + q] = (owns_left ? other[q] : own[q]) * -1.f;
+    });
   }
 };
 """,
@@ -5414,12 +5479,13 @@ struct Slab {
     return right;
   }
 
-  // From shared memory.
+  // From shared memory, as a right operand or, for parts in fp16, a LEFT one.
+  template <bool LEFT = false>
   DEVICE Operand<PARTS> load(int strip) const {
-    Operand<PARTS> right;
-    each<PARTS>(
-        [&](int i) { right.parts[i] = load_matrices(&words[i][strip][lane_index() / 8][lane_index() % 8 * 4]); });
-    return right;
+    const int lane = lane_index(), matrix = LEFT ? lane / 16 + lane / 8 % 2 * 2 : lane / 8;
+    Operand<PARTS> operand;
+    each<PARTS>([&](int i) { operand.parts[i] = load_matrices(&words[i][strip][matrix][lane % 8 * 4]); });
+    return operand;
   }
 };
 """,
@@ -6155,7 +6221,8 @@ class Dataflow(DataflowConfiguration):
     @property
     def operands_at(self) -> int:
         """Where the operands start in the workspace, after the notes."""
-        note_bytes = 4 if self.problem.n < _FOUR_PRODUCTS_BELOW else 4 * TILE
+        of_floats = 4 if self.problem.n < _FOUR_PRODUCTS_BELOW else 4 * TILE
+        note_bytes = 16 * TILE if self.problem.dtype == "float64" else of_floats
         return self.notes_at + -(-self.problem.batch * self.tiles * note_bytes // 1024) * 1024
 
     @property
@@ -6335,7 +6402,7 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     group = -(-batch // max(1, round(column / (2 * share * card.multiprocessors))))
     # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.
     load = column * tiles / card.multiprocessors
-    busy = tiles >= 8 and load >= (17 if batch >= 4 else 20)
+    busy = tiles >= 8 and load >= (20 if batch < 4 else 17 if has_warpgroups(problem, card) else 14)
     tall = fast and busy and card.architecture in TALL_ARCHITECTURES
     # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
     express = 4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors
@@ -7136,11 +7203,24 @@ class CuteUpdate(ABC):
         pairs = [(0, 1)] if tiling.parts == 1 else [(1, 2), (0, 3), (0, 2)]
         return [(box(left), box(right)) for left, right in pairs]
 
-    def less_term(self, entry: Any, term: Any) -> Any:
-        """Subtracts a stage's sum in full precision. See `TRUNCATION`."""
+    def less_runs(
+        self, start: Sequence[Any], first: Any, end: Any, sums_of: Callable[[Any], Iterable[Any]]
+    ) -> list[Any]:
+        """In full precision, `start` less the sums of each run of stages. See `TRUNCATION`.
+
+        What a subtraction rounds off joins the next, so that a large entry loses no faint updates.
+        """
         text = "{ .reg .b32 b; .reg .pred p; mov.b32 b, $1; and.b32 b, b, 7; setp.ne.u32 p, b, 0; "
         text += "selp.f32 $0, $2, 0fBF800000, p; }"
-        return entry + term * self.dsl.ptx(text, "ff", term, -TRUNCATION, results="f")[0]
+        entries, rests = (self.cute.make_rmem_tensor(len(start), self.dsl.cutlass.Float32) for _ in range(2))
+        for index, entry in enumerate(start):
+            entries[index], rests[index] = entry, 0.0
+        for run in self.dsl.loop(first, end):
+            for index, term in enumerate(sums_of(run)):
+                change = rests[index] + term * self.dsl.ptx(text, "ff", term, -TRUNCATION, results="f")[0]
+                whole = entries[index] + change
+                entries[index], rests[index] = whole, change + (entries[index] - whole)
+        return [entries[index] for index in range(len(start))]
 
     def byte_offset(self, matrix: Any, row: Any, column: Any) -> Any:
         """Of an entry of the input or the output."""
@@ -7369,32 +7449,30 @@ class CuteBlackwellUpdate(CuteUpdate):
         """Warp w can reach only the 32 rows of tensor memory from `32 * (w % 4)`, so two warps split them."""
         return 32 * (self.warp % 4) + 16 * (self.warp // 4)
 
-    def drain(self, run: Any) -> list[Any]:
-        """Moves this worker's strip of a buffer to registers. The shape `16x256b` lays them out as `wgmma` does."""
+    def drain(self, run: Any) -> Iterator[Any]:
+        """Moves this worker's strip of a buffer to registers, 64 columns at a time as they are wanted.
+
+        The shape `16x256b` lays them out as `wgmma` does.
+        """
         columns = self.tiling.columns
         self.await_buffer(self.summed, run)
         start = self.tensor_memory().toint() + (self.strip_row() << 16) + (run & 1) * columns
-        registers = ", ".join(f"${index}" for index in range(64))
-        text = f"tcgen05.ld.sync.aligned.16x256b.x16.b32 {{{registers}}}, [$64]; tcgen05.wait::ld.sync.aligned;"
-        sums = [value for c in range(0, columns, 128) for value in self.dsl.ptx(text, "r", start + c, results="f" * 64)]
-        self.dsl.ptx("tcgen05.fence::before_thread_sync;")
-        self.arch.sync_warp()
-        with self.arch.elect_one():
-            self.arch.mbarrier_arrive(self.drained + (run & 1))
-        return sums
+        registers = ", ".join(f"${index}" for index in range(32))
+        text = f"tcgen05.ld.sync.aligned.16x256b.x8.b32 {{{registers}}}, [$32]; tcgen05.wait::ld.sync.aligned;"
+        for column in range(0, columns, 64):
+            sums = self.dsl.ptx(text, "r", start + column, results="f" * 32)
+            if column + 64 == columns:
+                self.dsl.ptx("tcgen05.fence::before_thread_sync;")
+                self.arch.sync_warp()
+                with self.arch.elect_one():
+                    self.arch.mbarrier_arrive(self.drained + (run & 1))
+            yield from sums
 
     def strip_sums(self, tile: CuteTile, start: Sequence[Any]) -> Sequence[Any]:
         """In full precision, the runs are subtracted with proper rounding."""
         if self.tiling.parts == 1:
-            return self.drain(tile.turn)
-        size = self.tiling.columns // 2
-        sums = self.cute.make_rmem_tensor(size, self.dsl.cutlass.Float32)
-        for index, entry in enumerate(start):
-            sums[index] = entry
-        for run in self.dsl.loop(tile.turn * self.runs, (tile.turn + 1) * self.runs):
-            for index, term in enumerate(self.drain(run)):
-                sums[index] = self.less_term(sums[index], term)
-        return [sums[index] for index in range(size)]
+            return list(self.drain(tile.turn))
+        return self.less_runs(start, tile.turn * self.runs, (tile.turn + 1) * self.runs, self.drain)
 
 
 # ======================================================================================================================
@@ -7453,25 +7531,24 @@ class CuteHopperUpdate(CuteUpdate):
         shape = ((2, 2, self.tiling.columns // 8), 1, 1)
         sums = cute.make_rmem_tensor(shape, dsl.cutlass.Float32)
         before = tile.turn * self.steps
-        if self.tiling.parts == 1:
-            self.multiply_stage(before, sums, fresh=True)
-            for count in dsl.loop(before + 1, before + self.steps):
-                self.multiply_stage(count, sums, fresh=False)
-                wait(1)
-                self.release_stage(count - 1)
+
+        def sums_of(count: Any) -> list[Any]:
             wait(0)
-            self.release_stage(before + self.steps - 1)
-        else:
-            terms = cute.make_rmem_tensor(shape, dsl.cutlass.Float32)
-            for index, entry in enumerate(start):
-                sums[index] = entry
-            for count in dsl.loop(before, before + self.steps):
-                self.multiply_stage(count, terms, fresh=True)
-                wait(0)
-                self.release_stage(count)
-                for index in range(len(start)):
-                    sums[index] = self.less_term(sums[index], terms[index])
-        return [sums[index] for index in range(cute.size(sums))]
+            self.release_stage(count)
+            return [sums[index] for index in range(cute.size(sums))]
+
+        def one_stage(count: Any) -> list[Any]:
+            self.multiply_stage(count, sums, fresh=True)
+            return sums_of(count)
+
+        if self.tiling.parts == 2:
+            return self.less_runs(start, before, before + self.steps, one_stage)
+        self.multiply_stage(before, sums, fresh=True)
+        for count in dsl.loop(before + 1, before + self.steps):
+            self.multiply_stage(count, sums, fresh=False)
+            wait(1)
+            self.release_stage(count - 1)
+        return sums_of(before + self.steps - 1)
 
 
 # ======================================================================================================================
@@ -8241,6 +8318,7 @@ def trapezoid_update(
             # Tensor cores truncate as they add, so every three steps (low·high, high·low, high·high) are added in
             # fp32. One `dot` a step keeps Blackwell's accumulator in tensor memory, which a chain of three does not.
             total = load_scaled(matrix, n, rows, left + tl.arange(0, COLUMNS))
+            rest = product  # as in laps.cuh, so that a large entry loses no faint updates
             for step in range(0, 3 * (first // DEPTH)):
                 depth, term = step // 3 * DEPTH, step % 3
                 one = lefts.load([base + tl.where(term == 0, plane, 0) + top, depth])
@@ -8248,9 +8326,12 @@ def trapezoid_update(
                 product = tl.dot(one, other.T, product)
                 if term == 2:
                     inexact = (product.to(tl.int32, bitcast=True) & 7) != 0
-                    total = tl.fma(product, tl.where(inexact, -ENLARGED, -1.0), total)
+                    rest = tl.fma(product, tl.where(inexact, -ENLARGED, -1.0), rest)
                     product = tl.full([ROWS, COLUMNS], 0, tl.float32)
-            pieces = (total,)
+                    if depth % 1024 == 0:
+                        whole = total + rest
+                        total, rest = whole, rest + (total - whole)
+            pieces = (total + rest,)
         for index in tl.static_range(len(pieces)):
             piece = pieces[index]
             columns = left + index * piece.shape[1] + tl.arange(0, piece.shape[1])

@@ -93,11 +93,15 @@ def test_sparse_matrices_are_solved_about_as_well_as_by_torch(on_gpu, engine, n,
 
 @routes(
     [("cuda", 896, DATAFLOW)],
-    [("cuda", 4096, DATAFLOW), ("portable", 4096, DATAFLOW), ("cuda", 4096, {**OWN_PANELS, "width": 1024})],
+    [
+        *((engine, 4096, DATAFLOW) for engine in ("cuda", "portable")),
+        *((engine, 4096, {**OWN_PANELS, "width": 1024}) for engine in ("cuda", "triton", "cute")),
+    ],
 )
-def test_faint_updates_are_not_lost(on_gpu, engine, n, options):
-    """Each step takes 0.4 ulp off the diagonal. Only the last few are added to it one by one."""
-    data = (torch.eye(n) + 3.8e-5) * 0.99
+@pytest.mark.parametrize("columns", [16, 64])
+def test_faint_updates_are_not_lost(on_gpu, engine, n, options, columns):
+    """So many columns take 0.4 ulp off the diagonal. Only the last few sums are added to it one by one."""
+    data = (torch.eye(n) + 1.52e-4 / columns**0.5) * 0.99
     exact = torch.linalg.cholesky(data.double()).diagonal()
     assert (factor(data[None], on_gpu, engine, options)[0].diagonal() - exact).abs().max() < 5 * 2**-24
 

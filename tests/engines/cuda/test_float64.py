@@ -1,5 +1,7 @@
 """The factorization in float64, on the emulator and on the GPU."""
 
+from fractions import Fraction
+
 import pytest
 import torch
 
@@ -65,3 +67,20 @@ def test_an_entry_that_looks_like_the_express_mark_is_not_waited_for():
 def test_a_card_with_little_shared_memory_gets_only_the_small_families():
     card = Card((8, 9), 128, 101376)
     assert [bool(CudaEngine().candidates(Problem(1, n, "float64"), card)) for n in (128, 129)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "batch", "n"),
+    [(False, 1, 400), *(pytest.param(True, *shape, marks=pytest.mark.gpu) for shape in [(1, 4096), (70, 1024)])],
+)
+@pytest.mark.parametrize("common", [0, 0.75])
+def test_faint_updates_reach_the_pivots(on_gpu, batch, n, common):
+    """Each column takes 0.4 ulp off the diagonal, after a first that takes the share `common` of it."""
+    faint = (0.4 * 2**-53 * (1 - common)) ** 0.5
+    data = torch.full((n, n), common + faint, dtype=torch.float64).fill_diagonal_(0.99)
+    data[0], data[:, 0], data[0, 0] = common**0.5, common**0.5, 1
+    first, diagonal, other = (Fraction(data[place].item()) for place in ((1, 0), (1, 1), (2, 1)))
+    diagonal, other = diagonal - first**2, other - first**2
+    exact = diagonal - (n - 2) * other**2 / (diagonal + (n - 3) * other)
+    last = factor(data.expand(batch, n, n).contiguous(), on_gpu)[-1, -1, -1].item()
+    assert abs(Fraction(last) ** 2 - exact) < 10 * 2**-53

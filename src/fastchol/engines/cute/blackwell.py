@@ -4,7 +4,7 @@ The warp after the loader issues all products, into two buffers of tensor memory
 stages: a whole tile's or, in full precision, a single one. The workers drain one buffer while the other fills.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fastchol.engines.cute.update import CuteTile, CuteUpdate
@@ -84,29 +84,27 @@ class CuteBlackwellUpdate(CuteUpdate):
         """Warp w can reach only the 32 rows of tensor memory from `32 * (w % 4)`, so two warps split them."""
         return 32 * (self.warp % 4) + 16 * (self.warp // 4)
 
-    def drain(self, run: Any) -> list[Any]:
-        """Moves this worker's strip of a buffer to registers. The shape `16x256b` lays them out as `wgmma` does."""
+    def drain(self, run: Any) -> Iterator[Any]:
+        """Moves this worker's strip of a buffer to registers, 64 columns at a time as they are wanted.
+
+        The shape `16x256b` lays them out as `wgmma` does.
+        """
         columns = self.tiling.columns
         self.await_buffer(self.summed, run)
         start = self.tensor_memory().toint() + (self.strip_row() << 16) + (run & 1) * columns
-        registers = ", ".join(f"${index}" for index in range(64))
-        text = f"tcgen05.ld.sync.aligned.16x256b.x16.b32 {{{registers}}}, [$64]; tcgen05.wait::ld.sync.aligned;"
-        sums = [value for c in range(0, columns, 128) for value in self.dsl.ptx(text, "r", start + c, results="f" * 64)]
-        self.dsl.ptx("tcgen05.fence::before_thread_sync;")
-        self.arch.sync_warp()
-        with self.arch.elect_one():
-            self.arch.mbarrier_arrive(self.drained + (run & 1))
-        return sums
+        registers = ", ".join(f"${index}" for index in range(32))
+        text = f"tcgen05.ld.sync.aligned.16x256b.x8.b32 {{{registers}}}, [$32]; tcgen05.wait::ld.sync.aligned;"
+        for column in range(0, columns, 64):
+            sums = self.dsl.ptx(text, "r", start + column, results="f" * 32)
+            if column + 64 == columns:
+                self.dsl.ptx("tcgen05.fence::before_thread_sync;")
+                self.arch.sync_warp()
+                with self.arch.elect_one():
+                    self.arch.mbarrier_arrive(self.drained + (run & 1))
+            yield from sums
 
     def strip_sums(self, tile: CuteTile, start: Sequence[Any]) -> Sequence[Any]:
         """In full precision, the runs are subtracted with proper rounding."""
         if self.tiling.parts == 1:
-            return self.drain(tile.turn)
-        size = self.tiling.columns // 2
-        sums = self.cute.make_rmem_tensor(size, self.dsl.cutlass.Float32)
-        for index, entry in enumerate(start):
-            sums[index] = entry
-        for run in self.dsl.loop(tile.turn * self.runs, (tile.turn + 1) * self.runs):
-            for index, term in enumerate(self.drain(run)):
-                sums[index] = self.less_term(sums[index], term)
-        return [sums[index] for index in range(size)]
+            return list(self.drain(tile.turn))
+        return self.less_runs(start, tile.turn * self.runs, (tile.turn + 1) * self.runs, self.drain)

@@ -56,22 +56,21 @@ class CuteHopperUpdate(CuteUpdate):
         shape = ((2, 2, self.tiling.columns // 8), 1, 1)
         sums = cute.make_rmem_tensor(shape, dsl.cutlass.Float32)
         before = tile.turn * self.steps
-        if self.tiling.parts == 1:
-            self.multiply_stage(before, sums, fresh=True)
-            for count in dsl.loop(before + 1, before + self.steps):
-                self.multiply_stage(count, sums, fresh=False)
-                wait(1)
-                self.release_stage(count - 1)
+
+        def sums_of(count: Any) -> list[Any]:
             wait(0)
-            self.release_stage(before + self.steps - 1)
-        else:
-            terms = cute.make_rmem_tensor(shape, dsl.cutlass.Float32)
-            for index, entry in enumerate(start):
-                sums[index] = entry
-            for count in dsl.loop(before, before + self.steps):
-                self.multiply_stage(count, terms, fresh=True)
-                wait(0)
-                self.release_stage(count)
-                for index in range(len(start)):
-                    sums[index] = self.less_term(sums[index], terms[index])
-        return [sums[index] for index in range(cute.size(sums))]
+            self.release_stage(count)
+            return [sums[index] for index in range(cute.size(sums))]
+
+        def one_stage(count: Any) -> list[Any]:
+            self.multiply_stage(count, sums, fresh=True)
+            return sums_of(count)
+
+        if self.tiling.parts == 2:
+            return self.less_runs(start, before, before + self.steps, one_stage)
+        self.multiply_stage(before, sums, fresh=True)
+        for count in dsl.loop(before + 1, before + self.steps):
+            self.multiply_stage(count, sums, fresh=False)
+            wait(1)
+            self.release_stage(count - 1)
+        return sums_of(before + self.steps - 1)

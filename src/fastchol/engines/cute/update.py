@@ -10,7 +10,7 @@ sums that a lane gets in 16 columns are then four adjacent entries of the matrix
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fastchol.engines.cute.tiling import CuteTiling
@@ -150,11 +150,24 @@ class CuteUpdate(ABC):
         pairs = [(0, 1)] if tiling.parts == 1 else [(1, 2), (0, 3), (0, 2)]
         return [(box(left), box(right)) for left, right in pairs]
 
-    def less_term(self, entry: Any, term: Any) -> Any:
-        """Subtracts a stage's sum in full precision. See `TRUNCATION`."""
+    def less_runs(
+        self, start: Sequence[Any], first: Any, end: Any, sums_of: Callable[[Any], Iterable[Any]]
+    ) -> list[Any]:
+        """In full precision, `start` less the sums of each run of stages. See `TRUNCATION`.
+
+        What a subtraction rounds off joins the next, so that a large entry loses no faint updates.
+        """
         text = "{ .reg .b32 b; .reg .pred p; mov.b32 b, $1; and.b32 b, b, 7; setp.ne.u32 p, b, 0; "
         text += "selp.f32 $0, $2, 0fBF800000, p; }"
-        return entry + term * self.dsl.ptx(text, "ff", term, -TRUNCATION, results="f")[0]
+        entries, rests = (self.cute.make_rmem_tensor(len(start), self.dsl.cutlass.Float32) for _ in range(2))
+        for index, entry in enumerate(start):
+            entries[index], rests[index] = entry, 0.0
+        for run in self.dsl.loop(first, end):
+            for index, term in enumerate(sums_of(run)):
+                change = rests[index] + term * self.dsl.ptx(text, "ff", term, -TRUNCATION, results="f")[0]
+                whole = entries[index] + change
+                entries[index], rests[index] = whole, change + (entries[index] - whole)
+        return [entries[index] for index in range(len(start))]
 
     def byte_offset(self, matrix: Any, row: Any, column: Any) -> Any:
         """Of an entry of the input or the output."""

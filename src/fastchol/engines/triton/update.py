@@ -107,6 +107,7 @@ def trapezoid_update(
             # Tensor cores truncate as they add, so every three steps (low·high, high·low, high·high) are added in
             # fp32. One `dot` a step keeps Blackwell's accumulator in tensor memory, which a chain of three does not.
             total = load_scaled(matrix, n, rows, left + tl.arange(0, COLUMNS))
+            rest = product  # as in laps.cuh, so that a large entry loses no faint updates
             for step in range(0, 3 * (first // DEPTH)):
                 depth, term = step // 3 * DEPTH, step % 3
                 one = lefts.load([base + tl.where(term == 0, plane, 0) + top, depth])
@@ -114,9 +115,12 @@ def trapezoid_update(
                 product = tl.dot(one, other.T, product)
                 if term == 2:
                     inexact = (product.to(tl.int32, bitcast=True) & 7) != 0
-                    total = tl.fma(product, tl.where(inexact, -ENLARGED, -1.0), total)
+                    rest = tl.fma(product, tl.where(inexact, -ENLARGED, -1.0), rest)
                     product = tl.full([ROWS, COLUMNS], 0, tl.float32)
-            pieces = (total,)
+                    if depth % 1024 == 0:
+                        whole = total + rest
+                        total, rest = whole, rest + (total - whole)
+            pieces = (total + rest,)
         for index in tl.static_range(len(pieces)):
             piece = pieces[index]
             columns = left + index * piece.shape[1] + tl.arange(0, piece.shape[1])

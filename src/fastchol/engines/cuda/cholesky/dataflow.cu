@@ -8,8 +8,8 @@
 // A JOINED build follows its fast pass with the redo of the flagged matrices, which saves an empty launch.
 #include "cholesky/arguments.cuh"
 #include "flow/mailbox.cuh"
-#include "numerics/doubles.cuh"
 #include "numerics/halves.cuh"
+#include "numerics/row_squares.cuh"
 #include "product/pairs.cuh"
 #include "product/tensor_memory.cuh"
 #include "product/warp.cuh"

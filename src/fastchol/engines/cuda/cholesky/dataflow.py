@@ -99,7 +99,8 @@ class Dataflow(DataflowConfiguration):
     @property
     def operands_at(self) -> int:
         """Where the operands start in the workspace, after the notes."""
-        note_bytes = 4 if self.problem.n < _FOUR_PRODUCTS_BELOW else 4 * TILE
+        of_floats = 4 if self.problem.n < _FOUR_PRODUCTS_BELOW else 4 * TILE
+        note_bytes = 16 * TILE if self.problem.dtype == "float64" else of_floats
         return self.notes_at + -(-self.problem.batch * self.tiles * note_bytes // 1024) * 1024
 
     @property
@@ -279,7 +280,7 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     group = -(-batch // max(1, round(column / (2 * share * card.multiprocessors))))
     # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.
     load = column * tiles / card.multiprocessors
-    busy = tiles >= 8 and load >= (17 if batch >= 4 else 20)
+    busy = tiles >= 8 and load >= (20 if batch < 4 else 17 if has_warpgroups(problem, card) else 14)
     tall = fast and busy and card.architecture in TALL_ARCHITECTURES
     # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
     express = 4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors

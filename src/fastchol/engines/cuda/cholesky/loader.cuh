@@ -18,6 +18,11 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
   });
   each<4 * TALLEST>([&](int i) { briefing.row_scales[32 * i + lane_index()] = Numerics::scale_for(down[i]); });
   each<4>([&](int i) { briefing.column_scales[32 * i + lane_index()] = Numerics::scale_for(across[i]); });
+  if constexpr (sizeof(Real) == 8)
+    each<4>([&](int i) {
+      const Real scale = Numerics::scale_for(across[i]);
+      briefing.diagonal[32 * i + lane_index()] = across[i] * scale * scale;
+    });
   if constexpr (Numerics::NEEDS_GUARD) brief_guard(briefing, down, across);
   bool failed = false;
   if (reads_express(args, task)) {

@@ -25,11 +25,8 @@
 
 // Registers that each worker's thread gets from the helpers: more where it holds two strips, or a strip and its sums.
 constexpr bool CROWDED =
-    Rounded::PARTS == 2 || (Variant::fast && Variant::express) || (Variant::tall && (Variant::issued || FAST_BY_LANES));
-constexpr int GIFT = Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express ? 64
-                     : CROWDED                                                                ? 56
-                     : sizeof(Real) == 8                                                      ? 48
-                                                                                              : 40;
+    Rounded::PARTS > 1 || Variant::express || (Variant::tall && (Variant::issued || FAST_BY_LANES));
+constexpr int GIFT = Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express ? 64 : CROWDED ? 56 : 40;
 
 enum Helper { LOADER, HERALD, AUDITOR };
 constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader

@@ -6,6 +6,7 @@ using TileStrip = Strip<Real, Variant::aligned, Variant::reads_columns, Variant:
 struct Briefing {
   bool failed;  // the wait for an express writer ran out
   alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE];
+  Real diagonal[sizeof(Real) == 8 ? TILE : 1];  // scaled, for row_squares.cuh
 
   // For the guard, and from the workers back to it.
   float least_scale;
@@ -83,8 +84,10 @@ struct Turn : Turns<Task, Briefing> {
   DEVICE Real given(int row, int column) const {
     return __ldg(args.input + offset<Variant::reads_columns>(row, column));
   }
-  DEVICE float* omitted_of(int warp) const {
-    return reinterpret_cast<float*>(args.notes) + (u64(task.member) * args.tiles() + task.row) * TILE + 16 * warp;
+  DEVICE Real* omitted_of(int warp) const {
+    constexpr int NOTES = 4 * sizeof(Real);  // for a strip
+    return reinterpret_cast<Real*>(args.notes) + (u64(task.member) * args.tiles() + task.row) * (WORKERS * NOTES) +
+           NOTES * warp;
   }
   DEVICE Real shift() const { return args.shifts[task.matrix]; }
   DEVICE void ask_for_redo() const { request_redo(args.control, args.redo_list, task.matrix); }

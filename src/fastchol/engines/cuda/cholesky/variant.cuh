@@ -1,6 +1,6 @@
 // The variant of dataflow.cu that is being compiled. Its plan sets these macros. A SECOND pass is a redo.
 
-using Numerics = Either<DOUBLE, DoubleNumerics, Either<FAST && !SECOND, FastNumerics, FullNumerics<FOUR_PRODUCTS>>>;
+using Numerics = Either<DOUBLE, LongRowNumerics, Either<FAST && !SECOND, FastNumerics, FullNumerics<FOUR_PRODUCTS>>>;
 using Product = Either<TENSOR_MEMORY, TensorMemoryProduct<Numerics>,
                        Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>>;
 

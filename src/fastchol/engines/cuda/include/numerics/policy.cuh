@@ -5,7 +5,7 @@
 //   rounded(x), value(left)  from a solved fragment to a left operand, and back
 //   flipped, negated         from a left operand to a right one or back, the second with its sign changed
 //   updated(sum, l, r)       sum + l times r transposed; `updated_promptly` is the same for the pivot chain
-//   Omitted                  collects what the updates leave out of the diagonal, to be subtracted from each pivot
+//   Omitted                  collects what the updates leave out of the diagonal, and mends each pivot by it
 //   precise(x)               a pivot fragment, or its inverse times INVERSE_SCALE, as a left operand
 //   right_hand_side(B)       what `solve` needs of B, which can be made before the inverse is known
 //   repeats_errors(B)        whether that looks like a stencil's, so that the next pivots need exact roots
@@ -19,8 +19,6 @@
 #include "tile/operand.cuh"
 
 struct NothingOmitted {
-  static constexpr bool NEEDED = false;
-
   template <class Rounded>
   DEVICE void add(const Rounded&) {}
   template <class Entries>

@@ -90,8 +90,6 @@ DEVICE Floats prompt_product(const Split& left, const Split& right) {
 // For each of a strip's rows, the sum of the squares of its low parts. Without the fourth product these are missing
 // from the updates, and unlike its other terms they never cancel: every pivot would come out too large.
 struct LowSquares {
-  static constexpr bool NEEDED = true;
-
   Floats sums = {};  // only the diagonal counts, and eight lanes have two entries of it each
   float earlier[2] = {};
 

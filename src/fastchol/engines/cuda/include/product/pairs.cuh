@@ -23,7 +23,7 @@ class PairedSums {
       const auto& slabs = cursor.take().slabs;
       each<DEPTH>([&](int k) {
         const Slab<1>& rows = (symmetric ? slabs.right : slabs.left[0])[k];
-        const Operand<1> mine = Numerics::negated(rows.load(warp)), theirs = Numerics::negated(rows.load(partner));
+        const Operand<1> mine = rows.load<true>(warp), theirs = rows.load<true>(partner);
         each<HALF>([&](int q) {
           const Operand<1> right = slabs.right[k].load((warp & HALF) + q);
           own[q] = Numerics::updated(own[q], mine, right), other[q] = Numerics::updated(other[q], theirs, right);
@@ -35,6 +35,8 @@ class PairedSums {
     barrier_sync(SUMS_TRADED, 32 * WORKERS);
     each<2 * HALF>([&](int i) { other[i / 2].set_piece(i % 2, traded[warp][i / 2][i % 2][lane_index()]); });
     const bool owns_left = warp < HALF;
-    each<HALF>([&](int q) { sums[q] = owns_left ? own[q] : other[q], sums[HALF + q] = owns_left ? other[q] : own[q]; });
+    each<HALF>([&](int q) {
+      sums[q] = (owns_left ? own[q] : other[q]) * -1.f, sums[HALF + q] = (owns_left ? other[q] : own[q]) * -1.f;
+    });
   }
 };

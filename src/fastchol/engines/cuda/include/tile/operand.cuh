@@ -75,11 +75,12 @@ struct Slab {
     return right;
   }
 
-  // From shared memory.
+  // From shared memory, as a right operand or, for parts in fp16, a LEFT one.
+  template <bool LEFT = false>
   DEVICE Operand<PARTS> load(int strip) const {
-    Operand<PARTS> right;
-    each<PARTS>(
-        [&](int i) { right.parts[i] = load_matrices(&words[i][strip][lane_index() / 8][lane_index() % 8 * 4]); });
-    return right;
+    const int lane = lane_index(), matrix = LEFT ? lane / 16 + lane / 8 % 2 * 2 : lane / 8;
+    Operand<PARTS> operand;
+    each<PARTS>([&](int i) { operand.parts[i] = load_matrices(&words[i][strip][matrix][lane % 8 * 4]); });
+    return operand;
   }
 };
