@@ -474,8 +474,10 @@ DEVICE int row_to_sample(const Turn& turn) {
   const float last_scale = Numerics::scale_for(turn.given(last, last));
   u32 least = ~0u;  // a power of two leaves its low bits free for the column
   each<4>([&](int i) {
-    const int at = 32 * i + lane_index();
-    least = min(least, __float_as_uint(turn.briefing().column_scales[at]) | at);
+    const int at = 32 * i + lane_index(), column = min(TILE * turn.task.column + at, last);
+    const float scale =
+        resumed(turn.args) ? Numerics::scale_for(turn.given(column, column)) : turn.briefing().column_scales[at];
+    least = min(least, __float_as_uint(scale) | at);
   });
   least = __reduce_min_sync(ALL_LANES, least);
   return 3 * __uint_as_float(least) < last_scale ? TILE * turn.task.column + least % TILE : last;
@@ -698,7 +700,10 @@ struct EarlyUpdates {
       shared.pairs.make(sums[0], cursor, steps, symmetric, warp);
       if (symmetric) barrier_sync(SUMS_TRADED, 32 * WORKERS);  // its factorization needs the scratch back
     } else if constexpr (TAKEN) {
-      Product::subtract(sums, cursor, steps, symmetric, warp);
+      if (FAST_BY_LANES && symmetric && warp < WORKERS / 2)  // the rest of its strip is above the diagonal
+        WarpProduct<Numerics>::subtract<TILE_STEPS / 2>(sums, cursor, steps, true, warp);
+      else
+        Product::subtract(sums, cursor, steps, symmetric, warp);
     }
   }
 
@@ -1394,7 +1399,9 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
     if constexpr (Variant::tall) down[4 * (TALLEST - 1) + i] = diagonal(task.last_row(), i);
   });
   each<4 * TALLEST>([&](int i) { briefing.row_scales[32 * i + lane_index()] = Numerics::scale_for(down[i]); });
-  each<4>([&](int i) { briefing.column_scales[32 * i + lane_index()] = Numerics::scale_for(across[i]); });
+  each<4>([&](int i) {
+    briefing.column_scales[32 * i + lane_index()] = resumed(args) ? 1 : Numerics::scale_for(across[i]);
+  });
   if constexpr (sizeof(Real) == 8)
     each<4>([&](int i) {
       const Real scale = Numerics::scale_for(across[i]);
@@ -1729,9 +1736,9 @@ extern "C" __global__ void IN_PAIRS __launch_bounds__(64 * TILE_STEPS, 1) choles
 // clang-format on
 
 // Registers that each worker's thread gets from the helpers: more where it holds two strips, or a strip and its sums.
-constexpr bool CROWDED =
-    Rounded::PARTS > 1 || Variant::express || (Variant::tall && (Variant::issued || FAST_BY_LANES));
-constexpr int GIFT = Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express ? 64 : CROWDED ? 56 : 40;
+constexpr bool CROWDED = !Variant::fast || Variant::express || (Variant::tall && (Variant::issued || FAST_BY_LANES));
+constexpr bool PACKED = sizeof(Real) == 8 || (Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express);
+constexpr int GIFT = PACKED ? 64 : CROWDED ? 56 : 40;
 
 enum Helper { LOADER, HERALD, AUDITOR };
 constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader
@@ -2404,9 +2411,9 @@ using TileStrip = Strip<Real, Variant::aligned, Variant::reads_columns, Variant:
 
 // What the loader finds out for the workers while their loads are under way.
 struct Briefing {
-  bool failed;  // the wait for an express writer ran out
-  alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE];
-  Real diagonal[sizeof(Real) == 8 ? TILE : 1];  // scaled, for row_squares.cuh
+  bool failed;                                                       // the wait for an express writer ran out
+  alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE];  // the latter are ones once `resumed`
+  Real diagonal[sizeof(Real) == 8 ? TILE : 1];                       // scaled, for row_squares.cuh
 
   // For the guard, and from the workers back to it.
   float least_scale;
@@ -4219,20 +4226,31 @@ template <class Numerics>
 struct WarpProduct {
   static constexpr bool OPERANDS_IN_REGISTERS = true;
 
-  template <class Entries, int HEIGHT, class Cursor>
+  // Only from the first COUNT fragments of each strip.
+  template <int COUNT = TILE_STEPS, class Entries, int HEIGHT, class Cursor>
   static DEVICE void subtract(Entries (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool symmetric,
                               int warp) {
     using Rounded = typename Numerics::Rounded;
     constexpr int DEPTH = Slabs<Numerics, HEIGHT>::DEPTH;
+    // Tall tasks are long, and change the sign of their strips twice in place of that of every left operand.
+    constexpr bool ADDS = HEIGHT > 1;
+    const auto change_signs = [&] {
+      if constexpr (ADDS)
+        each<HEIGHT * COUNT>([&](int i) { strips[i / COUNT][i % COUNT] = strips[i / COUNT][i % COUNT] * -1.f; });
+    };
+    if (ADDS && steps == 0) return;
+    change_signs();
     for_steps<Numerics>(strips[0], steps, DEPTH, [&] {
       const auto& slabs = cursor.take().slabs;
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k) {
         Rounded left[HEIGHT];
-        each<HEIGHT>(
-            [&](int h) { left[h] = Numerics::negated((symmetric ? slabs.right : slabs.left[h])[k].load(warp)); });
+        each<HEIGHT>([&](int h) {
+          left[h] = (symmetric ? slabs.right : slabs.left[h])[k].template load<ADDS>(warp);
+          if (!ADDS) left[h] = Numerics::negated(left[h]);
+        });
 #pragma unroll
-        for (int q = 0; q < TILE_STEPS; ++q) {
+        for (int q = 0; q < COUNT; ++q) {
           // Skipping the quarter above the diagonal is not worth a branch where a product is one instruction.
           if (Rounded::PARTS > 1 && q == TILE_STEPS / 2 && symmetric && warp < q) break;
           const Rounded right = slabs.right[k].load(q);
@@ -4241,6 +4259,7 @@ struct WarpProduct {
       }
       cursor.release();
     });
+    change_signs();
   }
 };
 """,
@@ -5694,14 +5713,15 @@ struct Strip {
     each<2>([&](int half) { unscale[half] = reciprocal_of_power(row_scales[Entries::row(half)]); });
   }
 
-  // Brings loaded fragments into their working form. With `scaled`, an update has already applied the scales.
+  // Brings loaded fragments into their working form. With `scaled`, an update has already applied the scales, and
+  // `column_scales` must be ones. Entries that skipped this would stay as they were loaded, and move for every
+  // mma.sync.
   template <int COUNT>
   DEVICE void scale(Entries (&fragments)[COUNT], const Real* row_scales, const Real* column_scales,
                     bool scaled = false) {
-    const Real of_row[2] = {row_scales[Entries::row(0)], row_scales[Entries::row(1)]};
+    const Real of_row[2] = {scaled ? 1 : row_scales[Entries::row(0)], scaled ? 1 : row_scales[Entries::row(1)]};
     take_scales(row_scales);
     each<COUNT>([&](int q) { fragments[q] = In::sorted(fragments[q], own_cell()); });
-    if (scaled) return;
     each<COUNT>([&](int q) { fragments[q] = times(fragments[q], of_row, column_scales + 16 * q); });
   }
 
@@ -6150,7 +6170,8 @@ DIAGONAL_SLOTS = 44
 _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
 # In the time of one tile product: a tile's load and solve, and what a block does while the chain passes one tile.
 # Tall tasks hold the chain up more than single ones do, so they give way to hurried ones sooner.
-_PRODUCTS_IN_A_SOLVE, _PRODUCTS_IN_A_STEP, _PRODUCTS_IN_A_TALL_STEP = 9, 5.5, 7.5
+_PRODUCTS_IN_A_SOLVE, _PRODUCTS_IN_A_STEP = 9, 5.5
+_PRODUCTS_IN_A_TALL_STEP = (6, 7.5)  # by mma.sync, and by the quicker products
 _FIRST_PASS, _SECOND_PASS, _BOTH_PASSES = 1, 2, 3
 _LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
@@ -6237,7 +6258,8 @@ class Dataflow(DataflowConfiguration):
 
     def calm_from(self, first: int) -> int:
         """The column of tiles from which the blocks keep up with the chain, in a launch that starts at `first`."""
-        products = _PRODUCTS_IN_A_TALL_STEP if self.tall else _PRODUCTS_IN_A_STEP
+        quick = self.tensor_memory or has_warpgroups(self.problem, self.card)
+        products = _PRODUCTS_IN_A_TALL_STEP[quick] if self.tall else _PRODUCTS_IN_A_STEP
         column, room = self.tiles, products * self.card.multiprocessors / self.problem.batch
         while column > first and (self.tiles - column + 1) * (column - 1 - first + _PRODUCTS_IN_A_SOLVE) <= room:
             column -= 1

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cubins import inspect_cubin
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.cholesky.dataflow import Dataflow, DataflowConfiguration, dataflow_for, dataflow_from
 from fastchol.engines.cuda.engine import CudaEngine
@@ -75,6 +76,15 @@ def test_the_kernels_that_keep_operands_in_shared_memory_compile(card, sizes):
     plans.append(dataflow_from(Problem(740, 512, precision="fast"), card, {"resident": 1}).plan())
     launches = [plan.launches[0] for plan in plans]
     assert_no_spills([each.kernel for each in launches], card)
+
+
+def test_a_panel_keeps_its_entries_where_mma_sync_wants_them(tmp_path):
+    """Otherwise over 200 moves stand among the 64 products of a tall task's stage."""
+    dataflow = dataflow_from(Problem(1, 1024, precision="fast"), B200, {"tall": 1, "express": 1})
+    (tmp_path / "panel.cubin").write_bytes(dataflow.launch((0, 2)).kernel.build(B200.architecture))
+    runs = inspect_cubin(tmp_path / "panel.cubin", "-sass").split("BRA")
+    stage = max(runs, key=lambda run: run.count("LDSM"))
+    assert stage.count("HMMA") == 64 and stage.count("MOV") < 16
 
 
 def test_the_update_between_panels_compiles():

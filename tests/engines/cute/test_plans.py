@@ -3,17 +3,16 @@
 import itertools
 import math
 import re
-import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bundle
+from cubins import inspect_cubin
 from fastchol.dispatch import Routing, find_route
 from fastchol.engines.base import Problem
 from fastchol.engines.cute.engine import CuteEngine, CuteKernel
@@ -108,17 +107,6 @@ def test_a_missing_dsl_names_the_extra(monkeypatch, tmp_path):
 def test_another_architecture_is_refused():
     with pytest.raises(BuildError, match="not sm_80"):
         CuteKernel(1, True).build("sm_80")
-
-
-def inspect_cubin(path, flag):
-    """cuobjdump's report. Triton's wheel has the program, and the disassembler that it calls."""
-    triton = find_spec("triton")
-    folder = triton and Path(triton.origin).parent / "backends/nvidia/bin"
-    program = shutil.which("cuobjdump", path=folder) or shutil.which("cuobjdump")
-    if not program:
-        pytest.skip("needs cuobjdump")
-    environment = {"PATH": str(Path(program).parent)}
-    return subprocess.run([program, flag, path], capture_output=True, text=True, check=True, env=environment).stdout
 
 
 @needs_dsl

@@ -10,8 +10,10 @@ DEVICE int row_to_sample(const Turn& turn) {
   const float last_scale = Numerics::scale_for(turn.given(last, last));
   u32 least = ~0u;  // a power of two leaves its low bits free for the column
   each<4>([&](int i) {
-    const int at = 32 * i + lane_index();
-    least = min(least, __float_as_uint(turn.briefing().column_scales[at]) | at);
+    const int at = 32 * i + lane_index(), column = min(TILE * turn.task.column + at, last);
+    const float scale =
+        resumed(turn.args) ? Numerics::scale_for(turn.given(column, column)) : turn.briefing().column_scales[at];
+    least = min(least, __float_as_uint(scale) | at);
   });
   least = __reduce_min_sync(ALL_LANES, least);
   return 3 * __uint_as_float(least) < last_scale ? TILE * turn.task.column + least % TILE : last;

@@ -28,7 +28,8 @@ DIAGONAL_SLOTS = 44
 _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the last group would only end later.
 # In the time of one tile product: a tile's load and solve, and what a block does while the chain passes one tile.
 # Tall tasks hold the chain up more than single ones do, so they give way to hurried ones sooner.
-_PRODUCTS_IN_A_SOLVE, _PRODUCTS_IN_A_STEP, _PRODUCTS_IN_A_TALL_STEP = 9, 5.5, 7.5
+_PRODUCTS_IN_A_SOLVE, _PRODUCTS_IN_A_STEP = 9, 5.5
+_PRODUCTS_IN_A_TALL_STEP = (6, 7.5)  # by mma.sync, and by the quicker products
 _FIRST_PASS, _SECOND_PASS, _BOTH_PASSES = 1, 2, 3
 _LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
@@ -115,7 +116,8 @@ class Dataflow(DataflowConfiguration):
 
     def calm_from(self, first: int) -> int:
         """The column of tiles from which the blocks keep up with the chain, in a launch that starts at `first`."""
-        products = _PRODUCTS_IN_A_TALL_STEP if self.tall else _PRODUCTS_IN_A_STEP
+        quick = self.tensor_memory or has_warpgroups(self.problem, self.card)
+        products = _PRODUCTS_IN_A_TALL_STEP[quick] if self.tall else _PRODUCTS_IN_A_STEP
         column, room = self.tiles, products * self.card.multiprocessors / self.problem.batch
         while column > first and (self.tiles - column + 1) * (column - 1 - first + _PRODUCTS_IN_A_SOLVE) <= room:
             column -= 1

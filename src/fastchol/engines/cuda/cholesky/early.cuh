@@ -25,7 +25,10 @@ struct EarlyUpdates {
       shared.pairs.make(sums[0], cursor, steps, symmetric, warp);
       if (symmetric) barrier_sync(SUMS_TRADED, 32 * WORKERS);  // its factorization needs the scratch back
     } else if constexpr (TAKEN) {
-      Product::subtract(sums, cursor, steps, symmetric, warp);
+      if (FAST_BY_LANES && symmetric && warp < WORKERS / 2)  // the rest of its strip is above the diagonal
+        WarpProduct<Numerics>::subtract<TILE_STEPS / 2>(sums, cursor, steps, true, warp);
+      else
+        Product::subtract(sums, cursor, steps, symmetric, warp);
     }
   }
 

@@ -17,7 +17,9 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
     if constexpr (Variant::tall) down[4 * (TALLEST - 1) + i] = diagonal(task.last_row(), i);
   });
   each<4 * TALLEST>([&](int i) { briefing.row_scales[32 * i + lane_index()] = Numerics::scale_for(down[i]); });
-  each<4>([&](int i) { briefing.column_scales[32 * i + lane_index()] = Numerics::scale_for(across[i]); });
+  each<4>([&](int i) {
+    briefing.column_scales[32 * i + lane_index()] = resumed(args) ? 1 : Numerics::scale_for(across[i]);
+  });
   if constexpr (sizeof(Real) == 8)
     each<4>([&](int i) {
       const Real scale = Numerics::scale_for(across[i]);

@@ -24,9 +24,9 @@
 // clang-format on
 
 // Registers that each worker's thread gets from the helpers: more where it holds two strips, or a strip and its sums.
-constexpr bool CROWDED =
-    Rounded::PARTS > 1 || Variant::express || (Variant::tall && (Variant::issued || FAST_BY_LANES));
-constexpr int GIFT = Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express ? 64 : CROWDED ? 56 : 40;
+constexpr bool CROWDED = !Variant::fast || Variant::express || (Variant::tall && (Variant::issued || FAST_BY_LANES));
+constexpr bool PACKED = sizeof(Real) == 8 || (Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express);
+constexpr int GIFT = PACKED ? 64 : CROWDED ? 56 : 40;
 
 enum Helper { LOADER, HERALD, AUDITOR };
 constexpr int RECEIVERS = WORKERS + 1 + Numerics::NEEDS_GUARD + Variant::issued;  // of a task: all but the loader

@@ -4,9 +4,9 @@ using TileStrip = Strip<Real, Variant::aligned, Variant::reads_columns, Variant:
 
 // What the loader finds out for the workers while their loads are under way.
 struct Briefing {
-  bool failed;  // the wait for an express writer ran out
-  alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE];
-  Real diagonal[sizeof(Real) == 8 ? TILE : 1];  // scaled, for row_squares.cuh
+  bool failed;                                                       // the wait for an express writer ran out
+  alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE];  // the latter are ones once `resumed`
+  Real diagonal[sizeof(Real) == 8 ? TILE : 1];                       // scaled, for row_squares.cuh
 
   // For the guard, and from the workers back to it.
   float least_scale;

@@ -68,14 +68,15 @@ struct Strip {
     each<2>([&](int half) { unscale[half] = reciprocal_of_power(row_scales[Entries::row(half)]); });
   }
 
-  // Brings loaded fragments into their working form. With `scaled`, an update has already applied the scales.
+  // Brings loaded fragments into their working form. With `scaled`, an update has already applied the scales, and
+  // `column_scales` must be ones. Entries that skipped this would stay as they were loaded, and move for every
+  // mma.sync.
   template <int COUNT>
   DEVICE void scale(Entries (&fragments)[COUNT], const Real* row_scales, const Real* column_scales,
                     bool scaled = false) {
-    const Real of_row[2] = {row_scales[Entries::row(0)], row_scales[Entries::row(1)]};
+    const Real of_row[2] = {scaled ? 1 : row_scales[Entries::row(0)], scaled ? 1 : row_scales[Entries::row(1)]};
     take_scales(row_scales);
     each<COUNT>([&](int q) { fragments[q] = In::sorted(fragments[q], own_cell()); });
-    if (scaled) return;
     each<COUNT>([&](int q) { fragments[q] = times(fragments[q], of_row, column_scales + 16 * q); });
   }
 
