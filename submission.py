@@ -586,7 +586,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   __syncthreads();
   strip.scale(fragments, shared.scales + top, shared.scales);
   const auto keep = [&](int p, const Fragment<Real>& fragment, bool left) { strip.store(p, fragment, left); };
-  factor_tile(fragments, {}, shared.diagonal, warp, warps, Keeper(keep));
+  factor_tile<STRIPS == TILE_STEPS && !DOUBLE>(fragments, {}, shared.diagonal, warp, warps, Keeper(keep));
   if (ZEROS_LAST) strip.store_zeros(warp + 1, warps);
   if (INFO && warp == warps - 1) {
     const int failure = shared.diagonal.first_failure(n);
@@ -2853,8 +2853,8 @@ struct Triangle {
   DEVICE void eliminate(int p) {
     __syncwarp();
     scratch.elimination.prepare();
-    if (__builtin_expect(scratch.elimination.factor<1>(fragments[p][p], scratch.backup, repeating), 0))
-      scratch.elimination.factor_exactly(scratch.backup);
+    const bool doubtful = scratch.elimination.factor<1>(fragments[p][p], scratch.backup, repeating);
+    if (__builtin_expect(__any_sync(ALL_LANES, doubtful), 0)) scratch.elimination.factor_exactly(scratch.backup);
   }
 
   DEVICE void finish_step(int p) {
@@ -4887,116 +4887,12 @@ DEVICE void wide_warpgroup_mma(float* d, u32 left, u32 right) {
       : "l"(operand_descriptor(left)), "l"(operand_descriptor(right)));
 }
 """,
-    "tile/beneath.cuh": r"""// Solves strips that lie beneath a diagonal tile, in step with the warps of the same block that are factoring it.
+    "tile/advance.cuh": r"""// Subtracts one solved step from the rest of a strip.
 #pragma once
-#include "tile/diagonal.cuh"
-
-// For the warps past the tile's own, which have counted them among their `warps` in `factor_tile`. Each solved
-// fragment goes to `keep(p, X)`, as a left operand. After the last, the warp meets no barrier.
-template <class Numerics, int STEPS, class Entries, class Keep>
-DEVICE void solve_beneath_tile(Entries (&fragments)[STEPS], const DiagonalScratch<Numerics, STEPS>& scratch, int warps,
-                               Keep keep) {
-#pragma unroll 1
-  for (int p = 0;; ++p) {
-    const Elimination<Numerics>& pivots = scratch.eliminations[p];
-    const auto b = Numerics::right_hand_side(fragments[0]);
-    barrier_sync(PIVOTS_READY, 32 * (warps - p));
-    const auto left =
-        Numerics::rounded(Numerics::solve(fragments[0], b, pivots.inverse(), [&] { return pivots.negated_lower(); }));
-    keep(p, left);
-    if (p == STEPS - 1) return;
-    barrier_sync(PANEL_READY, 32 * (warps - p - 1));
-    advance<Numerics>(&fragments, STEPS - 1 - p, &left, scratch.panel);
-  }
-}
-""",
-    "tile/diagonal.cuh": r"""// Factors a diagonal tile held as one strip a warp, 16 columns a step.
-//
-// In step p, warp p eliminates its pivot fragment, the one on the diagonal, and inverts it on the way. Each warp below
-// solves its fragment with that inverse and shares it. Warp p + 1 then updates its pivot fragment from its own
-// registers and starts its elimination at once; the others update the rest of their strips meanwhile.
-//
-// Here and below the diagonal, a solved fragment is stored exactly as the updates see it, after rounding. Its rounding
-// error then shows in the residual of that fragment alone, instead of adding up in every fragment that it updates.
-#pragma once
-#include "ptx/barriers.cuh"
 #include "tile/operand.cuh"
-#include "tile/pivots.cuh"
-#include "tile/sound.cuh"
 
 template <class Numerics>
 using Stored = StoredOperand<Numerics::Precise::PARTS>;
-
-// The shared memory in which one pivot fragment goes through `eliminate`. Lanes 16 to 31 carry an identity, which comes
-// out as the inverse.
-template <class Numerics>
-struct Elimination {
-  using Real = typename Numerics::Real;
-  using Precise = typename Numerics::Precise;
-
-  // The cells hold rows before and columns after. Both pitches are free of bank conflicts.
-  static constexpr int ROW_PITCH = 16 + PIECE<Real>, COLUMN_PITCH = 32 + 4 * PIECE<Real>;
-  Real cell[16 * COLUMN_PITCH];
-
-  DEVICE void prepare() {
-    const int row = lane_index() / 2;
-    each<8 / PIECE<Real>>([&](int i) {
-      const int k = lane_index() % 2 * 8 + PIECE<Real> * i;
-      piece_at(cell + (16 + row) * ROW_PITCH + k) =
-          piece_of<Real>([&](int c) { return k + c == row ? Numerics::INVERSE_SCALE : Real(0); });
-    });
-  }
-
-  // Returns whether `factor_exactly` must follow, which the caller may know already. `backup` is room for 256 entries,
-  // from which that then starts. See `eliminate` for AHEAD; a slower root hides the shuffle anyway.
-  template <int AHEAD = sizeof(Real) == 8 ? 1 : 2>
-  DEVICE bool factor(const Fragment<Real>& fragment, Real* backup, bool exactly = false) {
-    if (__builtin_expect(exactly, 0)) return fragment.write(backup, 16), true;
-    const u32 least = pass<false, AHEAD>(fragment, backup);
-    return DOUBTS && __any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT));
-  }
-
-  // Out of line, so that it takes no registers from the usual path.
-  RARELY_CALLED void factor_exactly(Real* backup) {
-    prepare();
-    pass<true, 1>(Fragment<Real>::read(backup, 16), backup);
-  }
-
-  DEVICE Real diagonal(int i) const { return cell[i * (COLUMN_PITCH + 1)]; }
-
-  DEVICE Fragment<Real> lower() const {
-    Fragment<Real> fragment;
-    each<8>([&](int i) {
-      const int row = fragment.row(i / 4), column = fragment.column(i % 4);
-      const Real value = cell[column * COLUMN_PITCH + row];
-      fragment.at(i / 4, i % 4) = column <= row ? value : Real(0);
-    });
-    return fragment;
-  }
-
-  // The two right operands of a solve.
-  DEVICE Precise inverse() const {
-    return Numerics::flipped(Numerics::precise(Fragment<Real>::read(cell + 16, COLUMN_PITCH)));
-  }
-  DEVICE Precise negated_lower() const { return Numerics::negated(Numerics::precise(lower())); }
-
- private:
-  static constexpr bool DOUBTS = Numerics::DOUBTFUL_PIVOT > 0;
-
-  template <bool EXACT, int AHEAD>
-  DEVICE u32 pass(const Fragment<Real>& fragment, Real* backup) {
-    fragment.write(cell, ROW_PITCH);
-    __syncwarp();
-    const Corner<Real> corner = {cell[0], cell[ROW_PITCH], cell[ROW_PITCH + 1]};
-    const Real diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
-    Real a[16];
-#pragma unroll
-    for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
-    __syncwarp();
-    if constexpr (DOUBTS && !EXACT) fragment.write(backup, 16);
-    return eliminate<32, COLUMN_PITCH, AHEAD, EXACT, false>(a, diagonal, corner, cell);
-  }
-};
 
 // Drops each strip's first fragment and moves the `remaining` others up, adding its `left` times `right[0]`, `right[1]`
 // and so on. Loops over steps then stay rolled, which the instruction cache needs. Fragments go several to a branch, so
@@ -5037,6 +4933,43 @@ struct RoomyAdvance {
       operator()<UPDATES - 2>(strip, left);
   }
 };
+""",
+    "tile/beneath.cuh": r"""// Solves strips that lie beneath a diagonal tile, in step with the warps of the same block that are factoring it.
+#pragma once
+#include "tile/diagonal.cuh"
+
+// For the warps past the tile's own, which have counted them among their `warps` in `factor_tile`. Each solved
+// fragment goes to `keep(p, X)`, as a left operand. After the last, the warp meets no barrier.
+template <class Numerics, int STEPS, class Entries, class Keep>
+DEVICE void solve_beneath_tile(Entries (&fragments)[STEPS], const DiagonalScratch<Numerics, STEPS>& scratch, int warps,
+                               Keep keep) {
+#pragma unroll 1
+  for (int p = 0;; ++p) {
+    const Elimination<Numerics>& pivots = scratch.eliminations[p];
+    const auto b = Numerics::right_hand_side(fragments[0]);
+    barrier_sync(PIVOTS_READY, 32 * (warps - p));
+    const auto left =
+        Numerics::rounded(Numerics::solve(fragments[0], b, pivots.inverse(), [&] { return pivots.negated_lower(); }));
+    keep(p, left);
+    if (p == STEPS - 1) return;
+    barrier_sync(PANEL_READY, 32 * (warps - p - 1));
+    advance<Numerics>(&fragments, STEPS - 1 - p, &left, scratch.panel);
+  }
+}
+""",
+    "tile/diagonal.cuh": r"""// Factors a diagonal tile held as one strip a warp, 16 columns a step.
+//
+// In step p, warp p eliminates its pivot fragment, the one on the diagonal, and inverts it on the way. Each warp below
+// solves its fragment with that inverse and shares it. Warp p + 1 then updates its pivot fragment from its own
+// registers and starts its elimination at once; the others update the rest of their strips meanwhile.
+//
+// Here and below the diagonal, a solved fragment is stored exactly as the updates see it, after rounding. Its rounding
+// error then shows in the residual of that fragment alone, instead of adding up in every fragment that it updates.
+#pragma once
+#include "ptx/barriers.cuh"
+#include "tile/advance.cuh"
+#include "tile/elimination.cuh"
+#include "tile/sound.cuh"
 
 template <class Numerics, int STRIP_COUNT>
 struct DiagonalScratch {
@@ -5082,13 +5015,15 @@ struct Keeper {
 //
 //   eliminated(own)   the warp's Elimination is done; returns its lower()
 //   solved(p, X)      a fragment, as the right operand -X
-template <class Numerics, int STRIP_COUNT, class Entries, class Listener>
+//
+// If DELEGATED, the first warp eliminates for all. That pays in `block` with a whole tile of floats.
+template <bool DELEGATED = false, class Numerics, int STRIP_COUNT, class Entries, class Listener>
 DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Omitted omitted,
                         DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Listener listener) {
   using Rounded = typename Numerics::Rounded;
   constexpr bool PUBLISHES = Listener::PUBLISHES;
   // Threads at the barriers of step p.
-  const auto at_pivots = [&](int p) { return 32 * (warps - p); };
+  const auto at_pivots = [&](int p) { return 32 * (warps - p + (DELEGATED && p > 0)); };
   const auto at_panel = [&](int p) { return 32 * (warps - p - 1); };
 
   Rounded left = {};
@@ -5118,26 +5053,148 @@ DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Om
       else
         advance<Numerics>(&fragments, warp - p, &left, scratch.panel);
     }
+  }
+
+  Elimination<Numerics>& own = scratch.eliminations[warp];
+  const auto announce = [&](int p, bool doubtful) INLINED {
+    barrier_arrive_if(!doubtful, PIVOTS_READY, at_pivots(p));  // ahead of the branch, which would delay the chain
+    if (__builtin_expect(__any_sync(ALL_LANES, doubtful), 0)) {
+      scratch.eliminations[p].factor_exactly(scratch.backup());
+      barrier_arrive(PIVOTS_READY, at_pivots(p));
+    }
+  };
+  const auto deposit = [&] {
+    omitted.subtract_from(fragments[0]);
+    own.deposit(fragments[0], scratch.backup(), repeating);
+  };
+  const auto finish = [&]() INLINED {
+    Entries lower = {};
+    if constexpr (PUBLISHES) lower = listener.eliminated(own);
+    if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
+    listener.keep(warp, PUBLISHES ? lower : own.lower(), false);
+  };
+  if constexpr (STRIP_COUNT > 1) {
     if (warp > 0) {  // from here on, this warp is the chain
       solve_and_share(warp - 1);
       fragments[0] = Numerics::updated_promptly(fragments[1], left, Numerics::negated(left));
+      if constexpr (DELEGATED) deposit(), barrier_arrive(HANDED_OVER, 64);
       barrier_arrive(PANEL_READY, at_panel(warp - 1));
       if constexpr (PUBLISHES) listener.solved(warp - 1, Numerics::negated(left));
     }
   }
-  omitted.subtract_from(fragments[0]);
-  const bool doubtful = scratch.eliminations[warp].factor(fragments[0], scratch.backup(), repeating);
-  barrier_arrive_if(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
-  if (__builtin_expect(doubtful, 0)) {
-    scratch.eliminations[warp].factor_exactly(scratch.backup());
-    barrier_arrive(PIVOTS_READY, at_pivots(warp));
+  if constexpr (!DELEGATED) {
+    omitted.subtract_from(fragments[0]);
+    announce(warp, own.factor(fragments[0], scratch.backup(), repeating));
+    finish();
+  } else if (warp > 0) {
+    barrier_sync(PIVOTS_READY, at_pivots(warp));
+    finish();
+  } else {
+    deposit();
+#pragma unroll 1
+    for (int p = 0; p < warps; ++p) {
+      barrier_sync(HANDED_OVER, p > 0 ? 64 : 32);
+      announce(p, scratch.eliminations[p].factor_deposited());
+      if (p == 0) finish();
+    }
+  }
+}
+""",
+    "tile/elimination.cuh": r"""// Factors and inverts one pivot fragment, a row to a lane.
+#pragma once
+#include "tile/operand.cuh"
+#include "tile/pivots.cuh"
+
+// The shared memory in which one pivot fragment goes through `eliminate`. Lanes 16 to 31 carry an identity, which comes
+// out as the inverse.
+template <class Numerics>
+struct Elimination {
+  using Real = typename Numerics::Real;
+  using Precise = typename Numerics::Precise;
+
+  // The cells hold rows before and columns after. Both pitches are free of bank conflicts.
+  static constexpr int ROW_PITCH = 16 + PIECE<Real>, COLUMN_PITCH = 32 + 4 * PIECE<Real>;
+  Real cell[16 * COLUMN_PITCH];
+
+  DEVICE void prepare() {
+    const int row = lane_index() / 2;
+    each<8 / PIECE<Real>>([&](int i) {
+      const int k = lane_index() % 2 * 8 + PIECE<Real> * i;
+      piece_at(cell + (16 + row) * ROW_PITCH + k) =
+          piece_of<Real>([&](int c) { return k + c == row ? Numerics::INVERSE_SCALE : Real(0); });
+    });
   }
 
-  Entries lower = {};
-  if constexpr (PUBLISHES) lower = listener.eliminated(scratch.eliminations[warp]);
-  if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
-  listener.keep(warp, PUBLISHES ? lower : scratch.eliminations[warp].lower(), false);
-}
+  // Every lane returns whether `factor_exactly` must follow, which the caller may know already. `backup` is room for
+  // 256 entries, from which that then starts. See `eliminate` for AHEAD; a slower root hides the shuffle anyway.
+  template <int AHEAD = sizeof(Real) == 8 ? 1 : 2>
+  DEVICE bool factor(const Fragment<Real>& fragment, Real* backup, bool exactly = false) {
+    if (__builtin_expect(exactly, 0)) return fragment.write(backup, 16), true;
+    return doubts(pass<false, AHEAD>(fragment, backup));
+  }
+
+  // The same in two moves, for two warps with a barrier between them. The last cell is free to hold `exactly`.
+  DEVICE void deposit(const Fragment<Real>& fragment, Real* backup, bool exactly) {
+    if (lane_index() == 0) cell[16 * COLUMN_PITCH - 1] = exactly;
+    fragment.write(cell, ROW_PITCH), fragment.write(backup, 16);
+  }
+
+  DEVICE bool factor_deposited() {
+    if (__builtin_expect(__any_sync(ALL_LANES, cell[16 * COLUMN_PITCH - 1] != 0), 0)) return true;
+    return doubts(from_rows<false, 2>([] {}));
+  }
+
+  // Out of line, so that it takes no registers from the usual path.
+  RARELY_CALLED void factor_exactly(Real* backup) {
+    prepare();
+    pass<true, 1>(Fragment<Real>::read(backup, 16), backup);
+  }
+
+  DEVICE Real diagonal(int i) const { return cell[i * (COLUMN_PITCH + 1)]; }
+
+  DEVICE Fragment<Real> lower() const {
+    Fragment<Real> fragment;
+    each<8>([&](int i) {
+      const int row = fragment.row(i / 4), column = fragment.column(i % 4);
+      const Real value = cell[column * COLUMN_PITCH + row];
+      fragment.at(i / 4, i % 4) = column <= row ? value : Real(0);
+    });
+    return fragment;
+  }
+
+  // The two right operands of a solve.
+  DEVICE Precise inverse() const {
+    return Numerics::flipped(Numerics::precise(Fragment<Real>::read(cell + 16, COLUMN_PITCH)));
+  }
+  DEVICE Precise negated_lower() const { return Numerics::negated(Numerics::precise(lower())); }
+
+ private:
+  static constexpr bool DOUBTS = Numerics::DOUBTFUL_PIVOT > 0;
+
+  static DEVICE bool doubts(u32 least) { return DOUBTS && least < rank_of(Numerics::DOUBTFUL_PIVOT); }
+
+  template <bool EXACT, int AHEAD>
+  DEVICE u32 pass(const Fragment<Real>& fragment, Real* backup) {
+    fragment.write(cell, ROW_PITCH);
+    __syncwarp();
+    return from_rows<EXACT, AHEAD>([&] {
+      if constexpr (DOUBTS && !EXACT) fragment.write(backup, 16);
+    });
+  }
+
+  // `meanwhile()` runs while the rows are being read.
+  template <bool EXACT, int AHEAD, class Meanwhile>
+  DEVICE u32 from_rows(Meanwhile meanwhile) {
+    const Corner<Real> corner = {cell[0], cell[ROW_PITCH], cell[ROW_PITCH + 1]};
+    const Real diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
+    Real a[16];
+#pragma unroll
+    for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
+    __syncwarp();
+    meanwhile();
+    return eliminate<32, COLUMN_PITCH, AHEAD, EXACT, false>(a, diagonal, corner, cell);
+  }
+};
 """,
     "tile/fragment.cuh": r"""// A fragment is 16x16 entries in the registers of one warp, as tensor cores lay out their sums: each lane has four
 // columns of two rows.
@@ -5831,7 +5888,7 @@ struct SolvedStrips {
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 // Every named barrier of the library, so that no two uses share a number.
-enum NamedBarrier { WHOLE_BLOCK, TASK_STARTED, PIVOTS_READY, PANEL_READY, EXPRESS_READY, SUMS_TRADED };
+enum NamedBarrier { WHOLE_BLOCK, TASK_STARTED, PIVOTS_READY, PANEL_READY, EXPRESS_READY, SUMS_TRADED, HANDED_OVER };
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
@@ -8982,7 +9039,7 @@ SHIPPED_TABLES: dict[str, str] = {
  "format_version": 1,
  "note": "B200 and B300. Not measured on those cards: it names only kernels whose source has also run on Hopper.",
  "rules": [
-  {"architecture": "sm_100", "dtype": "float32", "n": [13312, null], "engine": "triton"},
+  {"architecture": "sm_100", "dtype": "float32", "n": [11776, null], "engine": "triton"},
   {"architecture": "sm_100", "dtype": "float32", "precision": "full", "n": [8192, null], "engine": "triton", "options": {"family": "panels", "width": 8192, "fitted": 1}},
   {"architecture": "sm_100", "dtype": "float32", "batch": [4, null], "n": [8192, null], "engine": "triton", "options": {"family": "panels", "width": 8192, "fitted": 1}},
   {"architecture": "sm_100", "dtype": "float32", "engine": "cuda"}

@@ -19,9 +19,9 @@ struct alignas(8) PhaseBarrier {
     if (pending == 0 && phase < 2) phase ^= 1, pending = arrivals, unseen = 1;
   }
   void land(u32 bytes) { phase -= 2 * bytes, settle(); }
-  void arrive() {
+  void arrive() { machine::note_arrival(this), arrive_unthreaded(); }
+  void arrive_unthreaded() {  // by the hardware, on no thread's behalf
     machine::require(!unseen, "an arrival on a barrier whose last phase nobody waited for");
-    machine::note_arrival(this);
     machine::require(pending > 0, "too many arrivals in one phase"), --pending, settle();
   }
   void arrive_32_times_if(bool wanted) {

@@ -260,7 +260,7 @@ inline void arrive_after_products(PhaseBarrier& barrier) {
     if (barrier.unseen || !barrier.pending)
       machine::fault = "products arrive on a barrier that does not expect them";
     else
-      barrier.arrive();
+      barrier.arrive_unthreaded();
   });
 }
 

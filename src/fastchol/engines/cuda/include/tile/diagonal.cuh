@@ -8,123 +8,9 @@
 // error then shows in the residual of that fragment alone, instead of adding up in every fragment that it updates.
 #pragma once
 #include "ptx/barriers.cuh"
-#include "tile/operand.cuh"
-#include "tile/pivots.cuh"
+#include "tile/advance.cuh"
+#include "tile/elimination.cuh"
 #include "tile/sound.cuh"
-
-template <class Numerics>
-using Stored = StoredOperand<Numerics::Precise::PARTS>;
-
-// The shared memory in which one pivot fragment goes through `eliminate`. Lanes 16 to 31 carry an identity, which comes
-// out as the inverse.
-template <class Numerics>
-struct Elimination {
-  using Real = typename Numerics::Real;
-  using Precise = typename Numerics::Precise;
-
-  // The cells hold rows before and columns after. Both pitches are free of bank conflicts.
-  static constexpr int ROW_PITCH = 16 + PIECE<Real>, COLUMN_PITCH = 32 + 4 * PIECE<Real>;
-  Real cell[16 * COLUMN_PITCH];
-
-  DEVICE void prepare() {
-    const int row = lane_index() / 2;
-    each<8 / PIECE<Real>>([&](int i) {
-      const int k = lane_index() % 2 * 8 + PIECE<Real> * i;
-      piece_at(cell + (16 + row) * ROW_PITCH + k) =
-          piece_of<Real>([&](int c) { return k + c == row ? Numerics::INVERSE_SCALE : Real(0); });
-    });
-  }
-
-  // Returns whether `factor_exactly` must follow, which the caller may know already. `backup` is room for 256 entries,
-  // from which that then starts. See `eliminate` for AHEAD; a slower root hides the shuffle anyway.
-  template <int AHEAD = sizeof(Real) == 8 ? 1 : 2>
-  DEVICE bool factor(const Fragment<Real>& fragment, Real* backup, bool exactly = false) {
-    if (__builtin_expect(exactly, 0)) return fragment.write(backup, 16), true;
-    const u32 least = pass<false, AHEAD>(fragment, backup);
-    return DOUBTS && __any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT));
-  }
-
-  // Out of line, so that it takes no registers from the usual path.
-  RARELY_CALLED void factor_exactly(Real* backup) {
-    prepare();
-    pass<true, 1>(Fragment<Real>::read(backup, 16), backup);
-  }
-
-  DEVICE Real diagonal(int i) const { return cell[i * (COLUMN_PITCH + 1)]; }
-
-  DEVICE Fragment<Real> lower() const {
-    Fragment<Real> fragment;
-    each<8>([&](int i) {
-      const int row = fragment.row(i / 4), column = fragment.column(i % 4);
-      const Real value = cell[column * COLUMN_PITCH + row];
-      fragment.at(i / 4, i % 4) = column <= row ? value : Real(0);
-    });
-    return fragment;
-  }
-
-  // The two right operands of a solve.
-  DEVICE Precise inverse() const {
-    return Numerics::flipped(Numerics::precise(Fragment<Real>::read(cell + 16, COLUMN_PITCH)));
-  }
-  DEVICE Precise negated_lower() const { return Numerics::negated(Numerics::precise(lower())); }
-
- private:
-  static constexpr bool DOUBTS = Numerics::DOUBTFUL_PIVOT > 0;
-
-  template <bool EXACT, int AHEAD>
-  DEVICE u32 pass(const Fragment<Real>& fragment, Real* backup) {
-    fragment.write(cell, ROW_PITCH);
-    __syncwarp();
-    const Corner<Real> corner = {cell[0], cell[ROW_PITCH], cell[ROW_PITCH + 1]};
-    const Real diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
-    Real a[16];
-#pragma unroll
-    for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
-    __syncwarp();
-    if constexpr (DOUBTS && !EXACT) fragment.write(backup, 16);
-    return eliminate<32, COLUMN_PITCH, AHEAD, EXACT, false>(a, diagonal, corner, cell);
-  }
-};
-
-// Drops each strip's first fragment and moves the `remaining` others up, adding its `left` times `right[0]`, `right[1]`
-// and so on. Loops over steps then stay rolled, which the instruction cache needs. Fragments go several to a branch, so
-// some past the end may be updated too. Shared memory's bandwidth sets the pace here, so where four go together their
-// operands are not read.
-template <class Numerics, int HEIGHT = 1, class Entries, int COUNT, class Rounded>
-DEVICE void advance(Entries (*strips)[COUNT], int remaining, const Rounded* left, const Stored<Numerics>* right) {
-  constexpr int TOGETHER = Rounded::PARTS == 1 ? 4 : 2;
-#pragma unroll
-  for (int q = 1; q < COUNT; ++q) {
-    if (q % TOGETHER == 1 && q > 1 && q > remaining) break;
-    const Rounded operand = TOGETHER == 2 || q <= remaining ? load<Rounded>(right[q - 1]) : Rounded{};
-    each<HEIGHT>([&](int h) { strips[h][q - 1] = Numerics::updated(strips[h][q], left[h], operand); });
-  }
-}
-
-// The same for a warp with registers to spare. It reads the operands ahead, and one branch leads to all its updates,
-// whose latencies then overlap.
-template <class Numerics, int COUNT>
-struct RoomyAdvance {
-  using Rounded = typename Numerics::Rounded;
-  static constexpr int EARLY = 2;
-  int remaining;
-  const Stored<Numerics>* right;
-  Rounded early[EARLY];
-
-  DEVICE RoomyAdvance(int remaining, const Stored<Numerics>* right) : remaining(remaining), right(right) {
-    each<EARLY>([&](int q) { early[q] = load<Rounded>(right[q]); });
-  }
-
-  template <int UPDATES = COUNT - 1, class Entries>
-  DEVICE void operator()(Entries (&strip)[COUNT], const Rounded& left) const {
-    if (remaining > max(UPDATES - 2, 0))
-      each<UPDATES>([&](int q) {
-        strip[q] = Numerics::updated(strip[q + 1], left, q < EARLY ? early[q] : load<Rounded>(right[q]));
-      });
-    else if constexpr (UPDATES > 2)
-      operator()<UPDATES - 2>(strip, left);
-  }
-};
 
 template <class Numerics, int STRIP_COUNT>
 struct DiagonalScratch {
@@ -170,13 +56,15 @@ struct Keeper {
 //
 //   eliminated(own)   the warp's Elimination is done; returns its lower()
 //   solved(p, X)      a fragment, as the right operand -X
-template <class Numerics, int STRIP_COUNT, class Entries, class Listener>
+//
+// If DELEGATED, the first warp eliminates for all. That pays in `block` with a whole tile of floats.
+template <bool DELEGATED = false, class Numerics, int STRIP_COUNT, class Entries, class Listener>
 DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Omitted omitted,
                         DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Listener listener) {
   using Rounded = typename Numerics::Rounded;
   constexpr bool PUBLISHES = Listener::PUBLISHES;
   // Threads at the barriers of step p.
-  const auto at_pivots = [&](int p) { return 32 * (warps - p); };
+  const auto at_pivots = [&](int p) { return 32 * (warps - p + (DELEGATED && p > 0)); };
   const auto at_panel = [&](int p) { return 32 * (warps - p - 1); };
 
   Rounded left = {};
@@ -206,23 +94,49 @@ DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Om
       else
         advance<Numerics>(&fragments, warp - p, &left, scratch.panel);
     }
+  }
+
+  Elimination<Numerics>& own = scratch.eliminations[warp];
+  const auto announce = [&](int p, bool doubtful) INLINED {
+    barrier_arrive_if(!doubtful, PIVOTS_READY, at_pivots(p));  // ahead of the branch, which would delay the chain
+    if (__builtin_expect(__any_sync(ALL_LANES, doubtful), 0)) {
+      scratch.eliminations[p].factor_exactly(scratch.backup());
+      barrier_arrive(PIVOTS_READY, at_pivots(p));
+    }
+  };
+  const auto deposit = [&] {
+    omitted.subtract_from(fragments[0]);
+    own.deposit(fragments[0], scratch.backup(), repeating);
+  };
+  const auto finish = [&]() INLINED {
+    Entries lower = {};
+    if constexpr (PUBLISHES) lower = listener.eliminated(own);
+    if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
+    listener.keep(warp, PUBLISHES ? lower : own.lower(), false);
+  };
+  if constexpr (STRIP_COUNT > 1) {
     if (warp > 0) {  // from here on, this warp is the chain
       solve_and_share(warp - 1);
       fragments[0] = Numerics::updated_promptly(fragments[1], left, Numerics::negated(left));
+      if constexpr (DELEGATED) deposit(), barrier_arrive(HANDED_OVER, 64);
       barrier_arrive(PANEL_READY, at_panel(warp - 1));
       if constexpr (PUBLISHES) listener.solved(warp - 1, Numerics::negated(left));
     }
   }
-  omitted.subtract_from(fragments[0]);
-  const bool doubtful = scratch.eliminations[warp].factor(fragments[0], scratch.backup(), repeating);
-  barrier_arrive_if(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
-  if (__builtin_expect(doubtful, 0)) {
-    scratch.eliminations[warp].factor_exactly(scratch.backup());
-    barrier_arrive(PIVOTS_READY, at_pivots(warp));
+  if constexpr (!DELEGATED) {
+    omitted.subtract_from(fragments[0]);
+    announce(warp, own.factor(fragments[0], scratch.backup(), repeating));
+    finish();
+  } else if (warp > 0) {
+    barrier_sync(PIVOTS_READY, at_pivots(warp));
+    finish();
+  } else {
+    deposit();
+#pragma unroll 1
+    for (int p = 0; p < warps; ++p) {
+      barrier_sync(HANDED_OVER, p > 0 ? 64 : 32);
+      announce(p, scratch.eliminations[p].factor_deposited());
+      if (p == 0) finish();
+    }
   }
-
-  Entries lower = {};
-  if constexpr (PUBLISHES) lower = listener.eliminated(scratch.eliminations[warp]);
-  if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
-  listener.keep(warp, PUBLISHES ? lower : scratch.eliminations[warp].lower(), false);
 }
