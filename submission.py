@@ -2775,7 +2775,7 @@ using Rounded = Numerics::Rounded;
 using Precise = Numerics::Precise;
 using Omitted = Numerics::Omitted;
 
-constexpr bool FAST_BY_LANES = Variant::fast && Product::OPERANDS_IN_REGISTERS;
+constexpr bool FAST_BY_LANES = Variant::fast && Product::OPERANDS_IN_REGISTERS;  // that is, by mma.sync
 constexpr int TALLEST = Variant::tall ? 2 : 1;
 static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has the registers for two tiles");
 """,
@@ -3055,8 +3055,7 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   if (Variant::resident && !diagonal && replaces_a_tile(task)) barrier_sync(TASK_STARTED, 32 * WORKERS);
   Accounts accounts;
   if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
-  if constexpr (sizeof(Real) == 8)
-    if (diagonal) static_cast<typename Numerics::Omitted&>(accounts.omitted).start_from(briefing.diagonal + 16 * warp);
+  if (diagonal) accounts.omitted.start_from(briefing.diagonal, warp);
   if (diagonal && reads_express(args, task))
     subtract_by_express(fragments[0], accounts.omitted, turn.operands(task.row).slabs(end), shared.express.inbox, warp);
   stamp(turn, ACCUMULATED, warp == 0);
@@ -3707,6 +3706,7 @@ struct NothingOmitted {
   DEVICE void subtract_from(Entries&) const {}
   DEVICE void resume(const float*) {}
   DEVICE void save(float*) const {}
+  DEVICE void start_from(const float*, int) {}
 };
 """,
     "numerics/row_squares.cuh": r"""// The numerics of float64 for long rows. Tensor cores add each square straight to its diagonal entry, which loses all
@@ -3749,9 +3749,9 @@ class RowSquares {
     each<4>([&](int i) { store_if(lane_index() % 4 == i, notes + lane_index(), total(i / 2, i % 2)); });
   }
 
-  // In a diagonal tile, after `resume`: the strip's scaled diagonal entries, as they were before any update.
-  DEVICE void start_from(const double* diagonal) {
-    if (lane_index() % 2 == 0) earlier -= diagonal[Doubles::row(lane_index() / 2 % 2)];
+  // In a diagonal tile, after `resume`: its scaled diagonal entries, as they were before any update.
+  DEVICE void start_from(const double* diagonal, int strip) {
+    if (lane_index() % 2 == 0) earlier -= diagonal[16 * strip + Doubles::row(lane_index() / 2 % 2)];
   }
 
   // Replaces the diagonal.
@@ -3880,6 +3880,8 @@ struct LowSquares {
       store_if(lane_index() % 4 == lane_index() / 8, rows + Floats::row(half), earlier[half] + sum);
     });
   }
+
+  DEVICE void start_from(const float*, int) {}
 
   DEVICE void subtract_from(Floats& pivots) const {
     each<4>([&](int c) {
@@ -5771,8 +5773,7 @@ struct Strip {
   }
 
   // Brings loaded fragments into their working form. With `scaled`, an update has already applied the scales, and
-  // `column_scales` must be ones. Entries that skipped this would stay as they were loaded, and move for every
-  // mma.sync.
+  // `column_scales` must be ones. Left as loaded, the entries would change registers for every mma.sync.
   template <int COUNT>
   DEVICE void scale(Entries (&fragments)[COUNT], const Real* row_scales, const Real* column_scales,
                     bool scaled = false) {

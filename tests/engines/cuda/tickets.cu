@@ -1,7 +1,7 @@
 // Writes down the tasks that schedule.cuh hands out, as (matrix, row, column, height). Blank tickets leave NaN.
 #include "cholesky/arguments.cuh"
-#include "numerics/doubles.cuh"
 #include "numerics/halves.cuh"
+#include "numerics/row_squares.cuh"
 #include "product/tensor_memory.cuh"
 #include "product/warp.cuh"
 #include "product/warpgroup.cuh"

@@ -30,6 +30,6 @@ using Rounded = Numerics::Rounded;
 using Precise = Numerics::Precise;
 using Omitted = Numerics::Omitted;
 
-constexpr bool FAST_BY_LANES = Variant::fast && Product::OPERANDS_IN_REGISTERS;
+constexpr bool FAST_BY_LANES = Variant::fast && Product::OPERANDS_IN_REGISTERS;  // that is, by mma.sync
 constexpr int TALLEST = Variant::tall ? 2 : 1;
 static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has the registers for two tiles");

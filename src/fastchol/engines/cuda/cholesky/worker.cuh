@@ -83,8 +83,7 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   if (Variant::resident && !diagonal && replaces_a_tile(task)) barrier_sync(TASK_STARTED, 32 * WORKERS);
   Accounts accounts;
   if (end > 0) accounts.omitted.resume(turn.omitted_of(warp));
-  if constexpr (sizeof(Real) == 8)
-    if (diagonal) static_cast<typename Numerics::Omitted&>(accounts.omitted).start_from(briefing.diagonal + 16 * warp);
+  if (diagonal) accounts.omitted.start_from(briefing.diagonal, warp);
   if (diagonal && reads_express(args, task))
     subtract_by_express(fragments[0], accounts.omitted, turn.operands(task.row).slabs(end), shared.express.inbox, warp);
   stamp(turn, ACCUMULATED, warp == 0);

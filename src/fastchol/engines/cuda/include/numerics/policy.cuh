@@ -25,4 +25,5 @@ struct NothingOmitted {
   DEVICE void subtract_from(Entries&) const {}
   DEVICE void resume(const float*) {}
   DEVICE void save(float*) const {}
+  DEVICE void start_from(const float*, int) {}
 };

@@ -38,9 +38,9 @@ class RowSquares {
     each<4>([&](int i) { store_if(lane_index() % 4 == i, notes + lane_index(), total(i / 2, i % 2)); });
   }
 
-  // In a diagonal tile, after `resume`: the strip's scaled diagonal entries, as they were before any update.
-  DEVICE void start_from(const double* diagonal) {
-    if (lane_index() % 2 == 0) earlier -= diagonal[Doubles::row(lane_index() / 2 % 2)];
+  // In a diagonal tile, after `resume`: its scaled diagonal entries, as they were before any update.
+  DEVICE void start_from(const double* diagonal, int strip) {
+    if (lane_index() % 2 == 0) earlier -= diagonal[16 * strip + Doubles::row(lane_index() / 2 % 2)];
   }
 
   // Replaces the diagonal.

@@ -110,6 +110,8 @@ struct LowSquares {
     });
   }
 
+  DEVICE void start_from(const float*, int) {}
+
   DEVICE void subtract_from(Floats& pivots) const {
     each<4>([&](int c) {
       if (on_diagonal(c / 2, c)) pivots.at(c / 2, c) -= earlier[c / 2] + sums.at(c / 2, c);

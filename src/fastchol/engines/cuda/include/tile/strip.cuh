@@ -69,8 +69,7 @@ struct Strip {
   }
 
   // Brings loaded fragments into their working form. With `scaled`, an update has already applied the scales, and
-  // `column_scales` must be ones. Entries that skipped this would stay as they were loaded, and move for every
-  // mma.sync.
+  // `column_scales` must be ones. Left as loaded, the entries would change registers for every mma.sync.
   template <int COUNT>
   DEVICE void scale(Entries (&fragments)[COUNT], const Real* row_scales, const Real* column_scales,
                     bool scaled = false) {
