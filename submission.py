@@ -586,7 +586,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   __syncthreads();
   strip.scale(fragments, shared.scales + top, shared.scales);
   const auto keep = [&](int p, const Fragment<Real>& fragment, bool left) { strip.store(p, fragment, left); };
-  factor_tile<STRIPS == TILE_STEPS && !DOUBLE>(fragments, {}, shared.diagonal, warp, warps, Keeper(keep));
+  factor_tile(fragments, {}, shared.diagonal, warp, warps, Keeper(keep));
   if (ZEROS_LAST) strip.store_zeros(warp + 1, warps);
   if (INFO && warp == warps - 1) {
     const int failure = shared.diagonal.first_failure(n);
@@ -2853,8 +2853,8 @@ struct Triangle {
   DEVICE void eliminate(int p) {
     __syncwarp();
     scratch.elimination.prepare();
-    const bool doubtful = scratch.elimination.factor<1>(fragments[p][p], scratch.backup, repeating);
-    if (__builtin_expect(__any_sync(ALL_LANES, doubtful), 0)) scratch.elimination.factor_exactly(scratch.backup);
+    if (__builtin_expect(scratch.elimination.factor<1>(fragments[p][p], scratch.backup, repeating), 0))
+      scratch.elimination.factor_exactly(scratch.backup);
   }
 
   DEVICE void finish_step(int p) {
@@ -5017,15 +5017,13 @@ struct Keeper {
 //
 //   eliminated(own)   the warp's Elimination is done; returns its lower()
 //   solved(p, X)      a fragment, as the right operand -X
-//
-// If DELEGATED, the first warp eliminates for all. That pays in `block` with a whole tile of floats.
-template <bool DELEGATED = false, class Numerics, int STRIP_COUNT, class Entries, class Listener>
+template <class Numerics, int STRIP_COUNT, class Entries, class Listener>
 DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Omitted omitted,
                         DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Listener listener) {
   using Rounded = typename Numerics::Rounded;
   constexpr bool PUBLISHES = Listener::PUBLISHES;
   // Threads at the barriers of step p.
-  const auto at_pivots = [&](int p) { return 32 * (warps - p + (DELEGATED && p > 0)); };
+  const auto at_pivots = [&](int p) { return 32 * (warps - p); };
   const auto at_panel = [&](int p) { return 32 * (warps - p - 1); };
 
   Rounded left = {};
@@ -5055,51 +5053,25 @@ DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Om
       else
         advance<Numerics>(&fragments, warp - p, &left, scratch.panel);
     }
-  }
-
-  Elimination<Numerics>& own = scratch.eliminations[warp];
-  const auto announce = [&](int p, bool doubtful) INLINED {
-    barrier_arrive_if(!doubtful, PIVOTS_READY, at_pivots(p));  // ahead of the branch, which would delay the chain
-    if (__builtin_expect(__any_sync(ALL_LANES, doubtful), 0)) {
-      scratch.eliminations[p].factor_exactly(scratch.backup());
-      barrier_arrive(PIVOTS_READY, at_pivots(p));
-    }
-  };
-  const auto deposit = [&] {
-    omitted.subtract_from(fragments[0]);
-    own.deposit(fragments[0], scratch.backup(), repeating);
-  };
-  const auto finish = [&]() INLINED {
-    Entries lower = {};
-    if constexpr (PUBLISHES) lower = listener.eliminated(own);
-    if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
-    listener.keep(warp, PUBLISHES ? lower : own.lower(), false);
-  };
-  if constexpr (STRIP_COUNT > 1) {
     if (warp > 0) {  // from here on, this warp is the chain
       solve_and_share(warp - 1);
       fragments[0] = Numerics::updated_promptly(fragments[1], left, Numerics::negated(left));
-      if constexpr (DELEGATED) deposit(), barrier_arrive(HANDED_OVER, 64);
       barrier_arrive(PANEL_READY, at_panel(warp - 1));
       if constexpr (PUBLISHES) listener.solved(warp - 1, Numerics::negated(left));
     }
   }
-  if constexpr (!DELEGATED) {
-    omitted.subtract_from(fragments[0]);
-    announce(warp, own.factor(fragments[0], scratch.backup(), repeating));
-    finish();
-  } else if (warp > 0) {
-    barrier_sync(PIVOTS_READY, at_pivots(warp));
-    finish();
-  } else {
-    deposit();
-#pragma unroll 1
-    for (int p = 0; p < warps; ++p) {
-      barrier_sync(HANDED_OVER, p > 0 ? 64 : 32);
-      announce(p, scratch.eliminations[p].factor_deposited());
-      if (p == 0) finish();
-    }
+  omitted.subtract_from(fragments[0]);
+  const bool doubtful = scratch.eliminations[warp].factor(fragments[0], scratch.backup(), repeating);
+  barrier_arrive_if(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
+  if (__builtin_expect(doubtful, 0)) {
+    scratch.eliminations[warp].factor_exactly(scratch.backup());
+    barrier_arrive(PIVOTS_READY, at_pivots(warp));
   }
+
+  Entries lower = {};
+  if constexpr (PUBLISHES) lower = listener.eliminated(scratch.eliminations[warp]);
+  if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
+  listener.keep(warp, PUBLISHES ? lower : scratch.eliminations[warp].lower(), false);
 }
 """,
     "tile/elimination.cuh": r"""// Factors and inverts one pivot fragment, a row to a lane.
@@ -5127,23 +5099,13 @@ struct Elimination {
     });
   }
 
-  // Every lane returns whether `factor_exactly` must follow, which the caller may know already. `backup` is room for
-  // 256 entries, from which that then starts. See `eliminate` for AHEAD; a slower root hides the shuffle anyway.
+  // Returns whether `factor_exactly` must follow, which the caller may know already. `backup` is room for 256 entries,
+  // from which that then starts. See `eliminate` for AHEAD; a slower root hides the shuffle anyway.
   template <int AHEAD = sizeof(Real) == 8 ? 1 : 2>
   DEVICE bool factor(const Fragment<Real>& fragment, Real* backup, bool exactly = false) {
     if (__builtin_expect(exactly, 0)) return fragment.write(backup, 16), true;
-    return doubts(pass<false, AHEAD>(fragment, backup));
-  }
-
-  // The same in two moves, for two warps with a barrier between them. The last cell is free to hold `exactly`.
-  DEVICE void deposit(const Fragment<Real>& fragment, Real* backup, bool exactly) {
-    if (lane_index() == 0) cell[16 * COLUMN_PITCH - 1] = exactly;
-    fragment.write(cell, ROW_PITCH), fragment.write(backup, 16);
-  }
-
-  DEVICE bool factor_deposited() {
-    if (__builtin_expect(__any_sync(ALL_LANES, cell[16 * COLUMN_PITCH - 1] != 0), 0)) return true;
-    return doubts(from_rows<false, 2>([] {}));
+    const u32 least = pass<false, AHEAD>(fragment, backup);
+    return DOUBTS && __any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT));
   }
 
   // Out of line, so that it takes no registers from the usual path.
@@ -5173,27 +5135,17 @@ struct Elimination {
  private:
   static constexpr bool DOUBTS = Numerics::DOUBTFUL_PIVOT > 0;
 
-  static DEVICE bool doubts(u32 least) { return DOUBTS && least < rank_of(Numerics::DOUBTFUL_PIVOT); }
-
   template <bool EXACT, int AHEAD>
   DEVICE u32 pass(const Fragment<Real>& fragment, Real* backup) {
     fragment.write(cell, ROW_PITCH);
     __syncwarp();
-    return from_rows<EXACT, AHEAD>([&] {
-      if constexpr (DOUBTS && !EXACT) fragment.write(backup, 16);
-    });
-  }
-
-  // `meanwhile()` runs while the rows are being read.
-  template <bool EXACT, int AHEAD, class Meanwhile>
-  DEVICE u32 from_rows(Meanwhile meanwhile) {
     const Corner<Real> corner = {cell[0], cell[ROW_PITCH], cell[ROW_PITCH + 1]};
     const Real diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
     Real a[16];
 #pragma unroll
     for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
     __syncwarp();
-    meanwhile();
+    if constexpr (DOUBTS && !EXACT) fragment.write(backup, 16);
     return eliminate<32, COLUMN_PITCH, AHEAD, EXACT, false>(a, diagonal, corner, cell);
   }
 };
@@ -5889,7 +5841,7 @@ struct SolvedStrips {
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 // Every named barrier of the library, so that no two uses share a number.
-enum NamedBarrier { WHOLE_BLOCK, TASK_STARTED, PIVOTS_READY, PANEL_READY, EXPRESS_READY, SUMS_TRADED, HANDED_OVER };
+enum NamedBarrier { WHOLE_BLOCK, TASK_STARTED, PIVOTS_READY, PANEL_READY, EXPRESS_READY, SUMS_TRADED };
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 

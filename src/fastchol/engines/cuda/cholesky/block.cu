@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(32 * STRIPS, RESIDENT) cholesky_blo
   __syncthreads();
   strip.scale(fragments, shared.scales + top, shared.scales);
   const auto keep = [&](int p, const Fragment<Real>& fragment, bool left) { strip.store(p, fragment, left); };
-  factor_tile<STRIPS == TILE_STEPS && !DOUBLE>(fragments, {}, shared.diagonal, warp, warps, Keeper(keep));
+  factor_tile(fragments, {}, shared.diagonal, warp, warps, Keeper(keep));
   if (ZEROS_LAST) strip.store_zeros(warp + 1, warps);
   if (INFO && warp == warps - 1) {
     const int failure = shared.diagonal.first_failure(n);

@@ -72,8 +72,8 @@ struct Triangle {
   DEVICE void eliminate(int p) {
     __syncwarp();
     scratch.elimination.prepare();
-    const bool doubtful = scratch.elimination.factor<1>(fragments[p][p], scratch.backup, repeating);
-    if (__builtin_expect(__any_sync(ALL_LANES, doubtful), 0)) scratch.elimination.factor_exactly(scratch.backup);
+    if (__builtin_expect(scratch.elimination.factor<1>(fragments[p][p], scratch.backup, repeating), 0))
+      scratch.elimination.factor_exactly(scratch.backup);
   }
 
   DEVICE void finish_step(int p) {

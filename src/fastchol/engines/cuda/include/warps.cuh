@@ -5,7 +5,7 @@
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 // Every named barrier of the library, so that no two uses share a number.
-enum NamedBarrier { WHOLE_BLOCK, TASK_STARTED, PIVOTS_READY, PANEL_READY, EXPRESS_READY, SUMS_TRADED, HANDED_OVER };
+enum NamedBarrier { WHOLE_BLOCK, TASK_STARTED, PIVOTS_READY, PANEL_READY, EXPRESS_READY, SUMS_TRADED };
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 

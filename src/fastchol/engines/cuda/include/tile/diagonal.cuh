@@ -56,15 +56,13 @@ struct Keeper {
 //
 //   eliminated(own)   the warp's Elimination is done; returns its lower()
 //   solved(p, X)      a fragment, as the right operand -X
-//
-// If DELEGATED, the first warp eliminates for all. That pays in `block` with a whole tile of floats.
-template <bool DELEGATED = false, class Numerics, int STRIP_COUNT, class Entries, class Listener>
+template <class Numerics, int STRIP_COUNT, class Entries, class Listener>
 DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Omitted omitted,
                         DiagonalScratch<Numerics, STRIP_COUNT>& scratch, int warp, int warps, Listener listener) {
   using Rounded = typename Numerics::Rounded;
   constexpr bool PUBLISHES = Listener::PUBLISHES;
   // Threads at the barriers of step p.
-  const auto at_pivots = [&](int p) { return 32 * (warps - p + (DELEGATED && p > 0)); };
+  const auto at_pivots = [&](int p) { return 32 * (warps - p); };
   const auto at_panel = [&](int p) { return 32 * (warps - p - 1); };
 
   Rounded left = {};
@@ -94,49 +92,23 @@ DEVICE void factor_tile(Entries (&fragments)[STRIP_COUNT], typename Numerics::Om
       else
         advance<Numerics>(&fragments, warp - p, &left, scratch.panel);
     }
-  }
-
-  Elimination<Numerics>& own = scratch.eliminations[warp];
-  const auto announce = [&](int p, bool doubtful) INLINED {
-    barrier_arrive_if(!doubtful, PIVOTS_READY, at_pivots(p));  // ahead of the branch, which would delay the chain
-    if (__builtin_expect(__any_sync(ALL_LANES, doubtful), 0)) {
-      scratch.eliminations[p].factor_exactly(scratch.backup());
-      barrier_arrive(PIVOTS_READY, at_pivots(p));
-    }
-  };
-  const auto deposit = [&] {
-    omitted.subtract_from(fragments[0]);
-    own.deposit(fragments[0], scratch.backup(), repeating);
-  };
-  const auto finish = [&]() INLINED {
-    Entries lower = {};
-    if constexpr (PUBLISHES) lower = listener.eliminated(own);
-    if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
-    listener.keep(warp, PUBLISHES ? lower : own.lower(), false);
-  };
-  if constexpr (STRIP_COUNT > 1) {
     if (warp > 0) {  // from here on, this warp is the chain
       solve_and_share(warp - 1);
       fragments[0] = Numerics::updated_promptly(fragments[1], left, Numerics::negated(left));
-      if constexpr (DELEGATED) deposit(), barrier_arrive(HANDED_OVER, 64);
       barrier_arrive(PANEL_READY, at_panel(warp - 1));
       if constexpr (PUBLISHES) listener.solved(warp - 1, Numerics::negated(left));
     }
   }
-  if constexpr (!DELEGATED) {
-    omitted.subtract_from(fragments[0]);
-    announce(warp, own.factor(fragments[0], scratch.backup(), repeating));
-    finish();
-  } else if (warp > 0) {
-    barrier_sync(PIVOTS_READY, at_pivots(warp));
-    finish();
-  } else {
-    deposit();
-#pragma unroll 1
-    for (int p = 0; p < warps; ++p) {
-      barrier_sync(HANDED_OVER, p > 0 ? 64 : 32);
-      announce(p, scratch.eliminations[p].factor_deposited());
-      if (p == 0) finish();
-    }
+  omitted.subtract_from(fragments[0]);
+  const bool doubtful = scratch.eliminations[warp].factor(fragments[0], scratch.backup(), repeating);
+  barrier_arrive_if(!doubtful, PIVOTS_READY, at_pivots(warp));  // ahead of the branch, which would delay the chain
+  if (__builtin_expect(doubtful, 0)) {
+    scratch.eliminations[warp].factor_exactly(scratch.backup());
+    barrier_arrive(PIVOTS_READY, at_pivots(warp));
   }
+
+  Entries lower = {};
+  if constexpr (PUBLISHES) lower = listener.eliminated(scratch.eliminations[warp]);
+  if (warp > 0) listener.keep(warp - 1, Numerics::value(left), true);
+  listener.keep(warp, PUBLISHES ? lower : scratch.eliminations[warp].lower(), false);
 }

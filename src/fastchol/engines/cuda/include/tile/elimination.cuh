@@ -23,23 +23,13 @@ struct Elimination {
     });
   }
 
-  // Every lane returns whether `factor_exactly` must follow, which the caller may know already. `backup` is room for
-  // 256 entries, from which that then starts. See `eliminate` for AHEAD; a slower root hides the shuffle anyway.
+  // Returns whether `factor_exactly` must follow, which the caller may know already. `backup` is room for 256 entries,
+  // from which that then starts. See `eliminate` for AHEAD; a slower root hides the shuffle anyway.
   template <int AHEAD = sizeof(Real) == 8 ? 1 : 2>
   DEVICE bool factor(const Fragment<Real>& fragment, Real* backup, bool exactly = false) {
     if (__builtin_expect(exactly, 0)) return fragment.write(backup, 16), true;
-    return doubts(pass<false, AHEAD>(fragment, backup));
-  }
-
-  // The same in two moves, for two warps with a barrier between them. The last cell is free to hold `exactly`.
-  DEVICE void deposit(const Fragment<Real>& fragment, Real* backup, bool exactly) {
-    if (lane_index() == 0) cell[16 * COLUMN_PITCH - 1] = exactly;
-    fragment.write(cell, ROW_PITCH), fragment.write(backup, 16);
-  }
-
-  DEVICE bool factor_deposited() {
-    if (__builtin_expect(__any_sync(ALL_LANES, cell[16 * COLUMN_PITCH - 1] != 0), 0)) return true;
-    return doubts(from_rows<false, 2>([] {}));
+    const u32 least = pass<false, AHEAD>(fragment, backup);
+    return DOUBTS && __any_sync(ALL_LANES, least < rank_of(Numerics::DOUBTFUL_PIVOT));
   }
 
   // Out of line, so that it takes no registers from the usual path.
@@ -69,27 +59,17 @@ struct Elimination {
  private:
   static constexpr bool DOUBTS = Numerics::DOUBTFUL_PIVOT > 0;
 
-  static DEVICE bool doubts(u32 least) { return DOUBTS && least < rank_of(Numerics::DOUBTFUL_PIVOT); }
-
   template <bool EXACT, int AHEAD>
   DEVICE u32 pass(const Fragment<Real>& fragment, Real* backup) {
     fragment.write(cell, ROW_PITCH);
     __syncwarp();
-    return from_rows<EXACT, AHEAD>([&] {
-      if constexpr (DOUBTS && !EXACT) fragment.write(backup, 16);
-    });
-  }
-
-  // `meanwhile()` runs while the rows are being read.
-  template <bool EXACT, int AHEAD, class Meanwhile>
-  DEVICE u32 from_rows(Meanwhile meanwhile) {
     const Corner<Real> corner = {cell[0], cell[ROW_PITCH], cell[ROW_PITCH + 1]};
     const Real diagonal = cell[lane_index() % 16 * (ROW_PITCH + 1)];
     Real a[16];
 #pragma unroll
     for (int k = 0; k < 16; k += PIECE<Real>) load_piece(a + k, cell + lane_index() * ROW_PITCH + k);
     __syncwarp();
-    meanwhile();
+    if constexpr (DOUBTS && !EXACT) fragment.write(backup, 16);
     return eliminate<32, COLUMN_PITCH, AHEAD, EXACT, false>(a, diagonal, corner, cell);
   }
 };
