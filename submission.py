@@ -427,6 +427,121 @@ def with_includes(name: str, sources: Mapping[str, str]) -> dict[str, str]:
 # ======================================================================================================================
 
 CUDA_SOURCES: dict[str, str] = {
+    "cholesky/abreast.cuh": r"""// A task of two tiles side by side, in fast precision with wgmma. It reads its row's operands once for both, and the
+// row waits for a hand-off only after every second column.
+//
+// Its products start from zero, while the first tile loads. That tile is then solved, and updates the second straight
+// from the workers' registers. The two count as one strip of sixteen steps, with a report for every other step.
+
+// A diagonal tile comes in two stages, which part at this step.
+constexpr int PARTING_STEP = 3;
+
+// For the loader: the updates, and then in two stages each, a diagonal tile, the tile below it, and the next diagonal
+// one.
+template <class Cursor>
+DEVICE void load_abreast(const Turn& turn, Cursor& cursor, Watch& watch) {
+  using Stage = typename Cursor::Stage;
+  constexpr int DEPTH = SlabsAbreast::DEPTH;
+  const int column = turn.task.column, lane = lane_index();
+  const u32 end = TILE_STEPS * column;
+  const OperandRow own = turn.operands(turn.task.row), right[2] = {turn.operands(column), turn.operands(column + 1)};
+  watch.follow(&turn.state(lane < 2 ? column + lane : turn.task.row).steps);
+  cursor.template fill<DEPTH>(watch, 0, end, [&](u32 step, Stage& stage, PhaseBarrier& filled) {
+    SlabsAbreast& slabs = reinterpret_cast<SlabsAbreast&>(stage);
+    bulk_copy(slabs.left, own.slabs(step), sizeof(slabs.left), filled);
+    each<2 * DEPTH>(
+        [&](int i) { bulk_copy(&slabs.right[i / 2][i % 2], right[i % 2].slabs(step) + i / 2, sizeof(Step), filled); });
+    return u32(sizeof(slabs));
+  });
+
+  constexpr u32 EARLY = slots_before_step(PARTING_STEP) * sizeof(Slot);
+  constexpr u32 LATE = slots_before_step(TILE_STEPS) * sizeof(Slot) - EARLY, HALF = TILE_STEPS / 2;
+  static_assert(EARLY <= sizeof(SlabsAbreast) && LATE <= EARLY);
+  const u32 seen_of_second = watch.seen_by(1);
+  watch.follow(&turn.state(column).steps, watch.seen_by(0));
+  const char* from = reinterpret_cast<const char*>(right[0].diagonal_step(0));
+#pragma unroll 1
+  for (int i = 0; i < 6; ++i) {
+    // The second row's diagonal tile follows its last slab.
+    if (i == 2) {
+      watch.follow(&turn.state(column + 1).steps, seen_of_second);
+      from = reinterpret_cast<const char*>(right[1].slabs(end));
+    }
+    const bool slabs = i / 2 == 1;
+    const u32 bytes = slabs ? HALF * sizeof(Step) : i % 2 ? LATE : EARLY;
+    const u32 needed = end + TILE_STEPS * (i / 4) + (i % 2 ? TILE_STEPS : slabs ? HALF : PARTING_STEP);
+    cursor.fill(watch, needed - 1, needed, [&](u32, Stage& stage, PhaseBarrier& filled) {
+      bulk_copy(&stage, from, bytes, filled);
+      return bytes;
+    });
+    from += bytes;
+  }
+}
+
+// Solves the eight steps from `first` on. Each is settled while the next is solved.
+template <class Numerics, class Cursor>
+DEVICE void solve_in_place(const Turn& turn, Entries (&b)[TILE_STEPS], Rounded (&x)[TILE_STEPS][1], int first,
+                           const TileStrip& strip, Tally<Numerics>& tally, int warp, Cursor& cursor) {
+  Step* slabs = turn.operands(turn.task.row).slabs(TILE_STEPS * turn.task.column + first);
+  const Slot* step = nullptr;
+  const auto settle = [&](int p) {
+    each<TILE_STEPS>([&](int q) {
+      if (q > p) b[q] = Numerics::updated(b[q], x[p][0], load<Rounded>(step[slot_of_strip(p, q)]));
+    });
+    slabs[p].publish(warp, Numerics::flipped(x[p][0]));
+    if (p % 2) turn.report((first + p) / 2), stamp(turn, STEP + (first + p) / 2, warp == 0);
+    const Entries residual = Numerics::residual(b[p], x[p][0], load<Precise>(step[PIVOT_FRAGMENT]));
+    tally.template add<1>(turn, first + p, {residual}, {strip});
+    strip.store(first + p, Numerics::value(x[p][0]), true);
+  };
+  each<TILE_STEPS>([&](int p) {
+    const Slot* next = p == 0 || p == PARTING_STEP ? cursor.take().slots : step + slots_in_step(p - 1);
+    const Precise inverse = Numerics::load_near_diagonal(next[INVERSE]);
+    if (p > 0) settle(p - 1);
+    step = next;
+    Numerics::solve({b[p]}, inverse, step[INVERSE], x[p]);
+    if (p == PARTING_STEP) cursor.release(1);
+  });
+  settle(TILE_STEPS - 1);
+  cursor.release();
+}
+
+// A template, so that only the variants which have such tasks compile it.
+template <class Numerics, class Product, class Cursor>
+DEVICE void work_abreast(const Turn& turn, Cursor& cursor, int warp) {
+  if constexpr (Variant::abreast) {
+    const Briefing& briefing = turn.briefing();
+    const int top = TILE * turn.task.row + 16 * warp, left = TILE * turn.task.column;
+    TileStrip strip = turn.strip_at(top, left);
+    Entries b[TILE_STEPS], sums[2][TILE_STEPS] = {};
+    const auto load_tile = [&](int first) {
+      each<TILE_STEPS>([&](int q) { strip.load(b[q], first + q, turn.args.input + turn.offset<false>(top, left)); });
+    };
+    load_tile(0);
+    turn.report(LOADS_ISSUED);
+    stamp(turn, LOADED, warp == 0);
+    Product::subtract_abreast(sums, cursor, TILE_STEPS * turn.task.column, warp);
+    turn.wait(turn.mailbox().briefed);
+    // Adding zero parts these from the first tile's. Otherwise the assembler runs every wgmma of the kernel in turn.
+    each<TILE_STEPS>([&](int q) { sums[1][q] = sums[1][q] + Entries{}; });
+    stamp(turn, ACCUMULATED, warp == 0);
+
+    Tally<Numerics> tally;
+#pragma unroll 1
+    for (int first = 0;; first += TILE_STEPS) {
+      strip.scale(b, briefing.row_scales + 16 * warp, briefing.column_scales + 16 * first);
+      each<TILE_STEPS>([&](int q) { b[q] = b[q] + sums[0][q]; });
+      Rounded solved[TILE_STEPS][1];
+      solve_in_place(turn, b, solved, first, strip, tally, warp, cursor);
+      if (first > 0) break;
+      load_tile(TILE_STEPS);
+      Product::subtract_held(sums[1], solved, cursor);
+      each<TILE_STEPS>([&](int q) { sums[0][q] = sums[1][q]; });
+    }
+    tally.hand_in(turn, warp);
+  }
+}
+""",
     "cholesky/arguments.cuh": r"""// The arguments of a dataflow launch.
 #pragma once
 #include "cholesky/protocol.cuh"
@@ -453,7 +568,8 @@ struct Arguments {
   u64 group;                    // how many matrices take turns in the ticket order
   u64 band;                     // how many columns of tiles go down the matrix together
   u64 calm;                     // from this column of tiles on the chain sets the pace, and every single tile hurries
-  u64 paired;                   // only bands that start before this column have tall tasks
+  u64 paired;                   // only bands that start before this column have tasks of two tiles
+  u64 late, writers;            // the zeros of so many columns of tiles are left to so many idle blocks (zeros.cuh)
   u64 discarded;                // how many matrices, from the first on, take their operands out of L2 when they finish
   u64 first, end;               // the launch's columns of tiles
   u64 tickets, second_tickets;  // for one matrix
@@ -488,9 +604,13 @@ DEVICE float sampled_norm(const Turn& turn) {
   const int n = turn.args.n, row = row_to_sample(turn);
   const int first = max(0, min(row - SAMPLED_ENTRIES / 2, n - SAMPLED_ENTRIES)), end = min(n, first + SAMPLED_ENTRIES);
   float sum = 0;
-#pragma unroll 8
-  for (int column = first + lane_index(); column < end; column += 32)
-    sum += fabs(turn.given(max(row, column), min(row, column)));
+#pragma unroll 1
+  for (int start = first; start < end; start += 256)
+    each<8>([&](int i) {
+      const int column = start + 32 * i + lane_index(), inside = min(column, end - 1);
+      const float entry = turn.given(max(row, inside), min(row, inside));
+      sum += column < end ? fabs(entry) : 0;
+    });
   return fminf(sum_over_lanes<1, 16>(sum), 0x1p127f);
 }
 
@@ -508,13 +628,13 @@ DEVICE void run_auditor(Turn turn) {
     turn.wait(turn.briefing().tallied);
     float row = 0, column = 0;
     each<WORKERS>([&](int warp) { row = fmaxf(row, briefing.tallies[warp].x), column += briefing.tallies[warp].y; });
-    // Lane 0 charges the task's column of tiles, and the next lanes its rows.
-    const int lane = lane_index();
-    const float tally = task.diagonal() ? row + column : lane == 0 ? column : row;
+    // The first lanes charge the task's columns of tiles, and the next its rows.
+    const int lane = lane_index(), columns = 1 + task.abreast();
+    const float tally = task.diagonal() ? row + column : lane < columns ? column : row;
     u32 charge = underflows ? WHOLE_TOLERANCE : u32(ceilf(fminf(tally * per_unit, WHOLE_TOLERANCE)));
     if (task.diagonal()) charge -= min(charge, DIAGONAL_ALLOWANCE);
-    if (charge > 0 && lane <= (task.diagonal() ? 0 : task.height)) {
-      u32* word = ledger_of(turn) + (lane == 0 ? task.column : task.row + lane - 1);
+    if (charge > 0 && lane <= (task.diagonal() ? 0 : task.tiles)) {
+      u32* word = ledger_of(turn) + (lane < columns ? task.column + lane : task.row + lane - columns);
       if (atomicAdd(word, charge) + charge > LEDGER_LIMIT) turn.ask_for_redo();
     }
   }
@@ -1242,16 +1362,18 @@ DEVICE void open_ledger(const Turn& turn) {
 // `down` and `across` are this lane's share of the diagonal, in the task's rows and columns. Tallies are in the units
 // of the largest of these once it is scaled, which keeps them from overflowing.
 template <class Real>
-DEVICE void brief_guard(Briefing& briefing, const Real (&down)[4 * TALLEST], const Real (&across)[4]) {
+DEVICE void brief_guard(const Turn& turn, const Real (&down)[4 * TALLEST], const Real (&across)[4 * WIDEST]) {
+  Briefing& briefing = turn.briefing();
   float least = Numerics::scale_for(across[0]);
-  each<4>([&](int i) { least = fminf(least, Numerics::scale_for(across[i])); });
+  each<4 * WIDEST>([&](int i) { least = fminf(least, Numerics::scale_for(across[i])); });
   each<4 * TALLEST>([&](int i) { least = fminf(least, Numerics::scale_for(down[i])); });
   least = warp_min(least);
   if (lane_index() == 0) briefing.least_scale = least;
-  each<4>([&](int i) {
+  each<4 * WIDEST>([&](int i) {
+    if (i >= 4 && !turn.task.abreast()) return;
     const float scale = Numerics::scale_for(across[i]);
     briefing.column_weights[32 * i + lane_index()] = reciprocal_of_power(scale) * least * least;
-    briefing.weakest_pivots[32 * i + lane_index()] = across[i] * scale * scale * WEAKEST_PIVOT;
+    if (i < 4) briefing.weakest_pivot(32 * i + lane_index()) = across[i] * scale * scale * WEAKEST_PIVOT;
   });
 }
 
@@ -1297,7 +1419,7 @@ DEVICE bool check_pivots(const Turn& turn, const Floats& fragment, int warp) {
     const int row = 16 * warp + Floats::row(half);
     const float entry = on_diagonal(fragment, half), pivot = ROOTS ? entry * fabs(entry) : entry;
     const bool counts = lane_index() % 4 == lane_index() / 8 && TILE * turn.task.row + row < int(turn.args.n);
-    weak |= counts && !(pivot >= turn.briefing().weakest_pivots[row]);
+    weak |= counts && !(pivot >= turn.briefing().weakest_pivot(row));
   });
   weak = __any_sync(ALL_LANES, weak);
   if (weak && lane_index() == 0) turn.ask_for_redo();
@@ -1306,27 +1428,6 @@ DEVICE bool check_pivots(const Turn& turn, const Floats& fragment, int warp) {
 """,
     "cholesky/herald.cuh": r"""// The herald warp turns the workers' reports into progress that other blocks can see. Then it writes the zeros that
 // mirror the task above the diagonal.
-
-// Of a diagonal tile, the mirror image is the fragments above the diagonal.
-DEVICE void zero_mirror(const Turn& turn, int tile_row) {
-  constexpr int WIDTH = Variant::aligned ? PIECE<Real> : 1;
-  // Lines are what lies together in memory: the mirror's rows, or its columns.
-  constexpr bool COLUMNS = Variant::writes_columns;
-  const int n = turn.args.n, top = TILE * turn.task.column, left = TILE * tile_row;
-  const int first_line = COLUMNS ? left : top, first_place = COLUMNS ? top : left;
-  Real* to = turn.args.output + turn.offset<false>(first_line, 0);
-#pragma unroll 4
-  for (int line = first_line; line < first_line + TILE; ++line, to += n)
-    each<TILE / 32 / WIDTH>([&](int k) {
-      const int place = first_place + WIDTH * (32 * k + lane_index());
-      const int row = COLUMNS ? place : line, column = COLUMNS ? line : place;
-      const bool inside = column > (row | 15) && column < n;
-      if constexpr (Variant::aligned)
-        store_once_if(inside, to + place, Piece<Real>{});
-      else
-        store_if(inside, to + place, Real(0));
-    });
-}
 
 // Once the last tile has its updates, a matrix's operands are dead. L2 would otherwise write them all to memory. An
 // express reader of an abandoned matrix could still be polling, and must not find an old mark.
@@ -1351,15 +1452,13 @@ DEVICE void run_herald(Turn turn, u32 members) {
     u32* steps = &turn.state(task.row + (lane_index() & task.tall())).steps;
     if (!Variant::resident && has_readers(args, task))
       turn.relay_steps([&](int done) {
-        if (lane_index() <= task.tall()) raise_release(steps, TILE_STEPS * task.column + done);
+        if (lane_index() <= task.tall()) raise_release(steps, TILE_STEPS * task.column + (done << task.abreast()));
       });
     stamp(turn, PUBLISHED);
     if (!Variant::resident) warp_arrive(turn.mailbox().published);
     if (DISCARDS && task.member < int(args.discarded) && !has_readers(args, task)) discard_operands(turn);
     turn.vacate();
-    if (!Variant::planes && resumed(args) && !task.diagonal()) continue;  // update.cu has written those zeros
-#pragma unroll 1
-    for (int row = task.row; row <= task.last_row(); ++row) zero_mirror(turn, row);
+    write_own_zeros(turn);
   }
   depart(args, members);
 }
@@ -1393,13 +1492,14 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
         Variant::in_place ? __ldg(args.diagonals + task.matrix * args.n + index) : turn.given(index, index);
     return Variant::shifted ? entry + turn.shift() : entry;
   };
-  Real down[4 * TALLEST], across[4];
+  Real down[4 * TALLEST], across[4 * WIDEST];
   each<4>([&](int i) {
     down[i] = diagonal(task.row, i), across[i] = diagonal(task.column, i);
     if constexpr (Variant::tall) down[4 * (TALLEST - 1) + i] = diagonal(task.last_row(), i);
+    if constexpr (Variant::abreast) across[4 * (WIDEST - 1) + i] = diagonal(task.last_column(), i);
   });
   each<4 * TALLEST>([&](int i) { briefing.row_scales[32 * i + lane_index()] = Numerics::scale_for(down[i]); });
-  each<4>([&](int i) {
+  each<4 * WIDEST>([&](int i) {
     briefing.column_scales[32 * i + lane_index()] = resumed(args) ? 1 : Numerics::scale_for(across[i]);
   });
   if constexpr (sizeof(Real) == 8)
@@ -1407,7 +1507,7 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
       const Real scale = Numerics::scale_for(across[i]);
       briefing.diagonal[32 * i + lane_index()] = across[i] * scale * scale;
     });
-  if constexpr (Numerics::NEEDS_GUARD) brief_guard(briefing, down, across);
+  if constexpr (Numerics::NEEDS_GUARD) brief_guard(turn, down, across);
   bool failed = false;
   if (reads_express(args, task)) {
     watch.follow(turn.state(task.column).armed + !task.diagonal());
@@ -1443,7 +1543,7 @@ template <class RingCursor>
 DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& watch) {
   const int column = turn.task.column, first = TILE_STEPS * column;
   const OperandRow row = turn.operands(column);
-  watch.follow_only(&turn.state(column).steps, 2);  // as in `load_updates`
+  watch.follow(&turn.state(column).steps, watch.seen_by(2));  // as in `load_updates`
   cursor.fill(watch, first, first + TILE_STEPS, [&](u32 step, typename RingCursor::Stage& stage, PhaseBarrier& filled) {
     const int p = step % TILE_STEPS;
     const u32 bytes = slots_in_step(p) * sizeof(Slot);
@@ -1467,7 +1567,7 @@ DEVICE bool abandon(const Turn& turn) {
     if (lane_index() == 0) raise_release(turn.state(task.row).armed + task.diagonal(), 1);
   }
   if (!Variant::resident && lane_index() <= task.tall())
-    raise_release(&turn.state(task.row + lane_index()).steps, TILE_STEPS * (task.column + 1));
+    raise_release(&turn.state(task.row + lane_index()).steps, TILE_STEPS * (task.last_column() + 1));
   __syncwarp();
   return true;
 }
@@ -1510,7 +1610,9 @@ DEVICE void run_loader(Turn turn, u32 members) {
     turn.post();
     if (!task.exists()) return;
     brief(turn, watch);
-    if constexpr (!Variant::resident) {
+    if (task.abreast()) {
+      if constexpr (Variant::abreast) load_abreast(turn, cursor, watch);
+    } else if constexpr (!Variant::resident) {
       load_updates(turn, cursor, watch);
       // The ring is no part of a solve on the chain. A ticket drawn now would lie idle, while another block might be
       // free.
@@ -1729,6 +1831,8 @@ extern "C" __global__ void IN_PAIRS __launch_bounds__(64 * TILE_STEPS, 1) choles
 #include "cholesky/fast_diagonal.cuh"
 #include "cholesky/fast_solve.cuh"
 #include "cholesky/finish.cuh"
+#include "cholesky/abreast.cuh"
+#include "cholesky/zeros.cuh"
 #include "cholesky/herald.cuh"
 #include "cholesky/issuer.cuh"
 #include "cholesky/loader.cuh"
@@ -1736,7 +1840,8 @@ extern "C" __global__ void IN_PAIRS __launch_bounds__(64 * TILE_STEPS, 1) choles
 // clang-format on
 
 // Registers that each worker's thread gets from the helpers: more where it holds two strips, or a strip and its sums.
-constexpr bool CROWDED = !Variant::fast || Variant::express || (Variant::tall && (Variant::issued || FAST_BY_LANES));
+constexpr bool CROWDED =
+    !Variant::fast || Variant::express || Variant::abreast || (Variant::tall && (Variant::issued || FAST_BY_LANES));
 constexpr bool PACKED = sizeof(Real) == 8 || (Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express);
 constexpr int GIFT = PACKED ? 64 : CROWDED ? 56 : 40;
 
@@ -1771,7 +1876,7 @@ template <bool WORKER>
 DEVICE void run_role(const Arguments& args, u32 members, int warp) {
   const Turn turn(args, memory_of_pass());
   if (WORKER || warp != WORKERS + LOADER) barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);
-  if (WORKER) return run_worker(turn, Variant::issued ? reachable_strip(warp) : warp);
+  if (WORKER) return run_worker(turn, members, Variant::issued ? reachable_strip(warp) : warp);
   const int helper = warp - WORKERS;
   if (helper == LOADER) run_loader<RingCursor>(turn, members);
   if (helper == HERALD) run_herald(turn, members);
@@ -2181,21 +2286,25 @@ DEVICE void keep_solved(const Turn& turn, int tile_row, const TileStrip& strip, 
     "cholesky/schedule.cuh": r"""// The order of a launch's tasks. `Dataflow.tickets` in dataflow.py counts them the same way.
 //
 // Columns of tiles are taken a band at a time, so that tasks which run together share operands in L2. A band goes
-// line by line. Lines are single rows at the top, where the pivot chain runs, and in a tall variant pairs of rows
-// further down: such a task loads three rows of operands for two tiles. The last bands may have no pairs. Tickets above
-// the diagonal are blank.
+// line by line. Its top lines, where the pivot chain runs, are rows of single tiles. Further down, a variant may pair
+// rows (tall) or columns (abreast): such a task loads three rows of operands for two tiles. The last bands may have no
+// pairs. Tickets above the diagonal are blank.
 
 struct Band {
   u32 left, width;     // its columns
   u32 singles, lines;  // its rows
 
-  DEVICE Band(const Arguments& args, u32 left) : left(left), width(min(u32(args.band), u32(args.end) - left)) {
+  DEVICE Band(const Arguments& args, u32 left) : left(left) {
+    const bool paired = left < u32(args.paired);
     const u32 rows = args.tiles() - left;
-    const u32 pairs = Variant::tall && left < u32(args.paired) && rows > width ? (rows - width - 1) / 2 : 0;
-    singles = rows - 2 * pairs, lines = rows - pairs;
+    width = Variant::abreast && !paired ? 1 : min(u32(args.band), u32(args.end) - left);
+    const u32 pairs = Variant::tall && paired && rows > width ? (rows - width - 1) / 2 : 0;
+    singles = Variant::abreast ? min(rows, width + 2) : rows - 2 * pairs, lines = rows - pairs;
   }
 
-  DEVICE u32 tickets() const { return lines * width; }
+  // Tickets in each of the lower lines.
+  DEVICE u32 across() const { return (width + WIDEST - 1) / WIDEST; }
+  DEVICE u32 tickets() const { return lines * across() + singles * (width - across()); }
 };
 
 // A warp's place in the order. Its tickets only grow, so it walks on from the band of the last.
@@ -2232,10 +2341,14 @@ struct Schedule {
     Band band(args, left);
 #pragma unroll 1
     while (position - passed >= band.tickets()) passed += band.tickets(), band = Band(args, left += band.width);
-    const int column = (position - passed) % band.width, line = (position - passed) / band.width;
-    const int pairs_above = line - int(band.singles);
-    task.row = left + line + max(pairs_above, 0), task.column = left + column, task.height = pairs_above < 0 ? 1 : 2;
-    return line >= column;
+    const int past_singles = position - passed - band.singles * band.width;
+    const bool single = MOST_TILES == 1 || past_singles < 0;
+    const u32 place = single ? position - passed : past_singles, across = single ? band.width : band.across();
+    const u32 down = single ? place / across : band.singles + place / across * TALLEST;
+    const u32 column = place % across * (single ? 1 : WIDEST);
+    task.row = left + down, task.column = left + column;
+    task.tiles = single ? 1 : TALLEST * min(u32(WIDEST), band.width - column);
+    return down >= column;
   }
 };
 
@@ -2267,13 +2380,16 @@ struct Task {
   int matrix;  // in the batch; negative when the tickets have run out
   int member;  // among the matrices of this launch
   int row, column;
-  int height;  // tiles, one below the other
+  int tiles;  // one, or two in the way of the variant
   u32 ticket;
 
   DEVICE bool exists() const { return matrix >= 0; }
   DEVICE bool diagonal() const { return row == column; }
-  DEVICE bool tall() const { return Variant::tall && height > 1; }
+  DEVICE bool single() const { return MOST_TILES == 1 || tiles == 1; }
+  DEVICE bool tall() const { return Variant::tall && !single(); }
+  DEVICE bool abreast() const { return Variant::abreast && !single(); }
   DEVICE int last_row() const { return row + tall(); }
+  DEVICE int last_column() const { return column + abreast(); }
 };
 
 // Whether any later tile reads this one.
@@ -2289,7 +2405,7 @@ DEVICE bool writes_express(const Arguments& args, const Task& task) {
 DEVICE bool hurries(const Arguments& args, const Task& task) {
   constexpr int NEAR = Variant::tall ? 2 : 4;  // rows in which a tile that has fallen behind can catch up
   const int below = task.row - task.column;
-  return Variant::fast && Variant::express && !task.tall() && below > 0 &&
+  return Variant::fast && Variant::express && task.single() && below > 0 &&
          (below <= NEAR || task.column >= int(args.calm));
 }
 DEVICE bool reads_express(const Arguments& args, const Task& task) {
@@ -2402,7 +2518,7 @@ DEVICE void stamp(const Turn& turn, int event, bool here = true) {
   const Task& task = turn.task;
   if (Variant::stamps && here && lane_index() == 0)
     turn.args.stamps[u64(task.ticket) * STAMP_COUNT + event] =
-        event == WHERE ? u64(task.height) << 48 | u64(blockIdx.x) << 32 | task.row << 16 | task.column : nanoseconds();
+        event == WHERE ? u64(task.tiles) << 48 | u64(blockIdx.x) << 32 | task.row << 16 | task.column : nanoseconds();
 }
 """,
     "cholesky/turn.cuh": r"""// A dataflow block's shared memory, and a warp's view of the task in hand.
@@ -2411,21 +2527,23 @@ using TileStrip = Strip<Real, Variant::aligned, Variant::reads_columns, Variant:
 
 // What the loader finds out for the workers while their loads are under way.
 struct Briefing {
-  bool failed;                                                       // the wait for an express writer ran out
-  alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE];  // the latter are ones once `resumed`
-  Real diagonal[sizeof(Real) == 8 ? TILE : 1];                       // scaled, for row_squares.cuh
+  bool failed;                                                                // the wait for an express writer ran out
+  alignas(16) Real row_scales[TALLEST * TILE], column_scales[WIDEST * TILE];  // the latter are ones once `resumed`
+  Real diagonal[sizeof(Real) == 8 ? TILE : 1];                                // scaled, for row_squares.cuh
 
   // For the guard, and from the workers back to it.
   float least_scale;
   float2 tallies[WORKERS];
   PhaseBarrier tallied;
-  alignas(16) float column_weights[TILE], weakest_pivots[TILE];
+  alignas(16) float column_weights[2 * TILE];  // a diagonal tile has one half of them, and its weakest pivots
+
+  DEVICE float& weakest_pivot(int row) { return column_weights[TILE + row]; }
 };
 
 // Steps of the rows of tiles that a task multiplies, or one step of a diagonal tile.
 union Stage {
   Slabs<Numerics, TALLEST> slabs;
-  Slot slots[MOST_SLOTS];
+  Slot slots[Variant::abreast ? sizeof(SlabsAbreast) / sizeof(Slot) : MOST_SLOTS];
 };
 
 // Where products are issued, that ring carries only their slabs, and this one the steps of diagonal tiles.
@@ -2490,6 +2608,9 @@ struct Turn : Turns<Task, Briefing> {
   }
   DEVICE Real given(int row, int column) const {
     return __ldg(args.input + offset<Variant::reads_columns>(row, column));
+  }
+  DEVICE TileStrip strip_at(int top, int left) const {
+    return TileStrip(args.output + offset<Variant::writes_columns>(top, left), args.n, top, left, shared.sorters);
   }
   DEVICE Real* omitted_of(int warp) const {
     constexpr int NOTES = 4 * sizeof(Real);  // for a strip
@@ -2711,21 +2832,41 @@ DEVICE void run_worker(const Arguments& args, Shared& shared, int warp) {
     float* scales = shared.scales[turn++ % 2];
     const float of_row = scale_of(top + lane_index() % 16), of_column = scale_of(left + threadIdx.x % (ACROSS * TILE));
 
-    Floats fragments[ACROSS * TILE_STEPS];
+    const auto share_scales = [&] {
+      if (lane_index() < 16) scales[16 * warp + lane_index()] = of_row;
+      if (threadIdx.x < ACROSS * TILE) scales[TILE + threadIdx.x] = of_column;
+      barrier_sync(TASK_STARTED, 32 * WORKERS);
+    };
     const u64 corner = matrix + top * args.n + left;
     TileStrip strip(args.output + corner, n, top, left, shared.sorters);
-    strip.load(fragments, args.input + corner);
-    if (lane_index() < 16) scales[16 * warp + lane_index()] = of_row;
-    if (threadIdx.x < ACROSS * TILE) scales[TILE + threadIdx.x] = of_column;
-    barrier_sync(TASK_STARTED, 32 * WORKERS);
-    strip.scale(fragments, scales + 16 * warp, scales + TILE);
-
-    multiplier.subtract(fragments, args.stages());
-
-    each<ACROSS>([&](int tile) {
+    Floats sums[ACROSS * TILE_STEPS] = {};
+    const auto store = [&](int tile) {
       if (patch.column + tile <= min(patch.row, int(args.end) - 1))
-        each<TILE_STEPS>([&](int q) { strip.store_scaled(TILE_STEPS * tile + q, fragments[TILE_STEPS * tile + q]); });
-    });
+        each<TILE_STEPS>([&](int q) { strip.store_scaled(TILE_STEPS * tile + q, sums[TILE_STEPS * tile + q]); });
+    };
+
+    // With registers for a third tile, the first loads during the products, and the second while the first is stored.
+    if constexpr (FAST && ALIGNED) {
+      Floats given[TILE_STEPS];
+      strip.load(given, args.input + corner);
+      multiplier.subtract(sums, args.stages());
+      share_scales();
+      each<ACROSS>([&](int tile) {
+        strip.scale(given, scales + 16 * warp, scales + TILE + TILE * tile);
+        each<TILE_STEPS>([&](int q) { sums[TILE_STEPS * tile + q] = sums[TILE_STEPS * tile + q] + given[q]; });
+        pin_all(sums);
+        const auto load = [&](int q) { strip.load(given[q], TILE_STEPS + q, args.input + corner); };
+        if (tile == 0) each<TILE_STEPS - 2>(load);
+        store(tile);
+        if (tile == 0) load(TILE_STEPS - 2), load(TILE_STEPS - 1);  // these would spill
+      });
+    } else {
+      strip.load(sums, args.input + corner);
+      share_scales();
+      strip.scale(sums, scales + 16 * warp, scales + TILE);
+      multiplier.subtract(sums, args.stages());
+      each<ACROSS>(store);
+    }
   });
 }
 
@@ -2750,17 +2891,18 @@ using Product = Either<TENSOR_MEMORY, TensorMemoryProduct<Numerics>,
                        Either<WARPGROUPS, WarpgroupProduct<Numerics>, WarpProduct<Numerics>>>;
 
 struct Variant {
-  static constexpr bool fast = FAST && !SECOND;      // single fp16 products, under a guard
-  static constexpr bool redo = REDO || SECOND;       // only the matrices on the redo list
-  static constexpr bool joined = JOINED;             // the launch may have both passes
-  static constexpr bool shifted = SHIFTED;           // the caller's shift is added to each matrix's diagonal
-  static constexpr bool panels = PANELS;             // only some columns of tiles
-  static constexpr bool planes = PLANES;             // which also go to the planes (results.cuh)
-  static constexpr bool express = EXPRESS;           // a shorter pivot chain (express.cuh)
-  static constexpr bool tall = TALL && !SECOND;      // tasks of two tiles (schedule.cuh)
-  static constexpr bool resident = RESIDENT;         // a block takes a whole matrix (residence.cuh)
-  static constexpr bool aligned = ALIGNED;           // rows start on 16 bytes
-  static constexpr bool stamps = STAMPS && !SECOND;  // record a timeline (timeline.cuh)
+  static constexpr bool fast = FAST && !SECOND;        // single fp16 products, under a guard
+  static constexpr bool redo = REDO || SECOND;         // only the matrices on the redo list
+  static constexpr bool joined = JOINED;               // the launch may have both passes
+  static constexpr bool shifted = SHIFTED;             // the caller's shift is added to each matrix's diagonal
+  static constexpr bool panels = PANELS;               // only some columns of tiles
+  static constexpr bool planes = PLANES;               // which also go to the planes (results.cuh)
+  static constexpr bool express = EXPRESS;             // a shorter pivot chain (express.cuh)
+  static constexpr bool tall = TALL && !SECOND;        // tasks of two tiles, one below the other (schedule.cuh)
+  static constexpr bool abreast = ABREAST && !SECOND;  // or side by side
+  static constexpr bool resident = RESIDENT;           // a block takes a whole matrix (residence.cuh)
+  static constexpr bool aligned = ALIGNED;             // rows start on 16 bytes
+  static constexpr bool stamps = STAMPS && !SECOND;    // record a timeline (timeline.cuh)
   // As in flags.py.
   static constexpr bool info = INFO, reads_columns = READS_COLUMNS, writes_columns = WRITES_COLUMNS,
                         in_place = IN_PLACE;
@@ -2776,8 +2918,8 @@ using Precise = Numerics::Precise;
 using Omitted = Numerics::Omitted;
 
 constexpr bool FAST_BY_LANES = Variant::fast && Product::OPERANDS_IN_REGISTERS;  // that is, by mma.sync
-constexpr int TALLEST = Variant::tall ? 2 : 1;
-static_assert(Rounded::PARTS == 1 || !Variant::tall, "only fast precision has the registers for two tiles");
+constexpr int TALLEST = 1 + Variant::tall, WIDEST = 1 + Variant::abreast, MOST_TILES = TALLEST * WIDEST;
+static_assert(MOST_TILES <= 1 + Variant::fast, "only fast precision has the registers for two tiles");
 """,
     "cholesky/warp.cu": r"""// 48 < n <= 64 in float32, with rows that start on 16 bytes. One warp holds a whole lower triangle as fragments, and
 // takes the steps of tile/diagonal.cuh alone, to the same bits. That needs no barriers, and a quarter fewer
@@ -3011,8 +3153,7 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   TileStrip strips[HEIGHT];
   each<HEIGHT>([&](int h) {
     const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
-    strips[h] =
-        TileStrip(args.output + turn.offset<Variant::writes_columns>(top, left), args.n, top, left, shared.sorters);
+    strips[h] = turn.strip_at(top, left);
     if (in_halves)
       load_updated(fragments[h], turn, top, left);
     else
@@ -3076,12 +3217,14 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   accounts.tally.hand_in(turn, warp);
 }
 
-DEVICE void run_worker(Turn turn, int warp) {
+DEVICE void run_worker(Turn turn, u32 members, int warp) {
   RingCursor cursor{turn.shared.ring};
   for (; turn.receive(); turn.vacate()) {
     stamp(turn, WHERE, warp == 0);
     stamp(turn, STARTED, warp == 0);
-    if (turn.task.tall())
+    if (turn.task.abreast())
+      work_abreast<Numerics, Product>(turn, cursor, warp);
+    else if (turn.task.tall())
       work<TALLEST, Numerics>(turn, cursor, warp);
     else
       work<1, Numerics>(turn, cursor, warp);
@@ -3089,9 +3232,70 @@ DEVICE void run_worker(Turn turn, int warp) {
     if (!Variant::resident) turn.wait(turn.mailbox().published);
     stamp(turn, FINISHED, warp == WORKERS - 1);
   }
+  if (WRITES_ZEROS_LATE) write_late_zeros(turn, members, warp);
 }
 """,
-    "debug.cuh": r"""// The two switches that tests may set for any kernel: DELAYS and POLL_LIMIT.
+    "cholesky/zeros.cuh": r"""// The zeros above the diagonal. A task's herald writes those that mirror it, unless they are left for later: the first
+// columns keep memory busy, and the last ones leave it and most blocks idle.
+
+constexpr bool WRITES_ZEROS_LATE = Variant::express && !Variant::panels;
+
+// So many LINES of a tile's mirror image, from line `from` on. Lines are what lies together in memory: rows, or
+// columns. Of a diagonal tile, the mirror image is the fragments above the diagonal.
+template <int LINES = TILE>
+DEVICE void zero_mirror(const Turn& turn, int tile_row, int tile_column, int from = 0) {
+  constexpr int WIDTH = Variant::aligned ? PIECE<Real> : 1;
+  constexpr bool COLUMNS = Variant::writes_columns;
+  const int n = turn.args.n, top = TILE * tile_column, left = TILE * tile_row;
+  const int first_line = (COLUMNS ? left : top) + from, first_place = COLUMNS ? top : left;
+  Real* to = turn.args.output + turn.offset<false>(first_line, 0);
+#pragma unroll 4
+  for (int line = first_line; line < first_line + LINES; ++line, to += n)
+    each<TILE / 32 / WIDTH>([&](int k) {
+      const int place = first_place + WIDTH * (32 * k + lane_index());
+      const int row = COLUMNS ? place : line, column = COLUMNS ? line : place;
+      const bool inside = column > (row | 15) && column < n;
+      if constexpr (Variant::aligned)
+        store_once_if(inside, to + place, Piece<Real>{});
+      else
+        store_if(inside, to + place, Real(0));
+    });
+}
+
+DEVICE void write_own_zeros(const Turn& turn) {
+  const Task& task = turn.task;
+  if (!Variant::planes && resumed(turn.args) && !task.diagonal()) return;  // update.cu has written those
+#pragma unroll 1
+  for (int i = 0; i <= !task.single(); ++i) {
+    const int row = task.row + i * Variant::tall, column = task.column + i * Variant::abreast;
+    if (!WRITES_ZEROS_LATE || task.diagonal() || column >= int(turn.args.late)) zero_mirror(turn, row, column);
+  }
+}
+
+// For the workers, once their block has found no task. Every block draws one such ticket, and the first few of those
+// take the tiles in turn.
+DEVICE void write_late_zeros(Turn turn, u32 members, int warp) {
+  const Arguments& args = turn.args;
+  Task& task = turn.task;
+  u32 place = task.ticket - members * u32(SECOND ? args.second_tickets : args.tickets);
+  if (place >= u32(args.writers)) return;
+  // The redo writes a matrix's zeros for itself.
+  if (Variant::fast && __any_sync(ALL_LANES, load_relaxed(&args.control->redo_count) == members)) return;
+#pragma unroll 1
+  for (u32 member = 0; member < members; ++member)
+#pragma unroll 1
+    for (int column = 0; column < int(args.late); ++column) {
+      const u32 below = args.tiles() - 1 - column;
+#pragma unroll 1
+      for (; place < below; place += u32(args.writers)) {
+        task.matrix = Variant::redo ? load_relaxed(args.redo_list + member) : member;
+        zero_mirror<16>(turn, column + 1 + place, column, 16 * warp);
+      }
+      place -= below;
+    }
+}
+""",
+    "debug.cuh": r"""// Two switches that tests may set for any kernel: DELAYS and POLL_LIMIT. A third, MEETINGS, is in ptx/barriers.cuh.
 #pragma once
 #include "ptx/base.cuh"
 
@@ -3158,7 +3362,8 @@ struct Turns {
   DEVICE void await_vacancy() const {
     if (count < 2) return;
     mailbox().vacated.wait(parity() ^ 1);
-    for (PhaseBarrier& report : mailbox().reports) report.wait(parity() ^ 1);
+#pragma unroll 1
+    for (int i = 0; i < REPORT_COUNT; ++i) mailbox().reports[i].wait(parity() ^ 1);
   }
 
   DEVICE void post() const {
@@ -3236,13 +3441,9 @@ struct Watch {
   u32 seen, own_seen;  // the least of all lanes' counters, and this lane's
   u32 patience = POLL_LIMIT;
 
-  // Each lane may name its own.
-  DEVICE void follow(const u32* own) { counter = own, seen = own_seen = 0; }
-
-  // Narrows that to the counter which one lane has followed. What it has seen saves a poll.
-  DEVICE void follow_only(const u32* common, int lane) {
-    counter = common, seen = __shfl_sync(ALL_LANES, own_seen, lane);
-  }
+  // Each lane may name its own. What the warp has `known` of them can save a poll.
+  DEVICE void follow(const u32* own, u32 known = 0) { counter = own, seen = own_seen = known; }
+  DEVICE u32 seen_by(int lane) const { return __shfl_sync(ALL_LANES, own_seen, lane); }
 
   // For what an earlier launch has written.
   DEVICE void follow_nothing() { seen = ~0u; }
@@ -3713,6 +3914,7 @@ struct NothingOmitted {
 // that are under half its ulp. So the pivots are made from sums that are kept apart.
 #pragma once
 #include "numerics/doubles.cuh"
+#include "product/laps.cuh"
 
 // The sum of the squares in each of a strip's rows, as a coarse part that is exact and a fine one for what that rounds
 // off. Four lanes share two rows, and each of them holds one of those four numbers from earlier tasks.
@@ -3735,8 +3937,7 @@ class RowSquares {
     each<2>([&](int half) {
       double sum = x.at(half, 0) * x.at(half, 0);
       each<3>([&](int c) { sum = fma(x.at(half, c + 1), x.at(half, c + 1), sum); });
-      const double whole = coarse[half] + sum;
-      fine[half] += sum + (coarse[half] - whole), coarse[half] = whole;
+      coarse[half] = carried(coarse[half], sum), fine[half] += sum;
     });
   }
 
@@ -3990,6 +4191,13 @@ struct Slabs {
   static constexpr int DEPTH = PARTS == 1 ? 2 : 1;  // steps
 
   Slab<PARTS> right[DEPTH], left[TALLEST][DEPTH];
+};
+
+// For two tiles side by side in fast precision. Their right operands of a step lie together, as one of 256 rows.
+struct SlabsAbreast {
+  static constexpr int DEPTH = 2;
+
+  Slab<1> left[DEPTH], right[DEPTH][2];
 };
 
 // Calls `subtract()` for all the steps, `at_once` of them each time. In laps, that is one.
@@ -4269,7 +4477,7 @@ struct WarpProduct {
 #pragma once
 #include "numerics/split.cuh"
 #include "product/slabs.cuh"
-#include "ptx/warpgroup.cuh"
+#include "ptx/warpgroup_registers.cuh"
 
 template <class Numerics>
 struct WarpgroupProduct {
@@ -4286,20 +4494,65 @@ struct WarpgroupProduct {
       subtract_step_by_step(strips, cursor, steps, (symmetric ? 0 : TILE_ROW) + half);
   }
 
+  // The same for two tiles side by side, whose stages are SlabsAbreast.
+  template <class Cursor>
+  static DEVICE void subtract_abreast(Floats (&strips)[2][TILE_STEPS], Cursor& cursor, int steps, int warp) {
+    if (steps == 0) return;
+    const u32 half = warp / 4 * PART / 2;
+    stage_by_stage(strips, cursor, steps, [&] {
+      const u32 left = shared_address(&cursor.take()) / 16, right = left + TILE_ROW;
+      warpgroup_begin();
+      each<DEPTH>([&](int k) { wide_warpgroup_mma(strips[0][0].v, left + half + k * PART, right + 2 * k * PART); });
+    });
+  }
+
+  // For the depth of one tile, whose left operands the workers hold. Its slabs come in two stages.
+  template <class Cursor>
+  static DEVICE void subtract_held(Floats (&strip)[TILE_STEPS], const Operand<1> (&left)[TILE_STEPS][1],
+                                   Cursor& cursor) {
+    constexpr int HALF = TILE_STEPS / 2;
+    u32 stages[2];
+    for (u32& stage : stages) stage = shared_address(&cursor.take()) / 16;
+    pin_all(strip);
+    warpgroup_begin();
+    each<TILE_STEPS>([&](int k) {
+      const u32 right = stages[k / HALF] + k % HALF * PART;
+      warpgroup_mma_from_registers<false, TILE, 256, true, -1>(strip[0].v, left[k][0].parts[0], right);
+    });
+    warpgroup_commit();
+    warpgroup_wait<0>();
+    pin_all(strip);
+    cursor.release_after_wgmma(1), cursor.release_after_wgmma();
+  }
+
  private:
   static constexpr int PARTS = Slabs<Numerics, 1>::PARTS, DEPTH = Slabs<Numerics, 1>::DEPTH;
 
   // Places in a stage are counted in 16 bytes: one part of a slab, and all that the stage has of one row of tiles.
   static constexpr u32 PART = sizeof(Slab<1>) / 16, TILE_ROW = DEPTH * PARTS * PART;
 
-  // The tensor cores add to the strips themselves, and one stage is multiplied while the next is awaited.
-  template <int HEIGHT, class Cursor>
-  static DEVICE void subtract_directly(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool symmetric,
-                                       u32 half) {
+  // The tensor cores add to the strips themselves, and one stage is multiplied while the next is awaited. `start()`
+  // takes a stage and starts its products.
+  template <int HEIGHT, class Cursor, class Start>
+  static DEVICE void stage_by_stage(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, Start start) {
     pin_all(strips);
     int step = 0;
 #pragma unroll 1
     do {
+      start();
+      warpgroup_commit();
+      warpgroup_wait<1>();
+      if (step > 0) cursor.release_after_wgmma(1);
+    } while ((step += DEPTH) < steps);
+    warpgroup_wait<0>();
+    pin_all(strips);
+    cursor.release_after_wgmma();
+  }
+
+  template <int HEIGHT, class Cursor>
+  static DEVICE void subtract_directly(Floats (&strips)[HEIGHT][TILE_STEPS], Cursor& cursor, int steps, bool symmetric,
+                                       u32 half) {
+    stage_by_stage(strips, cursor, steps, [&] {
       const auto& slabs = cursor.take().slabs;
       const u32 right = shared_address(slabs.right) / 16;
       const u32 left = right + (symmetric ? 0 : slabs.left[0] - slabs.right) * PART + half;
@@ -4308,13 +4561,7 @@ struct WarpgroupProduct {
         each<HEIGHT>(
             [&](int h) { warpgroup_mma<true>(strips[h][0].v, left + h * TILE_ROW + k * PART, right + k * PART); });
       });
-      warpgroup_commit();
-      warpgroup_wait<1>();
-      if (step > 0) cursor.release_after_wgmma(1);
-    } while ((step += DEPTH) < steps);
-    warpgroup_wait<0>();
-    pin_all(strips);
-    cursor.release_after_wgmma();
+    });
   }
 
   // Each step's products are summed apart, as in `product`, since a longer sum would let the truncation build up.
@@ -4417,20 +4664,28 @@ DEVICE void mma_in_halves(u32& upper, u32& lower, const uint4& a, u32 b0, u32 b1
 #pragma once
 #include "ptx/base.cuh"
 
+// Racecheck notes a barrier only once a warp has left it, which for a slow warp can be after the others' next accesses.
+// So its tests set this to 2: the same warps then meet again at once, under another name, which orders nothing more.
+#ifndef MEETINGS
+#define MEETINGS 1
+#endif
+
 // Warps may meet from different places in the code, which the shorter `bar` forms do not allow.
 DEVICE void barrier_sync(int name, int threads) {
-  asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  for (int i = 0; i < MEETINGS; ++i) asm volatile("barrier.sync %0, %1;" ::"r"(name + 8 * i), "r"(threads) : "memory");
 }
 
 DEVICE void barrier_arrive(int name, int threads) {
-  asm volatile("barrier.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  for (int i = 0; i < MEETINGS; ++i)
+    asm volatile("barrier.arrive %0, %1;" ::"r"(name + 8 * i), "r"(threads) : "memory");
 }
 
 // Under a predicate that is the same in every lane.
 DEVICE void barrier_arrive_if(bool wanted, int name, int threads) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
-               "r"(threads)
-               : "memory");
+  for (int i = 0; i < MEETINGS; ++i)
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.arrive %1, %2; }" ::"r"(u32(wanted)),
+                 "r"(name + 8 * i), "r"(threads)
+                 : "memory");
 }
 
 // An mbarrier. Some thread must see each phase end before anyone arrives for the next.
@@ -4888,6 +5143,55 @@ DEVICE void wide_warpgroup_mma(float* d, u32 left, u32 right) {
         EIGHT(d, 120)
       : "l"(operand_descriptor(left)), "l"(operand_descriptor(right)));
 }
+""",
+    "ptx/warpgroup_registers.cuh": r"""// The products of four warps together whose left operand is in registers, which only sm_90a has.
+#pragma once
+#include "ptx/warpgroup.cuh"
+
+// Keeps the compiler from moving the registers' definitions or uses across this point.
+DEVICE void pin(uint4& words) {
+  asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)::"memory");
+}
+
+#define SUMS_TO_32                                                                         \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23," \
+  "%24,%25,%26,%27,%28,%29,%30,%31"
+#define SUMS_TO_64                                                                    \
+  SUMS_TO_32                                                                          \
+      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50," \
+      "%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define THIRTY_TWO(d, i) EIGHT(d, i), EIGHT(d, i + 8), EIGHT(d, i + 16), EIGHT(d, i + 24)
+#define OPERANDS "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(descriptor), "n"(int(ADD)), "n"(SIGN)
+
+// d[0..ROWS / 2 - 1] = (ADD ? d : 0) + SIGN left (64x16) times right (ROWS x 16) transposed, in bfloat16 or else fp16.
+//
+// `right` is a shared address counted in 16 bytes. Its 8x8 core matrices are 128 bytes apart along the depth, and
+// PITCH bytes along the rows.
+template <bool BFLOAT, int ROWS, int PITCH, bool ADD, int SIGN = 1>
+DEVICE void warpgroup_mma_from_registers(float* d, const uint4& left, u32 right) {
+  static_assert(ROWS == 128 || (ROWS == 64 && BFLOAT));
+  const u64 descriptor = u64(right + (8u << 16)) | u64(PITCH / 16) << 32;
+  if constexpr (ROWS == 64)
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" SUMS_TO_32
+                 "}, {%32,%33,%34,%35}, %36, %37, %38, 1, 0;"
+                 : THIRTY_TWO(d, 0)
+                 : OPERANDS);
+  else if constexpr (BFLOAT)
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" SUMS_TO_64
+                 "}, {%64,%65,%66,%67}, %68, %69, %70, 1, 0;"
+                 : THIRTY_TWO(d, 0), THIRTY_TWO(d, 32)
+                 : OPERANDS);
+  else
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" SUMS_TO_64
+                 "}, {%64,%65,%66,%67}, %68, %69, %70, 1, 0;"
+                 : THIRTY_TWO(d, 0), THIRTY_TWO(d, 32)
+                 : OPERANDS);
+}
+
+#undef SUMS_TO_32
+#undef SUMS_TO_64
+#undef THIRTY_TWO
+#undef OPERANDS
 """,
     "tile/advance.cuh": r"""// Subtracts one solved step from the rest of a strip.
 #pragma once
@@ -6181,7 +6485,9 @@ _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the las
 # In the time of one tile product: a tile's load and solve, and what a block does while the chain passes one tile.
 # Tall tasks hold the chain up more than single ones do, so they give way to hurried ones sooner.
 _PRODUCTS_IN_A_SOLVE, _PRODUCTS_IN_A_STEP = 9, 5.5
-_PRODUCTS_IN_A_TALL_STEP = (6, 7.5)  # by mma.sync, and by the quicker products
+_PRODUCTS_IN_A_TALL_STEP = (6, 7.5)  # by mma.sync or abreast, and by the quicker products
+_ZERO_BYTES_IN_A_STEP = 190e3  # what an idle block writes while the chain passes one tile
+_WRITERS_SHARE = 0.25  # of the blocks. More would fill the queues of memory, where the chain waits too.
 _FIRST_PASS, _SECOND_PASS, _BOTH_PASSES = 1, 2, 3
 _LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
@@ -6195,6 +6501,7 @@ class DataflowConfiguration(Configuration):
     group: Annotated[int, range(1, 1 << 31)] = 1 << 30  # matrices whose tiles take turns
     band: Annotated[int, range(1, 2049)] = 1  # columns of tiles that go down the matrix together
     tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
+    abreast: bool = False  # with `tall` and `wgmma`, in one launch with wider bands: the two lie side by side instead
     express: bool = False  # shorten the pivot chain, at some cost in throughput
     resident: bool = False  # in fast precision at n = 512, with none of the above: a block takes a whole matrix
     tensor_memory: bool = False  # Blackwell's tcgen05 products. They have never run, so no default takes them.
@@ -6268,7 +6575,7 @@ class Dataflow(DataflowConfiguration):
 
     def calm_from(self, first: int) -> int:
         """The column of tiles from which the blocks keep up with the chain, in a launch that starts at `first`."""
-        quick = self.tensor_memory or has_warpgroups(self.problem, self.card)
+        quick = self.tensor_memory or (has_warpgroups(self.problem, self.card) and not self.abreast)
         products = _PRODUCTS_IN_A_TALL_STEP[quick] if self.tall else _PRODUCTS_IN_A_STEP
         column, room = self.tiles, products * self.card.multiprocessors / self.problem.batch
         while column > first and (self.tiles - column + 1) * (column - 1 - first + _PRODUCTS_IN_A_SOLVE) <= room:
@@ -6281,12 +6588,25 @@ class Dataflow(DataflowConfiguration):
 
     def tickets(self, first: int, end: int, redo: bool = False) -> int:
         """One matrix's tickets, blank ones too, for columns `first` to `end`. See schedule.cuh."""
-        count, until = 0, self.paired_until(first) if self.tall and self.fast and not redo else 0
-        for left in range(first, end, self.band):
-            width, rows = min(self.band, end - left), self.tiles - left
-            pairs = max(rows - width - 1, 0) // 2 if left < until else 0
-            count += (rows - pairs) * width
+        pairs = self.tall and self.fast and not redo
+        abreast, until = pairs and self.abreast, self.paired_until(first) if pairs else 0
+        count, left = 0, first
+        while left < end:
+            width, rows = 1 if abreast and left >= until else min(self.band, end - left), self.tiles - left
+            count += rows * width
+            if abreast:
+                count -= max(rows - width - 2, 0) * (width // 2)
+            elif left < until:
+                count -= max(rows - width - 1, 0) // 2 * width
+            left += width
         return count
+
+    def late_columns(self, writers: int) -> int:
+        """How many columns of tiles can leave their zeros to so many blocks, as the last tasks wait for the chain."""
+        batch, tiles = self.problem.batch, self.tiles
+        steps = min(math.sqrt(2 * self.card.multiprocessors / batch), tiles - 1)  # from the last ticket to the end
+        room = _ZERO_BYTES_IN_A_STEP * steps * writers / (batch * TILE * TILE * self.problem.entry_bytes)
+        return sum(count <= room for count in accumulate(range(tiles - 1, 0, -1)))
 
     def launch(
         self,
@@ -6318,7 +6638,8 @@ class Dataflow(DataflowConfiguration):
             JOINED=joined,
             SHIFTED=shifts is not None,
             EXPRESS=self.express,
-            TALL=tall,
+            TALL=tall and not self.abreast,
+            ABREAST=tall and self.abreast,
             RESIDENT=resident,
             PANELS=panel is not None,
             PLANES=panel is not None and self.planes,
@@ -6336,6 +6657,8 @@ class Dataflow(DataflowConfiguration):
             **dict(self.debug),
         )
         tickets = self.tickets(first, end, redo)
+        blocks = min(problem.batch * tickets, card.multiprocessors)
+        writers = math.ceil(_WRITERS_SHARE * blocks)
         group = math.ceil(self.group * _full_group(self.tiles)) if redo and self.group < problem.batch else self.group
         arguments = {
             **flags.arguments(),
@@ -6354,6 +6677,8 @@ class Dataflow(DataflowConfiguration):
             "band": self.band,
             "calm": self.calm_from(first),
             "paired": self.paired_until(first),
+            "late": self.late_columns(writers),
+            "writers": writers,
             "discarded": max(problem.batch - group, 0) if self.tiles <= _MOST_TILES_DISCARDED else 0,
             "first": first,
             "end": end,
@@ -6361,7 +6686,7 @@ class Dataflow(DataflowConfiguration):
             "second_tickets": self.tickets(first, end, redo=True),
             "passes": _BOTH_PASSES if joined else _FIRST_PASS,
         }
-        return Launch(kernel, min(problem.batch * tickets, card.multiprocessors), 384, shared, arguments)
+        return Launch(kernel, blocks, 384, shared, arguments)
 
     def redo_launches(self) -> tuple[Launch, ...]:
         """What must end a plan whose launches are not joined: in fast precision, the redo of flagged matrices."""
@@ -6406,6 +6731,11 @@ def _allows_resident(problem: Problem, card: Card) -> bool:
     return _allows_fast(problem) and fits and problem.rows_aligned
 
 
+def _allows_abreast(problem: Problem, card: Card) -> bool:
+    """On unaligned rows the code would outgrow the registers and the instruction cache."""
+    return has_warpgroups(problem, card) and problem.rows_aligned
+
+
 def dataflow_fits(problem: Problem, card: Card) -> bool:
     """Not so for float64 on the cards with least shared memory, which are also those with no quick float64 units."""
     return Dataflow(problem, card).shared_memory()[0] >= _LEAST_STAGES
@@ -6424,7 +6754,7 @@ def _default_band(tiles: int, group: int, tall: bool) -> int:
 
 
 def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
-    """The configuration that a rule without options gets."""
+    """What suits both a single launch and panels."""
     batch, tiles = problem.batch, -(-problem.n // TILE)
     column = batch * tiles  # tiles that can be at work in one step of the pivot chain
     # Enough matrices at once to keep every block busy, and few enough for their operands to stay in L2.
@@ -6434,7 +6764,8 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     group = -(-batch // max(1, round(column / (2 * share * card.multiprocessors))))
     # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.
     load = column * tiles / card.multiprocessors
-    busy = tiles >= 8 and load >= (20 if batch < 4 else 17 if has_warpgroups(problem, card) else 14)
+    least_loads = (22, 20, 20, 17) if has_warpgroups(problem, card) else (20, 20, 20, 14)  # by batch
+    busy = tiles >= 8 and load >= least_loads[min(batch, 4) - 1]
     tall = fast and busy and card.architecture in TALL_ARCHITECTURES
     # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
     express = 4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors
@@ -6443,6 +6774,16 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     # Whole matrices come in waves, and the last must not be too empty.
     resident = _allows_resident(problem, card) and batch >= 4 * (-batch % card.multiprocessors)
     return DataflowConfiguration(fast=fast, group=group, band=band, tall=tall, express=express, resident=resident)
+
+
+def default_launch(problem: Problem, card: Card) -> DataflowConfiguration:
+    """The configuration that a rule without options gets."""
+    default, tiles = default_dataflow(problem, card), -(-problem.n // TILE)
+    if default.tall and tiles >= 16 and _allows_abreast(problem, card):
+        return replace(default, abreast=True, band=2 if tiles < 44 and default.band == 1 else 4)
+    # Where nearly every task has a block at once, the chain's first few should not wait for the first column.
+    few = problem.batch * tiles * (tiles + 1) / 2 <= 1.25 * card.multiprocessors
+    return replace(default, band=3) if few and default.fast else default
 
 
 def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) -> Dataflow:
@@ -6458,12 +6799,13 @@ def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) ->
     fits = Dataflow(problem, card, express=True).shared_memory()[0] >= _LEAST_STAGES_FOR_EXPRESS
     express = (chosen.express or crowded) and fits
     dataflow = Dataflow(problem, card, fast=fast, group=chosen.group, band=chosen.band, tall=tall, express=express)
-    return replace(dataflow, tensor_memory=tensor_memory)
+    abreast = chosen.abreast and tall and chosen.family == "dataflow" and chosen.band > 1
+    return replace(dataflow, tensor_memory=tensor_memory, abreast=abreast and _allows_abreast(problem, card))
 
 
 def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:
     """The same for the default configuration with these changes."""
-    return dataflow_for(problem, card, default_dataflow(problem, card).changed_by(options))
+    return dataflow_for(problem, card, default_launch(problem, card).changed_by(options))
 
 
 # ======================================================================================================================
@@ -6878,7 +7220,7 @@ def wide_plan(problem: Problem) -> Plan:
 def _cuda_families(problem: Problem, card: Card) -> list[Configuration]:
     """The default configuration of each family that can serve the problem, the default one first."""
     small = [(8, ThreadsConfiguration()), (32, RegistersConfiguration()), (TILE, BlockConfiguration())]
-    large: list[Configuration] = [default_dataflow(problem, card)] if dataflow_fits(problem, card) else []
+    large: list[Configuration] = [default_launch(problem, card)] if dataflow_fits(problem, card) else []
     if wide_fits(problem, card):
         large.insert(0 if wide_wins(problem, card) else 1, WideConfiguration())
     if pair_fits(problem, card):
@@ -6908,11 +7250,17 @@ class CudaEngine:
             return [each.options() for each in families[:2]]
         if not isinstance(default, DataflowConfiguration):
             return [each.options() for each in (families if problem.n > TILE else [default])]
-        choices = [default, replace(default, express=not default.express), replace(default, band=default.band + 1)]
+        choices = [
+            default,
+            replace(default, express=not default.express),
+            replace(default, band=default.band + 1 + default.abreast),
+        ]
         if default.fast:
             choices.append(replace(default, fast=False))
             if card.architecture in TALL_ARCHITECTURES and problem.n > 4 * TILE:
                 choices.append(replace(default, tall=not default.tall))
+        if default.abreast:
+            choices.append(replace(default, abreast=False, band=default.band // 2))
         if default.resident:
             choices.append(replace(default, resident=False))
         elif problem.batch > 16:

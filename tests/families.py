@@ -19,8 +19,10 @@ from matrices import dense, rbf, residual
 CUDA_VARIANTS = {"panels": {}, "crowded": {}, "portable": {"portable": True}, "float64": {"dtype": "float64"}}
 
 # In these a block factors many tiles. Racecheck notes a warp's barrier when the warp leaves it, so in a long run it
-# sees some write before a slow warp's barrier, and reports a race across that. It is not asked.
+# sees some write before a slow warp's barrier, and reports a race across that. So it gets builds in which the same
+# warps meet twice at each barrier: see ptx/barriers.cuh.
 JOINED, RESIDENT = (512, {"family": "dataflow", "express": 1}), (512, {"family": "dataflow", "resident": 1})
+ABREAST = {"family": "dataflow", "tall": 1, "abreast": 1, "band": 2}
 
 # (n, options) by engine: small, and mostly ragged. Fast precision starts at n = 512.
 SANITIZED = {
@@ -34,6 +36,7 @@ SANITIZED = {
         JOINED,
         (257, {"family": "dataflow", "express": 1}),
         (516, {"family": "dataflow", "express": 1, "tall": 1}),
+        (772, {**ABREAST, "express": 1}),
         (515, {"family": "dataflow", "express": 0, "tall": 0, "group": 1}),
     ],
     "crowded": [*((n, {"family": "block"}) for n in (64, 127)), RESIDENT],
@@ -58,8 +61,8 @@ SANITIZED = {
 }
 
 
-def built_plan(engine, batch, n, options, delays=False, precision="fast"):
-    """Skips the test where the engine cannot run."""
+def built_plan(engine, batch, n, options, precision="fast", **switches):
+    """Skips the test where the engine cannot run. The `switches` are further macros for the CUDA kernels."""
     card, problem = open_device(0).card, Problem(batch, n, precision=precision, **CUDA_VARIANTS.get(engine, {}))
     card = replace(card, multiprocessors=1) if engine == "crowded" else card
     engine = "cuda" if engine in CUDA_VARIANTS else engine
@@ -68,8 +71,7 @@ def built_plan(engine, batch, n, options, delays=False, precision="fast"):
     if too_old or not_hopper or not ENGINES[engine].candidates(problem, card):
         pytest.skip(f"{engine} {options['family']} does not serve this card")
     plan = ENGINES[engine].plan(problem, card, options)
-    if delays:
-        plan = replace(plan, launches=tuple(map(with_delays, plan.launches)))
+    plan = replace(plan, launches=tuple(with_switches(step, switches) for step in plan.launches))
     try:
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda kernel: kernel.build(card.architecture), {step.kernel for step in plan.launches}))
@@ -84,17 +86,20 @@ def factor_on_gpu(plan, data):
     return Executor(open_device(0), plan)(data.cuda())
 
 
-def with_delays(step):
+def with_switches(step, switches):
     if not isinstance(step.kernel, CudaKernel):
         return step
-    return replace(step, kernel=replace(step.kernel, defines=(*step.kernel.defines, ("DELAYS", 1))))
+    return replace(step, kernel=replace(step.kernel, defines=(*step.kernel.defines, *switches.items())))
+
+
+def sanitized_plan(engine, n, options, tool):
+    twice = tool == "racecheck" and (n, options) in (JOINED, RESIDENT)
+    return built_plan(engine, 2, n, options, **{"MEETINGS": 2} if twice else {})
 
 
 if __name__ == "__main__":
     for n, options in SANITIZED[sys.argv[1]]:
-        if sys.argv[2] == "racecheck" and (n, options) in (JOINED, RESIDENT):
-            continue
         data = torch.cat([dense(1, n), rbf(1, n)])
-        executor = Executor(open_device(0), built_plan(sys.argv[1], 2, n, options))
+        executor = Executor(open_device(0), sanitized_plan(sys.argv[1], n, options, sys.argv[2]))
         assert residual(data, executor(data.to("cuda", getattr(torch, executor.plan.inputs[0].dtype))).cpu()) < 5e-4
     print("all factored")

@@ -1,6 +1,7 @@
 """Races between blocks, which racecheck cannot see: stale data must change the bits."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from families import SANITIZED, built_plan
+from families import ABREAST, SANITIZED, built_plan, sanitized_plan
 from fastchol.runtime.device import open_device
 from fastchol.runtime.executor import Executor
 from matrices import dense, from_fast_pass, rbf, residual
@@ -29,6 +30,8 @@ CASES = [
     ("cuda", 50, 512, {"family": "dataflow", "express": 0, "group": 8}),
     ("cuda", 9, 900, {"family": "dataflow", "fast": 0, "express": 0}),
     ("cuda", 3, 1412, {"family": "dataflow", "express": 1, "tall": 1, "band": 3}),
+    ("cuda", 3, 1924, {**ABREAST, "express": 1, "band": 4}),
+    ("cuda", 20, 1156, {**ABREAST, "express": 0, "band": 3}),
     ("portable", 3, 1412, {"family": "dataflow", "express": 1, "tall": 1, "band": 3}),
     ("portable", 50, 512, {"family": "dataflow", "express": 0}),
     ("portable", 9, 900, {"family": "dataflow", "fast": 0, "express": 0}),
@@ -42,8 +45,8 @@ every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(ma
 CHILD_ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def assert_repeatable(engine, batch, n, options, calls=200, delays=False):
-    plan = built_plan(engine, batch, n, options, delays)
+def assert_repeatable(engine, batch, n, options, calls=200, **switches):
+    plan = built_plan(engine, batch, n, options, **switches)
     executor = Executor(open_device(0), plan)
     inputs = [dense(batch, n, seed, "cuda").to(getattr(torch, plan.inputs[0].dtype)) for seed in (1, 2)]
     inputs[1][-1] = rbf(1, n, "cuda")[0]  # in fast precision, every other call has a redo
@@ -63,9 +66,9 @@ def assert_repeatable(engine, batch, n, options, calls=200, delays=False):
 
 
 @every_case
-@pytest.mark.parametrize("delays", [False, True], ids=["plain", "delays"])
-def test_alternating_inputs_give_the_same_bits(case, delays):
-    assert_repeatable(*case, delays=delays)
+@pytest.mark.parametrize("switches", [{}, {"DELAYS": 1}], ids=["plain", "delays"])
+def test_alternating_inputs_give_the_same_bits(case, switches):
+    assert_repeatable(*case, **switches)
 
 
 @pytest.fixture
@@ -94,8 +97,9 @@ def test_the_bits_stay_the_same_while_another_process_keeps_the_gpu_busy(rival):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("engine", SANITIZED)
 def test_compute_sanitizer_is_clean(engine):
-    for n, options in SANITIZED[engine]:
-        built_plan(engine, 2, n, options)
+    tools = ("memcheck", "racecheck", "synccheck")
+    for (n, options), tool in itertools.product(SANITIZED[engine], tools):
+        sanitized_plan(engine, n, options, tool)
 
     def sanitize(tool):
         command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
@@ -104,5 +108,5 @@ def test_compute_sanitizer_is_clean(engine):
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
 
     with ThreadPoolExecutor() as pool:
-        for result in pool.map(sanitize, ("memcheck", "racecheck", "synccheck")):
+        for result in pool.map(sanitize, tools):
             assert result.returncode == 0 and "all factored" in result.stdout, result.stdout + result.stderr

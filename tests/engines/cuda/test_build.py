@@ -78,6 +78,13 @@ def test_the_kernels_that_keep_operands_in_shared_memory_compile(card, sizes):
     assert_no_spills([each.kernel for each in launches], card)
 
 
+def test_the_kernels_with_tiles_abreast_compile():
+    plans = [dataflow_from(Problem(batch, 4096, precision="fast"), H100, {}).plan() for batch in (4, 16)]
+    kernels = {plan.launches[0].kernel for plan in plans}
+    assert len(kernels) == 2 and all(("ABREAST", 1) in kernel.defines for kernel in kernels)
+    assert_no_spills(kernels, H100)
+
+
 def test_a_panel_keeps_its_entries_where_mma_sync_wants_them(tmp_path):
     """Otherwise over 200 moves stand among the 64 products of a tall task's stage."""
     dataflow = dataflow_from(Problem(1, 1024, precision="fast"), B200, {"tall": 1, "express": 1})
@@ -120,5 +127,5 @@ def test_cards_with_99_kb_of_shared_memory_are_served(n):
 
 
 def test_debug_builds_compile():
-    launch = Dataflow(Problem(1, 512), H100, express=True, stamps=True, debug=(("DELAYS", 1),)).launch()
+    launch = Dataflow(Problem(1, 512), H100, express=True, stamps=True, debug=(("DELAYS", 1), ("MEETINGS", 2))).launch()
     assert launch.kernel.build("sm_90a").startswith(b"\x7fELF")

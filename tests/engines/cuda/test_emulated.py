@@ -98,6 +98,38 @@ def test_tall_tasks_give_the_factor_of_single_ones(n, card, express):
     assert torch.allclose(factor, emulate(dataflow.plan(), data), rtol=0, atol=0 if card is H100 else 1e-3)
 
 
+@pytest.mark.parametrize(("n", "band", "express"), [(772, 2, True), (644, 3, False)])
+def test_tiles_abreast_give_the_factor_of_single_ones(n, band, express):
+    """The last row is ragged, and an odd band has a single tile after each pair. Pairs add in another order."""
+    scales = 2.0 ** torch.randint(-8, 8, (n,), generator=torch.Generator().manual_seed(n))
+    data, dataflow = dense(1, n), Dataflow(Problem(1, n), H100, fast=True, band=band, express=express)
+    abreast = replace(dataflow, tall=True, abreast=True)
+    assert abreast.tickets(0, abreast.tiles) < dataflow.tickets(0, dataflow.tiles)
+    factor = assert_factors(abreast.plan(), data * scales[:, None] * scales, FAST, seed=n)
+    assert from_fast_pass(factor) == [True]
+    assert torch.allclose(factor / scales[:, None], emulate(dataflow.plan(), data), rtol=0, atol=1e-3)
+
+
+def test_tiles_lie_abreast_only_with_wgmma_on_aligned_rows_in_a_wider_band():
+    def is_abreast(n=8192, card=H100, precision="fast", portable=False, **options):
+        problem = Problem(1, n, precision=precision, portable=portable)
+        return dataflow_from(problem, card, {"abreast": 1, **options}).abreast
+
+    assert is_abreast() and dataflow_from(Problem(1, 8192, precision="fast"), H100, {}).abreast
+    others = [{"n": 8191}, {"card": B200}, {"precision": "full"}, {"portable": True}, {"band": 1}, {"tall": 0}]
+    assert not any(is_abreast(**each) for each in others)
+
+
+@pytest.mark.parametrize(("late", "writers", "resident"), [(0, 1, 3), (1, 4, 1), (2, 1, 9), (2, 12, 2)])
+def test_every_zero_is_written_whichever_columns_are_late(late, writers, resident):
+    """The output starts as NaN. The second matrix is abandoned, and gets its zeros from the redo."""
+    plan = Dataflow(Problem(2, 260), H100, fast=True, express=True).plan()
+    (launch,) = plan.launches
+    assert launch.arguments["late"] > 0
+    changed = replace(launch, arguments={**launch.arguments, "late": late, "writers": writers})
+    assert_factors(replace(plan, launches=(changed,)), torch.cat([mild(1, 260), rbf(1, 260)]), FAST, resident=resident)
+
+
 @pytest.mark.parametrize("card", [H100, B200], ids=["wgmma", "mma.sync"])
 def test_resident_operands_give_the_bits_of_sums_in_pairs(card):
     """One block takes all three matrices, and gives up the second. Both builds sum a tile's updates apart."""

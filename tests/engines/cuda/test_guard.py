@@ -11,7 +11,7 @@ from checks.adversarial import DESIGNS, PATTERNS, Design
 from checks.inputs import AuditInputs
 from checks.validate import make_problem
 from emulator import HostCall, emulate
-from families import built_plan, factor_on_gpu
+from families import ABREAST, built_plan, factor_on_gpu
 from fastchol.engines.base import Problem
 from fastchol.engines.cuda.cholesky.dataflow import Dataflow, with_redo_apart
 from fastchol.leaderboard import custom_kernel
@@ -64,10 +64,21 @@ def test_a_tall_task_charges_both_its_rows():
     assert 0.2 < judge(matrix[None], factor[None]).share < 1.1 * ledger[3] and ledger[2] > 0.05
 
 
+def test_tiles_abreast_charge_their_row_and_both_columns():
+    """The dense last row has all the residual, and its first two tiles are a pair. Each column pays for both."""
+    matrix = replace(ALIGNED, push=0.1).matrix(516).cpu()
+    dataflow = Dataflow(Problem(1, 516), H100, fast=True, band=2, express=True)
+    factor, ledger = emulated_ledger(replace(dataflow, tall=True, abreast=True), matrix)
+    apart = emulated_ledger(dataflow, matrix)[1]
+    assert stays_fast(factor[None]) == [True] and apart[:2].min() > 0
+    assert (ledger >= 0.95 * apart).all() and ledger[4] < 1.05 * apart[4]
+
+
 @pytest.mark.parametrize("resident", [1, 4])
-def test_a_flagged_matrix_is_abandoned_and_nobody_waits_for_it(resident):
+@pytest.mark.parametrize("abreast", [False, True])
+def test_a_flagged_matrix_is_abandoned_and_nobody_waits_for_it(resident, abreast):
     """The fast launch alone, whose verdict is then cleared by hand."""
-    plan = Dataflow(Problem(1, 644), H100, fast=True, tall=True, express=True).plan()
+    plan = Dataflow(Problem(1, 644), H100, fast=True, band=1 + abreast, tall=True, abreast=abreast, express=True).plan()
     clear = HostCall(lambda control: ctypes.memset(control, 0, 4 * 33), {"control": Address(Buffer.CONTROL)})
     factor = emulate(
         replace(plan, launches=(with_redo_apart(plan).launches[0], clear)), rbf(1, 644), resident=resident, blank=0
@@ -103,6 +114,7 @@ def test_terms_that_cancel_are_charged_for(kind, leading):
     [
         *(("cuda", n, {"family": "dataflow", "express": n % 2, "tall": 0}) for n in (512, 517, 2048)),
         *((engine, 1024, {"family": "dataflow", "express": 1, "tall": 1}) for engine in ("cuda", "portable")),
+        *(("cuda", n, {**ABREAST, "express": int(n == 1024)}) for n in (1024, 1540)),
         *((engine, 1024, {"family": "panels", "width": 256, "tall": 1}) for engine in ("triton", "cute")),
         ("cuda", 1024, {"family": "panels", "width": 256, "fitted": 0, "tall": 1}),
     ],

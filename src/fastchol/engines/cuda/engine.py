@@ -11,7 +11,7 @@ from fastchol.engines.cuda.cholesky.dataflow import (
     DataflowConfiguration,
     dataflow_fits,
     dataflow_for,
-    default_dataflow,
+    default_launch,
 )
 from fastchol.engines.cuda.cholesky.pair import PairConfiguration, pair_fits, pair_plan
 from fastchol.engines.cuda.cholesky.registers import RegistersConfiguration, registers_plan
@@ -32,7 +32,7 @@ from fastchol.runtime.plan import Card, Plan
 def _cuda_families(problem: Problem, card: Card) -> list[Configuration]:
     """The default configuration of each family that can serve the problem, the default one first."""
     small = [(8, ThreadsConfiguration()), (32, RegistersConfiguration()), (TILE, BlockConfiguration())]
-    large: list[Configuration] = [default_dataflow(problem, card)] if dataflow_fits(problem, card) else []
+    large: list[Configuration] = [default_launch(problem, card)] if dataflow_fits(problem, card) else []
     if wide_fits(problem, card):
         large.insert(0 if wide_wins(problem, card) else 1, WideConfiguration())
     if pair_fits(problem, card):
@@ -62,11 +62,17 @@ class CudaEngine:
             return [each.options() for each in families[:2]]
         if not isinstance(default, DataflowConfiguration):
             return [each.options() for each in (families if problem.n > TILE else [default])]
-        choices = [default, replace(default, express=not default.express), replace(default, band=default.band + 1)]
+        choices = [
+            default,
+            replace(default, express=not default.express),
+            replace(default, band=default.band + 1 + default.abreast),
+        ]
         if default.fast:
             choices.append(replace(default, fast=False))
             if card.architecture in TALL_ARCHITECTURES and problem.n > 4 * TILE:
                 choices.append(replace(default, tall=not default.tall))
+        if default.abreast:
+            choices.append(replace(default, abreast=False, band=default.band // 2))
         if default.resident:
             choices.append(replace(default, resident=False))
         elif problem.batch > 16:

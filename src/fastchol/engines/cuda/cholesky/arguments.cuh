@@ -24,7 +24,8 @@ struct Arguments {
   u64 group;                    // how many matrices take turns in the ticket order
   u64 band;                     // how many columns of tiles go down the matrix together
   u64 calm;                     // from this column of tiles on the chain sets the pace, and every single tile hurries
-  u64 paired;                   // only bands that start before this column have tall tasks
+  u64 paired;                   // only bands that start before this column have tasks of two tiles
+  u64 late, writers;            // the zeros of so many columns of tiles are left to so many idle blocks (zeros.cuh)
   u64 discarded;                // how many matrices, from the first on, take their operands out of L2 when they finish
   u64 first, end;               // the launch's columns of tiles
   u64 tickets, second_tickets;  // for one matrix

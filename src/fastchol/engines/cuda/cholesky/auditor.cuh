@@ -24,9 +24,13 @@ DEVICE float sampled_norm(const Turn& turn) {
   const int n = turn.args.n, row = row_to_sample(turn);
   const int first = max(0, min(row - SAMPLED_ENTRIES / 2, n - SAMPLED_ENTRIES)), end = min(n, first + SAMPLED_ENTRIES);
   float sum = 0;
-#pragma unroll 8
-  for (int column = first + lane_index(); column < end; column += 32)
-    sum += fabs(turn.given(max(row, column), min(row, column)));
+#pragma unroll 1
+  for (int start = first; start < end; start += 256)
+    each<8>([&](int i) {
+      const int column = start + 32 * i + lane_index(), inside = min(column, end - 1);
+      const float entry = turn.given(max(row, inside), min(row, inside));
+      sum += column < end ? fabs(entry) : 0;
+    });
   return fminf(sum_over_lanes<1, 16>(sum), 0x1p127f);
 }
 
@@ -44,13 +48,13 @@ DEVICE void run_auditor(Turn turn) {
     turn.wait(turn.briefing().tallied);
     float row = 0, column = 0;
     each<WORKERS>([&](int warp) { row = fmaxf(row, briefing.tallies[warp].x), column += briefing.tallies[warp].y; });
-    // Lane 0 charges the task's column of tiles, and the next lanes its rows.
-    const int lane = lane_index();
-    const float tally = task.diagonal() ? row + column : lane == 0 ? column : row;
+    // The first lanes charge the task's columns of tiles, and the next its rows.
+    const int lane = lane_index(), columns = 1 + task.abreast();
+    const float tally = task.diagonal() ? row + column : lane < columns ? column : row;
     u32 charge = underflows ? WHOLE_TOLERANCE : u32(ceilf(fminf(tally * per_unit, WHOLE_TOLERANCE)));
     if (task.diagonal()) charge -= min(charge, DIAGONAL_ALLOWANCE);
-    if (charge > 0 && lane <= (task.diagonal() ? 0 : task.height)) {
-      u32* word = ledger_of(turn) + (lane == 0 ? task.column : task.row + lane - 1);
+    if (charge > 0 && lane <= (task.diagonal() ? 0 : task.tiles)) {
+      u32* word = ledger_of(turn) + (lane < columns ? task.column + lane : task.row + lane - columns);
       if (atomicAdd(word, charge) + charge > LEDGER_LIMIT) turn.ask_for_redo();
     }
   }

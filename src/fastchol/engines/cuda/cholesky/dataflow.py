@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Annotated
 
 from fastchol.engines.base import Options, Problem
@@ -29,7 +30,9 @@ _MOST_TILES_DISCARDED = 6  # in a row. Larger matrices gain nothing, and the las
 # In the time of one tile product: a tile's load and solve, and what a block does while the chain passes one tile.
 # Tall tasks hold the chain up more than single ones do, so they give way to hurried ones sooner.
 _PRODUCTS_IN_A_SOLVE, _PRODUCTS_IN_A_STEP = 9, 5.5
-_PRODUCTS_IN_A_TALL_STEP = (6, 7.5)  # by mma.sync, and by the quicker products
+_PRODUCTS_IN_A_TALL_STEP = (6, 7.5)  # by mma.sync or abreast, and by the quicker products
+_ZERO_BYTES_IN_A_STEP = 190e3  # what an idle block writes while the chain passes one tile
+_WRITERS_SHARE = 0.25  # of the blocks. More would fill the queues of memory, where the chain waits too.
 _FIRST_PASS, _SECOND_PASS, _BOTH_PASSES = 1, 2, 3
 _LEAST_STAGES, _LEAST_STAGES_FOR_EXPRESS = 2, 3
 
@@ -43,6 +46,7 @@ class DataflowConfiguration(Configuration):
     group: Annotated[int, range(1, 1 << 31)] = 1 << 30  # matrices whose tiles take turns
     band: Annotated[int, range(1, 2049)] = 1  # columns of tiles that go down the matrix together
     tall: bool = False  # in fast precision, tasks of two tiles, which share the column's operands
+    abreast: bool = False  # with `tall` and `wgmma`, in one launch with wider bands: the two lie side by side instead
     express: bool = False  # shorten the pivot chain, at some cost in throughput
     resident: bool = False  # in fast precision at n = 512, with none of the above: a block takes a whole matrix
     tensor_memory: bool = False  # Blackwell's tcgen05 products. They have never run, so no default takes them.
@@ -116,7 +120,7 @@ class Dataflow(DataflowConfiguration):
 
     def calm_from(self, first: int) -> int:
         """The column of tiles from which the blocks keep up with the chain, in a launch that starts at `first`."""
-        quick = self.tensor_memory or has_warpgroups(self.problem, self.card)
+        quick = self.tensor_memory or (has_warpgroups(self.problem, self.card) and not self.abreast)
         products = _PRODUCTS_IN_A_TALL_STEP[quick] if self.tall else _PRODUCTS_IN_A_STEP
         column, room = self.tiles, products * self.card.multiprocessors / self.problem.batch
         while column > first and (self.tiles - column + 1) * (column - 1 - first + _PRODUCTS_IN_A_SOLVE) <= room:
@@ -129,12 +133,25 @@ class Dataflow(DataflowConfiguration):
 
     def tickets(self, first: int, end: int, redo: bool = False) -> int:
         """One matrix's tickets, blank ones too, for columns `first` to `end`. See schedule.cuh."""
-        count, until = 0, self.paired_until(first) if self.tall and self.fast and not redo else 0
-        for left in range(first, end, self.band):
-            width, rows = min(self.band, end - left), self.tiles - left
-            pairs = max(rows - width - 1, 0) // 2 if left < until else 0
-            count += (rows - pairs) * width
+        pairs = self.tall and self.fast and not redo
+        abreast, until = pairs and self.abreast, self.paired_until(first) if pairs else 0
+        count, left = 0, first
+        while left < end:
+            width, rows = 1 if abreast and left >= until else min(self.band, end - left), self.tiles - left
+            count += rows * width
+            if abreast:
+                count -= max(rows - width - 2, 0) * (width // 2)
+            elif left < until:
+                count -= max(rows - width - 1, 0) // 2 * width
+            left += width
         return count
+
+    def late_columns(self, writers: int) -> int:
+        """How many columns of tiles can leave their zeros to so many blocks, as the last tasks wait for the chain."""
+        batch, tiles = self.problem.batch, self.tiles
+        steps = min(math.sqrt(2 * self.card.multiprocessors / batch), tiles - 1)  # from the last ticket to the end
+        room = _ZERO_BYTES_IN_A_STEP * steps * writers / (batch * TILE * TILE * self.problem.entry_bytes)
+        return sum(count <= room for count in accumulate(range(tiles - 1, 0, -1)))
 
     def launch(
         self,
@@ -166,7 +183,8 @@ class Dataflow(DataflowConfiguration):
             JOINED=joined,
             SHIFTED=shifts is not None,
             EXPRESS=self.express,
-            TALL=tall,
+            TALL=tall and not self.abreast,
+            ABREAST=tall and self.abreast,
             RESIDENT=resident,
             PANELS=panel is not None,
             PLANES=panel is not None and self.planes,
@@ -184,6 +202,8 @@ class Dataflow(DataflowConfiguration):
             **dict(self.debug),
         )
         tickets = self.tickets(first, end, redo)
+        blocks = min(problem.batch * tickets, card.multiprocessors)
+        writers = math.ceil(_WRITERS_SHARE * blocks)
         group = math.ceil(self.group * _full_group(self.tiles)) if redo and self.group < problem.batch else self.group
         arguments = {
             **flags.arguments(),
@@ -202,6 +222,8 @@ class Dataflow(DataflowConfiguration):
             "band": self.band,
             "calm": self.calm_from(first),
             "paired": self.paired_until(first),
+            "late": self.late_columns(writers),
+            "writers": writers,
             "discarded": max(problem.batch - group, 0) if self.tiles <= _MOST_TILES_DISCARDED else 0,
             "first": first,
             "end": end,
@@ -209,7 +231,7 @@ class Dataflow(DataflowConfiguration):
             "second_tickets": self.tickets(first, end, redo=True),
             "passes": _BOTH_PASSES if joined else _FIRST_PASS,
         }
-        return Launch(kernel, min(problem.batch * tickets, card.multiprocessors), 384, shared, arguments)
+        return Launch(kernel, blocks, 384, shared, arguments)
 
     def redo_launches(self) -> tuple[Launch, ...]:
         """What must end a plan whose launches are not joined: in fast precision, the redo of flagged matrices."""
@@ -254,6 +276,11 @@ def _allows_resident(problem: Problem, card: Card) -> bool:
     return _allows_fast(problem) and fits and problem.rows_aligned
 
 
+def _allows_abreast(problem: Problem, card: Card) -> bool:
+    """On unaligned rows the code would outgrow the registers and the instruction cache."""
+    return has_warpgroups(problem, card) and problem.rows_aligned
+
+
 def dataflow_fits(problem: Problem, card: Card) -> bool:
     """Not so for float64 on the cards with least shared memory, which are also those with no quick float64 units."""
     return Dataflow(problem, card).shared_memory()[0] >= _LEAST_STAGES
@@ -272,7 +299,7 @@ def _default_band(tiles: int, group: int, tall: bool) -> int:
 
 
 def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
-    """The configuration that a rule without options gets."""
+    """What suits both a single launch and panels."""
     batch, tiles = problem.batch, -(-problem.n // TILE)
     column = batch * tiles  # tiles that can be at work in one step of the pivot chain
     # Enough matrices at once to keep every block busy, and few enough for their operands to stay in L2.
@@ -282,7 +309,8 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     group = -(-batch // max(1, round(column / (2 * share * card.multiprocessors))))
     # Tall tasks make products cheaper, but slow down a launch that waits for its pivot chain.
     load = column * tiles / card.multiprocessors
-    busy = tiles >= 8 and load >= (20 if batch < 4 else 17 if has_warpgroups(problem, card) else 14)
+    least_loads = (22, 20, 20, 17) if has_warpgroups(problem, card) else (20, 20, 20, 14)  # by batch
+    busy = tiles >= 8 and load >= least_loads[min(batch, 4) - 1]
     tall = fast and busy and card.architecture in TALL_ARCHITECTURES
     # The chain's tasks take three blocks a matrix; with more matrices than that suits, throughput decides.
     express = 4 * batch <= card.multiprocessors and column <= 1.5 * card.multiprocessors
@@ -291,6 +319,16 @@ def default_dataflow(problem: Problem, card: Card) -> DataflowConfiguration:
     # Whole matrices come in waves, and the last must not be too empty.
     resident = _allows_resident(problem, card) and batch >= 4 * (-batch % card.multiprocessors)
     return DataflowConfiguration(fast=fast, group=group, band=band, tall=tall, express=express, resident=resident)
+
+
+def default_launch(problem: Problem, card: Card) -> DataflowConfiguration:
+    """The configuration that a rule without options gets."""
+    default, tiles = default_dataflow(problem, card), -(-problem.n // TILE)
+    if default.tall and tiles >= 16 and _allows_abreast(problem, card):
+        return replace(default, abreast=True, band=2 if tiles < 44 and default.band == 1 else 4)
+    # Where nearly every task has a block at once, the chain's first few should not wait for the first column.
+    few = problem.batch * tiles * (tiles + 1) / 2 <= 1.25 * card.multiprocessors
+    return replace(default, band=3) if few and default.fast else default
 
 
 def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) -> Dataflow:
@@ -306,9 +344,10 @@ def dataflow_for(problem: Problem, card: Card, chosen: DataflowConfiguration) ->
     fits = Dataflow(problem, card, express=True).shared_memory()[0] >= _LEAST_STAGES_FOR_EXPRESS
     express = (chosen.express or crowded) and fits
     dataflow = Dataflow(problem, card, fast=fast, group=chosen.group, band=chosen.band, tall=tall, express=express)
-    return replace(dataflow, tensor_memory=tensor_memory)
+    abreast = chosen.abreast and tall and chosen.family == "dataflow" and chosen.band > 1
+    return replace(dataflow, tensor_memory=tensor_memory, abreast=abreast and _allows_abreast(problem, card))
 
 
 def dataflow_from(problem: Problem, card: Card, options: Options) -> Dataflow:
     """The same for the default configuration with these changes."""
-    return dataflow_for(problem, card, default_dataflow(problem, card).changed_by(options))
+    return dataflow_for(problem, card, default_launch(problem, card).changed_by(options))

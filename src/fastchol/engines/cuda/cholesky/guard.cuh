@@ -42,16 +42,18 @@ DEVICE void open_ledger(const Turn& turn) {
 // `down` and `across` are this lane's share of the diagonal, in the task's rows and columns. Tallies are in the units
 // of the largest of these once it is scaled, which keeps them from overflowing.
 template <class Real>
-DEVICE void brief_guard(Briefing& briefing, const Real (&down)[4 * TALLEST], const Real (&across)[4]) {
+DEVICE void brief_guard(const Turn& turn, const Real (&down)[4 * TALLEST], const Real (&across)[4 * WIDEST]) {
+  Briefing& briefing = turn.briefing();
   float least = Numerics::scale_for(across[0]);
-  each<4>([&](int i) { least = fminf(least, Numerics::scale_for(across[i])); });
+  each<4 * WIDEST>([&](int i) { least = fminf(least, Numerics::scale_for(across[i])); });
   each<4 * TALLEST>([&](int i) { least = fminf(least, Numerics::scale_for(down[i])); });
   least = warp_min(least);
   if (lane_index() == 0) briefing.least_scale = least;
-  each<4>([&](int i) {
+  each<4 * WIDEST>([&](int i) {
+    if (i >= 4 && !turn.task.abreast()) return;
     const float scale = Numerics::scale_for(across[i]);
     briefing.column_weights[32 * i + lane_index()] = reciprocal_of_power(scale) * least * least;
-    briefing.weakest_pivots[32 * i + lane_index()] = across[i] * scale * scale * WEAKEST_PIVOT;
+    if (i < 4) briefing.weakest_pivot(32 * i + lane_index()) = across[i] * scale * scale * WEAKEST_PIVOT;
   });
 }
 
@@ -97,7 +99,7 @@ DEVICE bool check_pivots(const Turn& turn, const Floats& fragment, int warp) {
     const int row = 16 * warp + Floats::row(half);
     const float entry = on_diagonal(fragment, half), pivot = ROOTS ? entry * fabs(entry) : entry;
     const bool counts = lane_index() % 4 == lane_index() / 8 && TILE * turn.task.row + row < int(turn.args.n);
-    weak |= counts && !(pivot >= turn.briefing().weakest_pivots[row]);
+    weak |= counts && !(pivot >= turn.briefing().weakest_pivot(row));
   });
   weak = __any_sync(ALL_LANES, weak);
   if (weak && lane_index() == 0) turn.ask_for_redo();

@@ -11,13 +11,14 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
         Variant::in_place ? __ldg(args.diagonals + task.matrix * args.n + index) : turn.given(index, index);
     return Variant::shifted ? entry + turn.shift() : entry;
   };
-  Real down[4 * TALLEST], across[4];
+  Real down[4 * TALLEST], across[4 * WIDEST];
   each<4>([&](int i) {
     down[i] = diagonal(task.row, i), across[i] = diagonal(task.column, i);
     if constexpr (Variant::tall) down[4 * (TALLEST - 1) + i] = diagonal(task.last_row(), i);
+    if constexpr (Variant::abreast) across[4 * (WIDEST - 1) + i] = diagonal(task.last_column(), i);
   });
   each<4 * TALLEST>([&](int i) { briefing.row_scales[32 * i + lane_index()] = Numerics::scale_for(down[i]); });
-  each<4>([&](int i) {
+  each<4 * WIDEST>([&](int i) {
     briefing.column_scales[32 * i + lane_index()] = resumed(args) ? 1 : Numerics::scale_for(across[i]);
   });
   if constexpr (sizeof(Real) == 8)
@@ -25,7 +26,7 @@ DEVICE void brief(const Turn& turn, Watch& watch) {
       const Real scale = Numerics::scale_for(across[i]);
       briefing.diagonal[32 * i + lane_index()] = across[i] * scale * scale;
     });
-  if constexpr (Numerics::NEEDS_GUARD) brief_guard(briefing, down, across);
+  if constexpr (Numerics::NEEDS_GUARD) brief_guard(turn, down, across);
   bool failed = false;
   if (reads_express(args, task)) {
     watch.follow(turn.state(task.column).armed + !task.diagonal());
@@ -61,7 +62,7 @@ template <class RingCursor>
 DEVICE void load_diagonal_steps(const Turn& turn, RingCursor& cursor, Watch& watch) {
   const int column = turn.task.column, first = TILE_STEPS * column;
   const OperandRow row = turn.operands(column);
-  watch.follow_only(&turn.state(column).steps, 2);  // as in `load_updates`
+  watch.follow(&turn.state(column).steps, watch.seen_by(2));  // as in `load_updates`
   cursor.fill(watch, first, first + TILE_STEPS, [&](u32 step, typename RingCursor::Stage& stage, PhaseBarrier& filled) {
     const int p = step % TILE_STEPS;
     const u32 bytes = slots_in_step(p) * sizeof(Slot);
@@ -85,7 +86,7 @@ DEVICE bool abandon(const Turn& turn) {
     if (lane_index() == 0) raise_release(turn.state(task.row).armed + task.diagonal(), 1);
   }
   if (!Variant::resident && lane_index() <= task.tall())
-    raise_release(&turn.state(task.row + lane_index()).steps, TILE_STEPS * (task.column + 1));
+    raise_release(&turn.state(task.row + lane_index()).steps, TILE_STEPS * (task.last_column() + 1));
   __syncwarp();
   return true;
 }
@@ -128,7 +129,9 @@ DEVICE void run_loader(Turn turn, u32 members) {
     turn.post();
     if (!task.exists()) return;
     brief(turn, watch);
-    if constexpr (!Variant::resident) {
+    if (task.abreast()) {
+      if constexpr (Variant::abreast) load_abreast(turn, cursor, watch);
+    } else if constexpr (!Variant::resident) {
       load_updates(turn, cursor, watch);
       // The ring is no part of a solve on the chain. A ticket drawn now would lie idle, while another block might be
       // free.

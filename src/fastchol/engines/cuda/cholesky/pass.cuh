@@ -17,6 +17,8 @@
 #include "cholesky/fast_diagonal.cuh"
 #include "cholesky/fast_solve.cuh"
 #include "cholesky/finish.cuh"
+#include "cholesky/abreast.cuh"
+#include "cholesky/zeros.cuh"
 #include "cholesky/herald.cuh"
 #include "cholesky/issuer.cuh"
 #include "cholesky/loader.cuh"
@@ -24,7 +26,8 @@
 // clang-format on
 
 // Registers that each worker's thread gets from the helpers: more where it holds two strips, or a strip and its sums.
-constexpr bool CROWDED = !Variant::fast || Variant::express || (Variant::tall && (Variant::issued || FAST_BY_LANES));
+constexpr bool CROWDED =
+    !Variant::fast || Variant::express || Variant::abreast || (Variant::tall && (Variant::issued || FAST_BY_LANES));
 constexpr bool PACKED = sizeof(Real) == 8 || (Numerics::IN_LAPS && Product::OPERANDS_IN_REGISTERS && !Variant::express);
 constexpr int GIFT = PACKED ? 64 : CROWDED ? 56 : 40;
 
@@ -59,7 +62,7 @@ template <bool WORKER>
 DEVICE void run_role(const Arguments& args, u32 members, int warp) {
   const Turn turn(args, memory_of_pass());
   if (WORKER || warp != WORKERS + LOADER) barrier_sync(WHOLE_BLOCK, BLOCK_THREADS);
-  if (WORKER) return run_worker(turn, Variant::issued ? reachable_strip(warp) : warp);
+  if (WORKER) return run_worker(turn, members, Variant::issued ? reachable_strip(warp) : warp);
   const int helper = warp - WORKERS;
   if (helper == LOADER) run_loader<RingCursor>(turn, members);
   if (helper == HERALD) run_herald(turn, members);

@@ -1,21 +1,25 @@
 // The order of a launch's tasks. `Dataflow.tickets` in dataflow.py counts them the same way.
 //
 // Columns of tiles are taken a band at a time, so that tasks which run together share operands in L2. A band goes
-// line by line. Lines are single rows at the top, where the pivot chain runs, and in a tall variant pairs of rows
-// further down: such a task loads three rows of operands for two tiles. The last bands may have no pairs. Tickets above
-// the diagonal are blank.
+// line by line. Its top lines, where the pivot chain runs, are rows of single tiles. Further down, a variant may pair
+// rows (tall) or columns (abreast): such a task loads three rows of operands for two tiles. The last bands may have no
+// pairs. Tickets above the diagonal are blank.
 
 struct Band {
   u32 left, width;     // its columns
   u32 singles, lines;  // its rows
 
-  DEVICE Band(const Arguments& args, u32 left) : left(left), width(min(u32(args.band), u32(args.end) - left)) {
+  DEVICE Band(const Arguments& args, u32 left) : left(left) {
+    const bool paired = left < u32(args.paired);
     const u32 rows = args.tiles() - left;
-    const u32 pairs = Variant::tall && left < u32(args.paired) && rows > width ? (rows - width - 1) / 2 : 0;
-    singles = rows - 2 * pairs, lines = rows - pairs;
+    width = Variant::abreast && !paired ? 1 : min(u32(args.band), u32(args.end) - left);
+    const u32 pairs = Variant::tall && paired && rows > width ? (rows - width - 1) / 2 : 0;
+    singles = Variant::abreast ? min(rows, width + 2) : rows - 2 * pairs, lines = rows - pairs;
   }
 
-  DEVICE u32 tickets() const { return lines * width; }
+  // Tickets in each of the lower lines.
+  DEVICE u32 across() const { return (width + WIDEST - 1) / WIDEST; }
+  DEVICE u32 tickets() const { return lines * across() + singles * (width - across()); }
 };
 
 // A warp's place in the order. Its tickets only grow, so it walks on from the band of the last.
@@ -52,10 +56,14 @@ struct Schedule {
     Band band(args, left);
 #pragma unroll 1
     while (position - passed >= band.tickets()) passed += band.tickets(), band = Band(args, left += band.width);
-    const int column = (position - passed) % band.width, line = (position - passed) / band.width;
-    const int pairs_above = line - int(band.singles);
-    task.row = left + line + max(pairs_above, 0), task.column = left + column, task.height = pairs_above < 0 ? 1 : 2;
-    return line >= column;
+    const int past_singles = position - passed - band.singles * band.width;
+    const bool single = MOST_TILES == 1 || past_singles < 0;
+    const u32 place = single ? position - passed : past_singles, across = single ? band.width : band.across();
+    const u32 down = single ? place / across : band.singles + place / across * TALLEST;
+    const u32 column = place % across * (single ? 1 : WIDEST);
+    task.row = left + down, task.column = left + column;
+    task.tiles = single ? 1 : TALLEST * min(u32(WIDEST), band.width - column);
+    return down >= column;
   }
 };
 

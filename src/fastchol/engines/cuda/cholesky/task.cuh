@@ -11,13 +11,16 @@ struct Task {
   int matrix;  // in the batch; negative when the tickets have run out
   int member;  // among the matrices of this launch
   int row, column;
-  int height;  // tiles, one below the other
+  int tiles;  // one, or two in the way of the variant
   u32 ticket;
 
   DEVICE bool exists() const { return matrix >= 0; }
   DEVICE bool diagonal() const { return row == column; }
-  DEVICE bool tall() const { return Variant::tall && height > 1; }
+  DEVICE bool single() const { return MOST_TILES == 1 || tiles == 1; }
+  DEVICE bool tall() const { return Variant::tall && !single(); }
+  DEVICE bool abreast() const { return Variant::abreast && !single(); }
   DEVICE int last_row() const { return row + tall(); }
+  DEVICE int last_column() const { return column + abreast(); }
 };
 
 // Whether any later tile reads this one.
@@ -33,7 +36,7 @@ DEVICE bool writes_express(const Arguments& args, const Task& task) {
 DEVICE bool hurries(const Arguments& args, const Task& task) {
   constexpr int NEAR = Variant::tall ? 2 : 4;  // rows in which a tile that has fallen behind can catch up
   const int below = task.row - task.column;
-  return Variant::fast && Variant::express && !task.tall() && below > 0 &&
+  return Variant::fast && Variant::express && task.single() && below > 0 &&
          (below <= NEAR || task.column >= int(args.calm));
 }
 DEVICE bool reads_express(const Arguments& args, const Task& task) {

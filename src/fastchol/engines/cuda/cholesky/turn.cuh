@@ -4,21 +4,23 @@ using TileStrip = Strip<Real, Variant::aligned, Variant::reads_columns, Variant:
 
 // What the loader finds out for the workers while their loads are under way.
 struct Briefing {
-  bool failed;                                                       // the wait for an express writer ran out
-  alignas(16) Real row_scales[TALLEST * TILE], column_scales[TILE];  // the latter are ones once `resumed`
-  Real diagonal[sizeof(Real) == 8 ? TILE : 1];                       // scaled, for row_squares.cuh
+  bool failed;                                                                // the wait for an express writer ran out
+  alignas(16) Real row_scales[TALLEST * TILE], column_scales[WIDEST * TILE];  // the latter are ones once `resumed`
+  Real diagonal[sizeof(Real) == 8 ? TILE : 1];                                // scaled, for row_squares.cuh
 
   // For the guard, and from the workers back to it.
   float least_scale;
   float2 tallies[WORKERS];
   PhaseBarrier tallied;
-  alignas(16) float column_weights[TILE], weakest_pivots[TILE];
+  alignas(16) float column_weights[2 * TILE];  // a diagonal tile has one half of them, and its weakest pivots
+
+  DEVICE float& weakest_pivot(int row) { return column_weights[TILE + row]; }
 };
 
 // Steps of the rows of tiles that a task multiplies, or one step of a diagonal tile.
 union Stage {
   Slabs<Numerics, TALLEST> slabs;
-  Slot slots[MOST_SLOTS];
+  Slot slots[Variant::abreast ? sizeof(SlabsAbreast) / sizeof(Slot) : MOST_SLOTS];
 };
 
 // Where products are issued, that ring carries only their slabs, and this one the steps of diagonal tiles.
@@ -83,6 +85,9 @@ struct Turn : Turns<Task, Briefing> {
   }
   DEVICE Real given(int row, int column) const {
     return __ldg(args.input + offset<Variant::reads_columns>(row, column));
+  }
+  DEVICE TileStrip strip_at(int top, int left) const {
+    return TileStrip(args.output + offset<Variant::writes_columns>(top, left), args.n, top, left, shared.sorters);
   }
   DEVICE Real* omitted_of(int warp) const {
     constexpr int NOTES = 4 * sizeof(Real);  // for a strip

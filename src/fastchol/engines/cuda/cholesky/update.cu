@@ -209,21 +209,41 @@ DEVICE void run_worker(const Arguments& args, Shared& shared, int warp) {
     float* scales = shared.scales[turn++ % 2];
     const float of_row = scale_of(top + lane_index() % 16), of_column = scale_of(left + threadIdx.x % (ACROSS * TILE));
 
-    Floats fragments[ACROSS * TILE_STEPS];
+    const auto share_scales = [&] {
+      if (lane_index() < 16) scales[16 * warp + lane_index()] = of_row;
+      if (threadIdx.x < ACROSS * TILE) scales[TILE + threadIdx.x] = of_column;
+      barrier_sync(TASK_STARTED, 32 * WORKERS);
+    };
     const u64 corner = matrix + top * args.n + left;
     TileStrip strip(args.output + corner, n, top, left, shared.sorters);
-    strip.load(fragments, args.input + corner);
-    if (lane_index() < 16) scales[16 * warp + lane_index()] = of_row;
-    if (threadIdx.x < ACROSS * TILE) scales[TILE + threadIdx.x] = of_column;
-    barrier_sync(TASK_STARTED, 32 * WORKERS);
-    strip.scale(fragments, scales + 16 * warp, scales + TILE);
-
-    multiplier.subtract(fragments, args.stages());
-
-    each<ACROSS>([&](int tile) {
+    Floats sums[ACROSS * TILE_STEPS] = {};
+    const auto store = [&](int tile) {
       if (patch.column + tile <= min(patch.row, int(args.end) - 1))
-        each<TILE_STEPS>([&](int q) { strip.store_scaled(TILE_STEPS * tile + q, fragments[TILE_STEPS * tile + q]); });
-    });
+        each<TILE_STEPS>([&](int q) { strip.store_scaled(TILE_STEPS * tile + q, sums[TILE_STEPS * tile + q]); });
+    };
+
+    // With registers for a third tile, the first loads during the products, and the second while the first is stored.
+    if constexpr (FAST && ALIGNED) {
+      Floats given[TILE_STEPS];
+      strip.load(given, args.input + corner);
+      multiplier.subtract(sums, args.stages());
+      share_scales();
+      each<ACROSS>([&](int tile) {
+        strip.scale(given, scales + 16 * warp, scales + TILE + TILE * tile);
+        each<TILE_STEPS>([&](int q) { sums[TILE_STEPS * tile + q] = sums[TILE_STEPS * tile + q] + given[q]; });
+        pin_all(sums);
+        const auto load = [&](int q) { strip.load(given[q], TILE_STEPS + q, args.input + corner); };
+        if (tile == 0) each<TILE_STEPS - 2>(load);
+        store(tile);
+        if (tile == 0) load(TILE_STEPS - 2), load(TILE_STEPS - 1);  // these would spill
+      });
+    } else {
+      strip.load(sums, args.input + corner);
+      share_scales();
+      strip.scale(sums, scales + 16 * warp, scales + TILE);
+      multiplier.subtract(sums, args.stages());
+      each<ACROSS>(store);
+    }
   });
 }
 

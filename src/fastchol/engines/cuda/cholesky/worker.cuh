@@ -39,8 +39,7 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   TileStrip strips[HEIGHT];
   each<HEIGHT>([&](int h) {
     const int top = TILE * (task.row + h) + 16 * warp, left = TILE * task.column;
-    strips[h] =
-        TileStrip(args.output + turn.offset<Variant::writes_columns>(top, left), args.n, top, left, shared.sorters);
+    strips[h] = turn.strip_at(top, left);
     if (in_halves)
       load_updated(fragments[h], turn, top, left);
     else
@@ -104,12 +103,14 @@ DEVICE void work(const Turn& turn, Cursor& cursor, int warp) {
   accounts.tally.hand_in(turn, warp);
 }
 
-DEVICE void run_worker(Turn turn, int warp) {
+DEVICE void run_worker(Turn turn, u32 members, int warp) {
   RingCursor cursor{turn.shared.ring};
   for (; turn.receive(); turn.vacate()) {
     stamp(turn, WHERE, warp == 0);
     stamp(turn, STARTED, warp == 0);
-    if (turn.task.tall())
+    if (turn.task.abreast())
+      work_abreast<Numerics, Product>(turn, cursor, warp);
+    else if (turn.task.tall())
       work<TALLEST, Numerics>(turn, cursor, warp);
     else
       work<1, Numerics>(turn, cursor, warp);
@@ -117,4 +118,5 @@ DEVICE void run_worker(Turn turn, int warp) {
     if (!Variant::resident) turn.wait(turn.mailbox().published);
     stamp(turn, FINISHED, warp == WORKERS - 1);
   }
+  if (WRITES_ZEROS_LATE) write_late_zeros(turn, members, warp);
 }

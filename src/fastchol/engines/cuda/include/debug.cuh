@@ -1,4 +1,4 @@
-// The two switches that tests may set for any kernel: DELAYS and POLL_LIMIT.
+// Two switches that tests may set for any kernel: DELAYS and POLL_LIMIT. A third, MEETINGS, is in ptx/barriers.cuh.
 #pragma once
 #include "ptx/base.cuh"
 

@@ -50,7 +50,8 @@ struct Turns {
   DEVICE void await_vacancy() const {
     if (count < 2) return;
     mailbox().vacated.wait(parity() ^ 1);
-    for (PhaseBarrier& report : mailbox().reports) report.wait(parity() ^ 1);
+#pragma unroll 1
+    for (int i = 0; i < REPORT_COUNT; ++i) mailbox().reports[i].wait(parity() ^ 1);
   }
 
   DEVICE void post() const {

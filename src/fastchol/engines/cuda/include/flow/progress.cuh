@@ -23,13 +23,9 @@ struct Watch {
   u32 seen, own_seen;  // the least of all lanes' counters, and this lane's
   u32 patience = POLL_LIMIT;
 
-  // Each lane may name its own.
-  DEVICE void follow(const u32* own) { counter = own, seen = own_seen = 0; }
-
-  // Narrows that to the counter which one lane has followed. What it has seen saves a poll.
-  DEVICE void follow_only(const u32* common, int lane) {
-    counter = common, seen = __shfl_sync(ALL_LANES, own_seen, lane);
-  }
+  // Each lane may name its own. What the warp has `known` of them can save a poll.
+  DEVICE void follow(const u32* own, u32 known = 0) { counter = own, seen = own_seen = known; }
+  DEVICE u32 seen_by(int lane) const { return __shfl_sync(ALL_LANES, own_seen, lane); }
 
   // For what an earlier launch has written.
   DEVICE void follow_nothing() { seen = ~0u; }

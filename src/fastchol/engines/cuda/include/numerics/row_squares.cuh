@@ -2,6 +2,7 @@
 // that are under half its ulp. So the pivots are made from sums that are kept apart.
 #pragma once
 #include "numerics/doubles.cuh"
+#include "product/laps.cuh"
 
 // The sum of the squares in each of a strip's rows, as a coarse part that is exact and a fine one for what that rounds
 // off. Four lanes share two rows, and each of them holds one of those four numbers from earlier tasks.
@@ -24,8 +25,7 @@ class RowSquares {
     each<2>([&](int half) {
       double sum = x.at(half, 0) * x.at(half, 0);
       each<3>([&](int c) { sum = fma(x.at(half, c + 1), x.at(half, c + 1), sum); });
-      const double whole = coarse[half] + sum;
-      fine[half] += sum + (coarse[half] - whole), coarse[half] = whole;
+      coarse[half] = carried(coarse[half], sum), fine[half] += sum;
     });
   }
 

@@ -19,6 +19,13 @@ struct Slabs {
   Slab<PARTS> right[DEPTH], left[TALLEST][DEPTH];
 };
 
+// For two tiles side by side in fast precision. Their right operands of a step lie together, as one of 256 rows.
+struct SlabsAbreast {
+  static constexpr int DEPTH = 2;
+
+  Slab<1> left[DEPTH], right[DEPTH][2];
+};
+
 // Calls `subtract()` for all the steps, `at_once` of them each time. In laps, that is one.
 template <class Numerics, class Strip, class Subtract>
 DEVICE void for_steps(Strip& strip, int steps, int at_once, Subtract subtract) {

@@ -2,20 +2,28 @@
 #pragma once
 #include "ptx/base.cuh"
 
+// Racecheck notes a barrier only once a warp has left it, which for a slow warp can be after the others' next accesses.
+// So its tests set this to 2: the same warps then meet again at once, under another name, which orders nothing more.
+#ifndef MEETINGS
+#define MEETINGS 1
+#endif
+
 // Warps may meet from different places in the code, which the shorter `bar` forms do not allow.
 DEVICE void barrier_sync(int name, int threads) {
-  asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  for (int i = 0; i < MEETINGS; ++i) asm volatile("barrier.sync %0, %1;" ::"r"(name + 8 * i), "r"(threads) : "memory");
 }
 
 DEVICE void barrier_arrive(int name, int threads) {
-  asm volatile("barrier.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  for (int i = 0; i < MEETINGS; ++i)
+    asm volatile("barrier.arrive %0, %1;" ::"r"(name + 8 * i), "r"(threads) : "memory");
 }
 
 // Under a predicate that is the same in every lane.
 DEVICE void barrier_arrive_if(bool wanted, int name, int threads) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.arrive %1, %2; }" ::"r"(u32(wanted)), "r"(name),
-               "r"(threads)
-               : "memory");
+  for (int i = 0; i < MEETINGS; ++i)
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p barrier.arrive %1, %2; }" ::"r"(u32(wanted)),
+                 "r"(name + 8 * i), "r"(threads)
+                 : "memory");
 }
 
 // An mbarrier. Some thread must see each phase end before anyone arrives for the next.
