@@ -62,7 +62,7 @@ class Dataflow(DataflowConfiguration):
     # For the precision `loose`: fast panels write their plane in e4m3, and find their updated entries here in fp16.
     updated: Address | None = None
     stamps: bool = False  # append a timeline to the workspace
-    debug: tuple[tuple[str, int], ...] = ()  # further defines: DELAYS, POLL_LIMIT
+    debug: tuple[tuple[str, int], ...] = ()  # further defines: see debug.cuh
 
     @property
     def tiles(self) -> int:
