@@ -456,7 +456,7 @@ DEVICE void load_abreast(const Turn& turn, Cursor& cursor, Watch& watch) {
 
   constexpr u32 EARLY = slots_before_step(PARTING_STEP) * sizeof(Slot);
   constexpr u32 LATE = slots_before_step(TILE_STEPS) * sizeof(Slot) - EARLY, HALF = TILE_STEPS / 2;
-  static_assert(EARLY <= sizeof(SlabsAbreast) && LATE <= EARLY);
+  static_assert(!Variant::abreast || (EARLY <= sizeof(Stage) && LATE <= EARLY));
   const u32 seen_of_second = watch.seen_by(1);
   watch.follow(&turn.state(column).steps, watch.seen_by(0));
   const char* from = reinterpret_cast<const char*>(right[0].diagonal_step(0));

@@ -15,12 +15,7 @@ from matrices import B200, dense
     [
         ("flow/ring.cuh", "fence_async_shared();\n    ring.emptied", "no proxy fence", False),
         ("flow/ring.cuh", "fence_async_shared();\n        if (issues_copies())", "no proxy fence", True),
-        (
-            "flow/mailbox.cuh",
-            "for (PhaseBarrier& report : mailbox().reports) report.wait(parity() ^ 1);",
-            "nobody waited",
-            False,
-        ),
+        ("flow/mailbox.cuh", "mailbox().reports[i].wait(parity() ^ 1);", "nobody waited", False),
     ],
 )
 def test_a_planted_race_is_refused(file, line, complaint, fast):
